@@ -104,10 +104,18 @@ def fresh(folder: Path) -> Path:
     return folder
 
 
-def stamp(path: Path) -> str:
+def below(folder: Path) -> Iterator[str]:
+    """The files in `folder`, by their names there. As text: on a tree of vLLM's size, Path
+    objects cost several times what the disk does."""
+    for parent, _, names in os.walk(folder):
+        prefix = f"{parent}/".removeprefix(f"{folder}/")
+        yield from (prefix + name for name in names)
+
+
+def stamp(path: Path | str) -> str:
     """Tells cheaply whether a file has changed; empty if it is gone."""
     try:
-        status = path.stat()
+        status = os.stat(path)  # noqa: PTH116
     except OSError:
         return ""
     return f"{status.st_size}:{status.st_mtime_ns}"

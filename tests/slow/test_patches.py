@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from rocmbuild import files
-from rocmbuild.sources import reach
 from rocmbuild.stages import speedups
 
 SWEEP = """
@@ -142,9 +141,11 @@ def test_the_guard_notices_each_new_way_to_the_kernels(
     tree = Path(shutil.copytree(stock_source, tmp_path / "tree", copy_function=os.link))
     assert old in (tree / file).read_text()
     files.write(tree / file, (tree / file).read_text().replace(old, new, 1))
-    changed = [
-        name.removeprefix("omit-").removesuffix(".patch")
-        for name, omission in speedups.omissions().items()
-        if reach.places(tree, omission.word, omission.names) != omission.places["0.22.0"]
-    ]
-    assert changed == doubted
+    # A build reads only the patched files, so the catalogue has to be right about all the others.
+    for patched in ({file}, None):
+        changed = [
+            name.removeprefix("omit-").removesuffix(".patch")
+            for name, omission in speedups.omissions().items()
+            if speedups.doubt_of(omission, tree, "0.22.0", patched)
+        ]
+        assert changed == doubted

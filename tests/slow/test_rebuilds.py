@@ -42,6 +42,20 @@ def test_a_users_patch_that_may_reach_more_kernels_turns_that_speed_up_off(real,
     assert said.count(" is off") == 1
 
 
+def test_the_guard_sees_files_that_a_patch_adds_and_deletes(real, tmp_path):
+    gone = "vllm/distributed/device_communicators/quick_all_reduce.py"
+    old, new = (real.source / gone).read_text().splitlines(True), ["ops.paged_attention_v1()\n"]
+    diffs = [
+        *difflib.unified_diff(old, [], f"a/{gone}", "/dev/null"),
+        *difflib.unified_diff([], new, "/dev/null", "b/vllm/mine.py"),
+    ]
+    (tmp_path / "mine.patch").write_text("".join(diffs))
+    flags = [*real.flags, f"--patch={tmp_path / 'mine.patch'}", "--no-all-kernels"]
+    said = real.run("stage", "source", *flags).err
+    assert "omit-quickreduce is off" in said and "omit-paged-attention-v1-v2 is off" in said
+    assert "vllm/mine.py" in said and said.count(" is off") == 2
+
+
 def test_kills_leave_the_last_build_whole_and_the_next_run_finishes(real, tmp_path):
     flags = [*real.flags, patch(real, tmp_path, "vllm/logger.py", "%m-%d", "%d.%m")]
     flags.append(f"--out={tmp_path / 'wheelhouse'}")

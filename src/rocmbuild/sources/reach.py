@@ -6,25 +6,28 @@ out that they can't be reached. Any other edit there, or a new mention, and they
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from rocmbuild import files
 
-_NATIVE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hip", ".hpp")
+_CODE = re.compile(r"vllm/.*\.py|csrc/.*\.(py|c|cc|cpp|cu|cuh|h|hip|hpp)")
 
 
-def places(tree: Path, word: str, names: str) -> dict[str, str]:
+def places(
+    tree: Path, word: str, names: str, among: Collection[str] | None = None
+) -> dict[str, str]:
     """A digest of each function, statement or C++ file's lines where the pattern `names` is used.
 
     `word` is text that every such file holds, by which the others are passed over quickly.
+    `among` names the files to look at, if not all.
     """
     found: dict[str, list[str]] = {}
     pattern = re.compile(names)
-    for file in (*tree.glob("vllm/**/*.py"), *tree.glob("csrc/**/*")):
-        if file.suffix not in (".py", *_NATIVE) or word.encode() not in file.read_bytes():
+    for name in filter(_CODE.fullmatch, files.below(tree) if among is None else among):
+        file = tree / name
+        if not file.is_file() or word not in (text := file.read_text(errors="replace")):
             continue
-        name, text = str(file.relative_to(tree)), file.read_text(errors="replace")
         if file.suffix == ".py":
             for place, source in _python(text, pattern):
                 found.setdefault(f"{name}:{place}", []).append(source)

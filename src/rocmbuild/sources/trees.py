@@ -80,23 +80,28 @@ def fingerprint(folder: Path, names: Collection[Path]) -> str:
     return digest.hexdigest()[:16]
 
 
+def stamp_each(folder: Path) -> dict[str, str]:
+    return {name: files.stamp(f"{folder}/{name}") for name in files.below(folder)}
+
+
 def stamps(folder: Path) -> str:
     """Tells cheaply whether anything below `folder` has changed."""
-    paths = (Path(top, name) for top, _, names in os.walk(folder) for name in names)
-    return files.digest(sorted(f"{path} {files.stamp(path)}" for path in paths))
+    return files.digest(sorted(f"{folder}/{name} {s}" for name, s in stamp_each(folder).items()))
 
 
 def mirror(source: Path, target: Path, names: Collection[Path]) -> None:
     """Make `target` hold just `names` from `source`. A file that is the same keeps its time, so
     that Ninja doesn't compile it again."""
-    wanted = {*names, *(parent for name in names for parent in name.parents)}
+    parents = {
+        parent for folder in {n.parent for n in names} for parent in (folder, *folder.parents)
+    }
+    wanted = {f"{target}/{name}" for name in (*names, *parents)}
     for parent, folders, others in os.walk(target):
         for name in (*folders, *others):
-            if (path := Path(parent, name)).relative_to(target) not in wanted:
-                files.remove(path)
-    for relative in names:
-        old, new = target / relative, source / relative
-        if not (old.is_file() and new.is_file() and filecmp.cmp(old, new, shallow=False)):
-            files.remove(old)
-            old.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(new, old, follow_symlinks=False)
+            if f"{parent}/{name}" not in wanted:
+                files.remove(Path(parent, name))
+    _, different, missing = filecmp.cmpfiles(source, target, map(str, names), shallow=False)
+    for name in (*different, *missing):
+        files.remove(target / name)
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source / name, target / name, follow_symlinks=False)

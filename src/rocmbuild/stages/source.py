@@ -16,6 +16,7 @@ from rocmbuild.stacks.catalogue import Release
 from rocmbuild.stages import speedups, triton_kernels, vllm_project
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import SourceTree
+from rocmbuild.stages.speedups import SpeedUp
 
 
 def _version_of(folder: Path, task: Task) -> str:
@@ -64,8 +65,7 @@ class Source(BuildStage[SourceTree]):
         version, identity, commit = self._fetch(job, tree)
         if version == vllm_project.UNKNOWN_VERSION:
             job.task.note(f"This source has no release tag, so it is {version}.", warning=True)
-        applied = self._apply(job, tree, version)
-        faster = speedups.apply(job, speedups.wanted(self.build), tree, version)
+        applied, faster = self._patch(job, tree, version)
         hashes = {patch.name: patch.sha256 for patch in (*applied, *(one.patch for one in faster))}
         recorded = self.build.recipe.patches if self.build.recipe else {}
         for name, _ in sorted(recorded.items() - hashes.items()):
@@ -125,6 +125,14 @@ class Source(BuildStage[SourceTree]):
         if isinstance(origin, Release):
             ours = [patch for patch in ours if patch.fits(origin.version)]
         return [*ours, *self.build.user_patches]
+
+    def _patch(self, job: Job, tree: Path, version: str) -> tuple[list[Patch], list[SpeedUp]]:
+        if not (wanted := speedups.wanted(self.build)):
+            return self._apply(job, tree, version), []
+        before = trees.stamp_each(tree)
+        applied = self._apply(job, tree, version)
+        patched = {name for name, _ in before.items() ^ trees.stamp_each(tree).items()}
+        return applied, speedups.apply(job, wanted, tree, version, patched)
 
     def _apply(self, job: Job, tree: Path, version: str) -> list[Patch]:
         applied = []

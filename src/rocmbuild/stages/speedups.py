@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,10 +58,20 @@ def wanted(build: Build) -> list[SpeedUp]:
     ]
 
 
-def apply(job: Job, speed_ups: Sequence[SpeedUp], tree: Path, version: str) -> list[SpeedUp]:
-    """Those that were applied. All are judged first, so that none sees another's edits."""
+def apply(
+    job: Job,
+    speed_ups: Sequence[SpeedUp],
+    tree: Path,
+    version: str,
+    patched: Collection[str] | None = None,
+) -> list[SpeedUp]:
+    """Those that were applied. All are judged first, so that none sees another's edits.
+
+    `patched` names the files in which `tree` differs from the release. The rest were reviewed as
+    they are, so they aren't read again.
+    """
     applied = []
-    for one, doubt in [(one, _doubt(one.omission, tree, version)) for one in speed_ups]:
+    for one, doubt in [(one, doubt_of(one.omission, tree, version, patched)) for one in speed_ups]:
         if not doubt:
             try:
                 patches.apply(job.task, one.patch, tree, job.scratch)
@@ -74,10 +84,17 @@ def apply(job: Job, speed_ups: Sequence[SpeedUp], tree: Path, version: str) -> l
     return applied
 
 
-def _doubt(omission: Omission | None, tree: Path, version: str) -> str | None:
+def doubt_of(
+    omission: Omission | None, tree: Path, version: str, patched: Collection[str] | None
+) -> str | None:
     if omission is None:
         return None
-    seen, reviewed = reach.places(tree, omission.word, omission.names), omission.places[version]
+    seen = reach.places(tree, omission.word, omission.names, patched)
+    reviewed = {
+        place: digest
+        for place, digest in omission.places[version].items()
+        if patched is None or place.partition(":")[0] in patched
+    }
     if changed := sorted({place for place, _ in seen.items() ^ reviewed.items()}):
         return f"{', '.join(changed[:3])} changed, and may now reach those kernels"
     return None

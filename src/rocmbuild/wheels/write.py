@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from rocmbuild.files import replacing
+from rocmbuild.files import below, replacing
 from rocmbuild.wheels.metadata import open_wheel
 
 Members = Mapping[str, Path | bytes]
@@ -23,11 +23,8 @@ def record_hash(sha256: bytes) -> str:
 
 def members_of(folder: Path, prefix: str = "") -> dict[str, Path]:
     """The files below `folder`, by the names they would have in a wheel."""
-    return {
-        prefix + path.relative_to(folder).as_posix(): path
-        for path in folder.rglob("*")
-        if path.is_file() and "__pycache__" not in path.parts
-    }
+    paths = {prefix + name: folder / name for name in below(folder) if "__pycache__/" not in name}
+    return {name: path for name, path in paths.items() if path.is_file()}
 
 
 def pack(target: Path, members: Members, *, compress: bool = True) -> Path:
@@ -84,6 +81,8 @@ def make(
 def _add(wheel: zipfile.ZipFile, name: str, content: Path | bytes, method: int) -> tuple[str, int]:
     entry = zipfile.ZipInfo(name)
     entry.compress_type = method
+    # Under half the usual level's time, for an eighth more bytes. 3.13 has a public name for this.
+    entry._compresslevel = 2  # type: ignore[attr-defined]
     if isinstance(content, bytes):
         entry.file_size, executable = len(content), ".data/scripts/" in name
     else:
