@@ -136,7 +136,8 @@ def main() -> int:
     their_cold = theirs(base)
     row("cold", their_cold.seconds, our_cold.seconds)
     (objects,) = work.glob("trees/vllm-*/objects")
-    row("critical_path", measure.critical_path(base.objects), measure.critical_path(objects))
+    ninja = stock.outcome(work, "venv", BuildVenv).venv / "bin/ninja"
+    row("critical_path", *(measure.critical_path(one, ninja) for one in (base.objects, objects)))
     sizes = {
         "peak_memory": (their_cold.peak_bytes, our_cold.peak_bytes),
         "wheel_size": (base.wheel.stat().st_size, wheel.stat().st_size),
@@ -145,6 +146,7 @@ def main() -> int:
             disk(work / "trees", work / "out", RUN / "ccache-ours"),
         ),
     }
+    say(f"bytes, for stock and for ours: {sizes}")
     ours(work, "all")
     row("noop", theirs(base).seconds, median(lambda: ours(work, "all")))
     patches: list[str] = []

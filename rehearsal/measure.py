@@ -35,7 +35,7 @@ def wait(child: subprocess.Popen[bytes], log: Path) -> Cost:
     return Cost(seconds, max(peak))
 
 
-def critical_path(objects: Path) -> float:
+def critical_path(objects: Path, ninja: Path) -> float:
     """hipify, the precompiled headers, one object and its link: the wait with cores to spare."""
     rows = [line.split("\t") for line in (objects / ".ninja_log").read_text().splitlines()[1:]]
     steps = {row[3]: (int(row[1]) - int(row[0])) / 1000 for row in rows}
@@ -45,7 +45,9 @@ def critical_path(objects: Path) -> float:
             continue
         kind = "stable" if "stable" in match[1] else "full"
         headers = list(objects.glob(f"precompiled/{kind}-*.pch")) if ".hip" in output else []
-        if headers:
+        # Both sets hold hipCUB, so an object that hasn't read it has used neither.
+        read = subprocess.check_output([ninja, "-C", objects, "-t", "deps", output], text=True)
+        if headers and "/hipcub.hpp" in read:
             # The first objects' times include making these. On a big machine every object waits.
             making = max(_time(file) - _time(file.with_suffix(".log")) for file in headers)
             seconds = making + min(seconds, _time(objects / output) - max(map(_time, headers)))
