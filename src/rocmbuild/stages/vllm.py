@@ -102,6 +102,7 @@ class Vllm(BuildStage[VllmWheel]):
             self._convert_headers(job, tree, env)
         if not last or last.backend != state.backend:
             write.unpack(self._call_backend(job, tree, tree.source, env), files.fresh(tree.site))
+            files.remove(tree.source / "build")  # setuptools' copy of the package
         else:
             state = replace(state, digest=last.digest)
             if state != last:
