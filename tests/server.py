@@ -9,7 +9,10 @@ from urllib.parse import unquote
 
 
 class Server(ThreadingHTTPServer):
-    """`faults` maps a pattern to what its next requests get: a status, cut, stall or corrupt."""
+    """`faults` maps a pattern to what its next requests get: a status, cut, stall or corrupt.
+
+    A fault may also be a function, which is called then and returns one of those, or None.
+    """
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -34,6 +37,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.requests.append((path, dict(self.headers)))
         waiting = (q for pattern, q in self.server.faults.items() if q and re.search(pattern, path))
         fault = next(waiting, [None]).pop(0)
+        fault = fault() if callable(fault) else fault
         file = self.server.folder / path.lstrip("/") / ("index.html" if path.endswith("/") else "")
         if isinstance(fault, int) or not file.is_file():
             self.send_error(fault or (404 if "public" in path else 403))

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Event
 from typing import TextIO
 
 import psutil
@@ -36,6 +37,10 @@ GPU = ("HSA_*", "*_VISIBLE_DEVICES")
 _MARK = "_ROCMBUILD_RUN"
 _TAIL_LINES = 200
 _GRACE_SECONDS = 3
+
+
+class Stopped(BaseException):
+    """The task's `stop` was set. Not an Exception, so that no handler swallows it."""
 
 
 @dataclass(frozen=True)
@@ -98,8 +103,13 @@ def _marked(mark: str) -> list[psutil.Process]:
 class Task:
     """One piece of work's way to the outside: its log, its listener, and the processes it runs."""
 
-    def __init__(self, log: TextIO | None = None, emit: Listener = lambda event: None) -> None:
-        self._log = log
+    def __init__(
+        self,
+        log: TextIO | None = None,
+        emit: Listener = lambda event: None,
+        stop: Event | None = None,
+    ) -> None:
+        self._log, self._stop = log, stop or Event()
         self.emit = emit
 
     def log(self, line: str) -> None:
@@ -129,7 +139,7 @@ class Task:
         timed_out = False
         with _session(words, env or {}, cwd, capture) as child:
             try:
-                for from_stdout, line in _lines(child, timeout):
+                for from_stdout, line in _lines(child, timeout, self._stop):
                     if capture and from_stdout:
                         stdout.append(line)
                         continue
@@ -177,7 +187,9 @@ def _session(
             pipe.close()
 
 
-def _lines(child: subprocess.Popen[bytes], timeout: float | None) -> Iterator[tuple[bool, str]]:
+def _lines(
+    child: subprocess.Popen[bytes], timeout: float | None, stop: Event
+) -> Iterator[tuple[bool, str]]:
     """Each line of output, and whether it came from stdout, until the child has ended."""
     deadline = None if timeout is None else time.monotonic() + timeout
     with selectors.DefaultSelector() as selector:
@@ -186,6 +198,8 @@ def _lines(child: subprocess.Popen[bytes], timeout: float | None) -> Iterator[tu
         while selector.get_map() or child.poll() is None:
             if deadline and time.monotonic() > deadline:
                 raise TimeoutError
+            if stop.is_set():
+                raise Stopped
             ready = selector.select(0.2 if selector.get_map() else 0.005)
             if not ready and child.poll() is not None:
                 return  # Something that the child left behind still holds the pipe.

@@ -10,11 +10,12 @@ from typing import Any
 
 from rocmbuild import diagnose, files
 from rocmbuild.engine import records
+from rocmbuild.engine.background import Background
 from rocmbuild.engine.plan import decide, plan
-from rocmbuild.engine.stage import Job, Outcomes, Stage
+from rocmbuild.engine.stage import Job, Outcomes, R, Stage
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import CompileError, HostError, RocmbuildError
-from rocmbuild.events import Finished, Listener, Planned, Started
+from rocmbuild.events import Finished, Listener, Note, Planned, Started
 from rocmbuild.process import Task
 from rocmbuild.settings import Tables
 from rocmbuild.sources.download import require_disk
@@ -25,6 +26,7 @@ class Runner:
 
     def __init__(self, workspace: Workspace, emit: Listener, signatures: Tables = ()) -> None:
         self._workspace, self._emit, self._signatures = workspace, emit, signatures
+        self._background = Background()
 
     def run(
         self, stages: Sequence[Stage[Any]], outcomes: Outcomes, force: Collection[str] = ()
@@ -37,8 +39,28 @@ class Runner:
                 with self.logged(stage.name, keep_last=True) as task:
                     stage.precheck(task)
         self._emit(Planned(tuple(stage.name for stage in stages)))
-        for stage in stages:
-            self._advance(stage, outcomes, stage.name in force)
+        with self._background:
+            for stage in stages:
+                if stage.waits_for_downloads:
+                    self._await_downloads()
+                self._advance(stage, outcomes, stage.name in force)
+                if stage.outcome in outcomes:
+                    self._start_downloads(stage, outcomes[stage.outcome])
+            self._await_downloads()
+
+    def _start_downloads(self, stage: Stage[R], outcome: R) -> None:
+        def download() -> None:
+            name, workspace = stage.name, self._workspace
+            with self.logged(name, keep_last=True) as task, workspace.scratch(name) as scratch:
+                stage.download(outcome, task, scratch)
+
+        if stage.has_downloads(outcome):
+            self._background.start(download)
+
+    def _await_downloads(self) -> None:
+        if self._background.busy:
+            self._emit(Note("Waiting for the last downloads."))
+        self._background.wait()
 
     def _advance(self, stage: Stage[Any], outcomes: Outcomes, force: bool) -> None:
         if reason := stage.off():
@@ -72,7 +94,7 @@ class Runner:
         path.parent.mkdir(exist_ok=True)
         try:
             with path.open("a" if keep_last else "w", encoding="utf-8", errors="replace") as log:
-                yield Task(log, self._emit)
+                yield Task(log, self._emit, self._background.stop)
         except RocmbuildError as error:
             self._explain(error, name, path)
             raise

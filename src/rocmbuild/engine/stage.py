@@ -55,6 +55,7 @@ class Job:
 class Stage(ABC, Generic[R]):
     name: ClassVar[str]
     needs: ClassVar[tuple[str, ...]] = ()
+    waits_for_downloads: ClassVar[bool] = False
     outcome: type[R]
 
     @abstractmethod
@@ -74,6 +75,13 @@ class Stage(ABC, Generic[R]):
 
     def precheck(self, task: Task) -> None:
         """Fail now, before any stage has run, if this one is bound to."""
+
+    def has_downloads(self, outcome: R) -> bool:
+        """Whether `download` has yet to finish, from this run or from an earlier one."""
+        return False
+
+    def download(self, outcome: R, task: Task, scratch: Path) -> None:
+        """Runs beside the later stages, up to one that `waits_for_downloads`."""
 
     def disk(self) -> int:
         """Bytes that a run takes in the work folder."""

@@ -19,6 +19,7 @@ from rocmbuild.wheelhouse import environment
 class Install(BuildStage[Environment]):
     name = "install"
     needs = ("resolve", "triton", "amdsmi", "flash-attn", "vllm")
+    waits_for_downloads = True
     outcome = Environment
 
     def inputs(self) -> Inputs:

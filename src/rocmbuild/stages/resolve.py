@@ -10,7 +10,7 @@ from rocmbuild import files
 from rocmbuild.credentials import redact, without_credentials
 from rocmbuild.engine import records
 from rocmbuild.engine.stage import Inputs, Job
-from rocmbuild.errors import UsageError
+from rocmbuild.errors import RocmbuildError, UsageError
 from rocmbuild.host.resources import GIB
 from rocmbuild.process import Task
 from rocmbuild.sources import pins, torch_choice, vendor
@@ -24,6 +24,8 @@ from rocmbuild.wheelhouse.lock import Lock
 
 # FlashAttention's setup.py would fetch this. It is always there, so --flash-attn remakes nothing.
 _ALSO_TO_BUILD = ("psutil",)
+# Marks beside the lock, for its public run-time packages.
+_TO_DOWNLOAD, _FAILED = "to-download", "download-failed"
 
 
 class Resolve(BuildStage[Resolved]):
@@ -46,7 +48,10 @@ class Resolve(BuildStage[Resolved]):
         }
 
     def stale(self, outcome: Resolved) -> str | None:
-        return "--upgrade was given" if self.settings.upgrade else None
+        if self.settings.upgrade:
+            return "--upgrade was given"
+        # The lock may name a mirror that is gone.
+        return "its downloads failed" if _mark(outcome, _FAILED).exists() else None
 
     def disk(self) -> int:
         return GIB
@@ -69,10 +74,14 @@ class Resolve(BuildStage[Resolved]):
                 "Leave out --python.",
             )
         lock = recipe.lock if recipe else self._resolve(supply, python)
-        # Whatever can't be downloaded has to show now, and not after the compile.
         supply.installable((*lock.build, *lock.runtime), python)
-        supply.uv.make_venv(python, job.scratch / "trial")
-        supply.uv.sync(python, job.scratch / "trial", [p for p in lock.runtime if not p.vendor])
+        # A lock takes the place of another only once all of it has come.
+        if self.settings.offline or (job.out / "pylock.toml").exists():
+            _download_public(supply, python, lock)
+            for name in (_TO_DOWNLOAD, _FAILED):
+                files.remove(job.out / name)
+        else:
+            files.write(job.out / _TO_DOWNLOAD, "")
         files.write(job.out / "pylock.build.toml", pins.to_pylock(lock.build, python.version))
         files.write(job.out / "pylock.toml", pins.to_pylock(lock.runtime, python.version))
         torch = lock.pin("torch")
@@ -82,6 +91,17 @@ class Resolve(BuildStage[Resolved]):
             python=python,
             lock=lock,
         )
+
+    def has_downloads(self, outcome: Resolved) -> bool:
+        return _mark(outcome, _TO_DOWNLOAD).exists()
+
+    def download(self, outcome: Resolved, task: Task, scratch: Path) -> None:
+        try:
+            _download_public(self.build.supply(task, scratch), outcome.python, outcome.lock)
+        except RocmbuildError:
+            _mark(outcome, _TO_DOWNLOAD).rename(_mark(outcome, _FAILED))
+            raise
+        _mark(outcome, _TO_DOWNLOAD).unlink()
 
     def _resolve(self, supply: Supply, python: Python) -> Lock:
         stack = self.build.choice.stack
@@ -128,6 +148,17 @@ class Resolve(BuildStage[Resolved]):
         release = matching(version) or matching(version.partition(".post")[0])
         date = self.settings.exclude_newer or (release.exclude_newer if release else None)
         return None if date == "none" else date
+
+
+def _mark(outcome: Resolved, name: str) -> Path:
+    return outcome.files[0].with_name(name)
+
+
+def _download_public(supply: Supply, python: Python, lock: Lock) -> None:
+    """Fill uv's cache, which it does only by installing."""
+    trial = supply.uv.scratch / "trial"
+    supply.uv.make_venv(python, trial)
+    supply.uv.sync(python, trial, [pin for pin in lock.runtime if not pin.vendor])
 
 
 def _tools() -> list[str]:
