@@ -82,14 +82,15 @@ def edit(tree: Path, key: str) -> Path:
 
 
 def reference_wheel(work: Path) -> Path:
-    """Stock without debug information. It is kept for as long as the toolchain is the same."""
+    """Return stock with our fixes and no debug information. It is kept until an input changes."""
     build = StockBuild(HOME / "benchmark/reference", work, None, ARCH, JOBS, reference=True)
     versions, kept = stock.outcome(work, "torch", Compilers).versions, build.folder / "toolchain"
-    if not (kept.exists() and kept.read_text() == files.digest(versions)):
+    key = files.digest([versions, [patch.sha256 for patch in stock.fixes()]])
+    if not (kept.exists() and kept.read_text() == key):
         say("building the reference for the comparison of kernels")
         build.prepare(CACHE)
         theirs(build)
-        kept.write_text(files.digest(versions))
+        kept.write_text(key)
     return build.wheel
 
 

@@ -13,7 +13,7 @@ from rocmbuild.engine.stage import R
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
-from rocmbuild.sources import trees
+from rocmbuild.sources import patches, trees
 from rocmbuild.sources.download import Downloads
 from rocmbuild.stacks import catalogue
 from rocmbuild.stages.outcomes import BuildVenv, Compilers, SourceTree
@@ -27,6 +27,11 @@ def outcome(work: Path, stage: str, kind: type[R]) -> R:
     if not (made := record and record.outcome_as(kind)):
         raise SystemExit(f"The stage {stage} hasn't run in {work}.")
     return made
+
+
+def fixes() -> list[patches.Patch]:
+    """Return our patches for this release's faults. The speed-ups are not among them."""
+    return [patch for patch in patches.built_in() if patch.fits(VERSION)]
 
 
 def unpack_source(cache: Path, target: Path, version: str = VERSION) -> None:
@@ -46,7 +51,7 @@ class StockBuild:
     arch: str
     jobs: int
     reference: bool = False
-    """No debug information, and paths mapped as ours are: for comparing kernels."""
+    """For comparing kernels: our fixes, no debug information, and paths mapped as ours are."""
 
     @property
     def tree(self) -> Path:
@@ -63,6 +68,8 @@ class StockBuild:
 
     def prepare(self, cache: Path) -> None:
         unpack_source(cache, files.fresh(self.folder) / "vllm")
+        for patch in fixes() if self.reference else ():
+            patches.apply(Task(), patch, self.tree, self.folder)
         # CMake sends HIP links through a helper that Debian doesn't ship.
         helper = self.folder / "link-helper"
         helper.write_text('#!/bin/sh\nfolder=$1; shift; exec "$folder/clang++" "$@"\n')
