@@ -27,7 +27,7 @@ def built(builder):
 def test_a_first_build_runs_every_stage_and_proves_all_but_the_gpu(builder):
     first = builder.first
     assert first.ran == [name for name in NAMES if name != "flash-attn"]
-    assert [check["status"] for check in first.json["checks"]] == [*["ok"] * 5, "skip"]
+    assert [check["status"] for check in first.json["checks"]] == [*["ok"] * 5, "skip", "skip"]
     assert Path(first.json["wheel"]).name.startswith("vllm-0.1.0+rocm7.2.gfx1151.b")
     assert builder.python(ANSWER, Path(first.json["venv"])) == "42"
     for text in ("Proven:", "Not proven:", "no kernel was run", "Activate:", " objects"):

@@ -1,24 +1,50 @@
-"""All of the `gpu` rung that can run without a GPU, against a made-up host and made-up answers."""
+"""How the `gpu` and `answer` checks judge a made-up host's made-up results.
+
+tests/slow runs their real probes on the emulated GPU.
+"""
 
 import json
 import math
 import sys
-from pathlib import Path
 
 import pytest
 
 from rocmbuild import files
+from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
 from rocmbuild.process import Task
-from rocmbuild.verify import gpu
+from rocmbuild.serving import recipes
+from rocmbuild.verify import answer, devices, gpu, twins
 from rocmbuild.verify.probing import Prober
 
 PLATFORM = {
     "platform": "RocmPlatform",
+    "vllm_arch": "gfx1151",
     "amdsmi_before_torch": 1,
     "amdsmi_after_torch": 1,
     "archs": ["gfx1151"],
+    "names": ["Radeon 8060S"],
 }
+MINICPM = "MiniCPMV4_6ForConditionalGeneration"
+# In place of an environment's Python. CHANGE runs before the result of the step STEP is written.
+PYTHON = """
+import json, os, signal, sys, time
+probe, given = sys.argv[2], json.loads(sys.argv[3])
+if probe == "gpu_tests":
+    steps = [name for _, name in given["tests"]]
+else:
+    steps = ["text", *given["twin"]["placeholders"]] if probe == "twin_answer" else []
+for step in steps:
+    signal.alarm(given.get("seconds_each", 0))
+    label, got, prompt, error = "float16", [1.0, 2.01], [5, 6], ""
+    if step == STEP: exec(CHANGE)
+    line = {"label": label, "got": got, "expected": [1, 2]}
+    if probe == "gpu_tests":
+        line = {"error": error} if error else {"cases": [line]}
+    with open(given["results"], "a") as file:
+        print(json.dumps(line | {"prompt": prompt, "expected_prompt": [5, 6]}), file=file)
+print(json.dumps({"answer": PLATFORM if probe == "gpu_platform" else None}))
+"""
 
 
 @pytest.fixture
@@ -30,49 +56,75 @@ def host(tmp_path):
     return tmp_path
 
 
-def climb(host, rms_norm="pass", seconds=60, archs=("gfx1151",), **platform):
-    """`rms_norm` is a line of Python that runs in place of that kernel."""
+def find(host, step="", change="", targets=("gfx1151",), **platform):
     python = host / "venv/bin/python"
-    files.write(
-        python,
-        f"""#!{sys.executable} -S
-import json, os, sys, time
-got = [1.0, 2.01]
-if "rms_norm" in sys.argv[3]: {rms_norm}
-answer = {json.dumps(PLATFORM | platform)} if sys.argv[2] == "gpu_platform" else None
-print(json.dumps({{"answer": answer or {{"got": got, "expected": [1, 2]}}}}))
-""",
-    )
+    values = json.dumps([step, change, PLATFORM | platform])
+    files.write(python, f"#!{sys.executable} -S\nSTEP, CHANGE, PLATFORM = {values}{PYTHON}")
     python.chmod(0o755)
-    return gpu.climb(Prober(Task(), Path(host, "venv")), HostView(host), archs, seconds)
+    prober = Prober(Task(), host / "venv")
+    return prober, devices.find(prober, HostView(host), targets, 60)
+
+
+def kernels(host, *change, skip=(), patched=True, seconds=60):
+    return gpu.climb(*find(host, *change), skip=skip, patched=patched, seconds=seconds)
+
+
+def answers(host, *change, models=(MINICPM,), vllm="0.22.0+rocm7.2", patched=True):
+    return answer.climb(*find(host, *change), models, vllm=vllm, patched=patched)
 
 
 def test_kernels_that_match_pass(host):
-    check = climb(host)
-    assert (check.status, check.detail) == (
-        "ok",
-        "vLLM picks ROCm; 7 kernels on gfx1151 match the CPU",
-    )
+    check = kernels(host)
+    detail = "vLLM picks ROCm; 22 tests on gfx1151 (Radeon 8060S) match the CPU"
+    assert (check.status, check.detail) == ("ok", detail)
 
 
 @pytest.mark.parametrize(
-    ("rms_norm", "said"),
+    ("change", "said"),
     [
         ("got = [1.0, 2.5]", "1 of 2 numbers are wrong, as 2.5 for 2"),
         ("got = [float('nan')] * 2", "2 of 2 numbers are wrong"),
         ("got = []", "it gave 0 numbers for 2"),
+        ("error = 'RuntimeError: no such op'", "no such op"),
         ("os.abort()", "it crashed with SIGABRT"),
         ("sys.exit('HIP error: invalid device function')", "invalid device function"),
     ],
 )
-def test_a_kernel_that_is_wrong_or_crashes_fails_by_name(host, rms_norm, said):
-    check = climb(host, rms_norm)
+def test_a_kernel_that_is_wrong_or_crashes_fails_by_name(host, change, said):
+    check = kernels(host, "rms_norm", change, patched=False)
     assert check.status == "fail" and check.detail.startswith("rms_norm on gfx1151")
     assert said in check.detail
 
 
 def test_a_hang_is_stopped(host):
-    assert "it hung, and was stopped after 2 s" in climb(host, "time.sleep(99)", seconds=2).detail
+    check = kernels(host, "moe_sum", "time.sleep(99)", seconds=2)
+    assert check.detail == "moe_sum on gfx1151: it hung, and was stopped"
+
+
+def test_skipped_tests_are_listed_and_not_run(host):
+    check = kernels(host, "graph", "os.abort()", skip=gpu.skipped(["graph", "torch_*"]))
+    assert check.status == "ok" and "18 tests" in check.detail
+    assert check.detail.endswith("torch_matmul, torch_convolution, torch_sdpa, graph")
+
+
+def test_a_misspelt_test_is_refused():
+    with pytest.raises(UsageError, match="no GPU test named grpah") as caught:
+        gpu.skipped(["grpah"])
+    assert "graph" in caught.value.fix
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        ("gptq_gemm", "error = 'AssertionError: qzeros shape mismatch'"),
+        ("hybrid_attention", "label, got = 'decoding', [float('nan')] * 2"),
+        ("gguf_dequantize", "label, got = 'IQ3_S', [1, 2.07]"),
+    ],
+)
+def test_a_known_fault_only_warns_in_a_wheel_without_our_patches(host, fault):
+    assert kernels(host, *fault, patched=False).status == "warn"
+    assert kernels(host, *fault, patched=True).status == "fail"
+    assert kernels(host, fault[0], "got = [1, 3]", patched=False).status == "fail"
 
 
 @pytest.mark.parametrize(
@@ -80,18 +132,59 @@ def test_a_hang_is_stopped(host):
     [
         ({"platform": "UnspecifiedPlatform"}, "vLLM picks UnspecifiedPlatform"),
         ({"amdsmi_after_torch": 0}, "1 GPUs before torch is imported and 0 after"),
+        ({"archs": ["gfx1100"]}, "the run time reports gfx1100, not gfx1151"),
+        ({"vllm_arch": "gfx1201"}, "takes its architecture from another GPU, a gfx1201"),
     ],
 )
 def test_a_platform_that_is_not_right_fails(host, platform, said):
-    check = climb(host, **platform)
-    assert check.status == "fail" and said in check.detail
+    found = find(host, **platform)[1]
+    assert found.status == "fail" and said in found.detail
 
 
-def test_it_is_skipped_with_the_reason(host):
-    assert "gfx1151, which is not a target" in climb(host, archs=["gfx1150"]).detail
+def test_the_target_is_found_behind_another_gpu(host):
+    (device,) = find(host, archs=["gfx1100", "gfx1151"], names=["Card", "APU"])[1]
+    assert (device.index, device.name) == (1, "APU")
+
+
+def test_the_checks_are_skipped_with_the_reason(host):
+    assert "gfx1151, which is not a target" in find(host, targets=["gfx1150"])[1].detail
     (host / "dev/kfd").unlink()
-    assert (climb(host).status, "can't open /dev/kfd" in climb(host).detail) == ("skip", True)
+    found = find(host)[1]
+    assert found.status == "skip" and "can't open /dev/kfd" in found.detail
 
 
 def test_infinity_never_matches():
     assert gpu.mismatch([math.inf], [1e4])
+
+
+def test_a_twin_that_matches_passes_and_a_model_with_no_twin_is_named(host):
+    check = answers(host, models=(MINICPM, "OtherForCausalLM"))
+    assert check.status == "ok" and "answers text, image, video within 0.01" in check.detail
+    assert check.detail.endswith("there is no twin of OtherForCausalLM")
+    check = answers(host, models=("OtherForCausalLM",))
+    assert check.status == "skip" and "no twin of OtherForCausalLM" in check.detail
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ("got = [1.0, 2.5]", "differ from transformers' by 0.50"),
+        ("got = [1.0, float('nan')]", "differ from transformers' by nan"),
+        ("prompt = [5]", "prompt of 1 tokens differs from transformers' of 2"),
+        ("os.abort()", "it crashed with SIGABRT"),
+    ],
+)
+def test_a_wrong_answer_fails_with_its_request(host, change, said):
+    check = answers(host, "image", change, patched=False)
+    assert check.status == "fail" and "given image" in check.detail and said in check.detail
+
+
+def test_the_video_fault_only_warns_in_an_unpatched_wheel_of_a_release_that_has_it(host):
+    fault = ("video", "prompt = [5]")
+    assert answers(host, *fault, patched=False).status == "warn"
+    assert answers(host, *fault, patched=True).status == "fail"
+    assert answers(host, *fault, patched=False, vllm="0.27.1").status == "fail"
+
+
+def test_every_recipes_architecture_has_a_twin():
+    assert {recipe.architecture for recipe in recipes.load().values()} <= twins.load().keys()

@@ -148,7 +148,7 @@ def test_the_official_wheel_goes_through_the_same_ladder(builder, user):
     shutil.copy(next(builder.out.glob("amdsmi-*")), index)
     worlds.write_pages(index)
     result = user.run("install", "--official", "--json", "--torch-index", index / "simple")
-    assert [check["status"] for check in result.json["checks"]] == [*["ok"] * 5, "skip"]
+    assert [check["status"] for check in result.json["checks"]] == [*["ok"] * 5, "skip", "skip"]
     assert (
         user.python("import importlib.metadata as m; print(m.version('vllm'))") == "0.1.0+rocm722"
     )

@@ -74,8 +74,12 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
         _option("Compile jobs. Default: what cores and free memory allow.", "N"),
     ] = None
     check_model: Annotated[
-        tuple[str, ...], _option("A model architecture that the build must know.", "NAME")
+        tuple[str, ...], _option("A model architecture that the build must know and run.", "NAME")
     ] = ("MiniCPMV4_6ForConditionalGeneration",)
+    skip_gpu_test: Annotated[
+        tuple[str, ...],
+        _option("A test of the gpu check to leave out, or answer. * matches any text.", "NAME"),
+    ] = ()
     bundle: Annotated[bool, _option("Put every dependency in the wheelhouse.")] = False
     out: Annotated[Path, _option("The wheelhouse.", "DIR")] = Path("wheelhouse")
     venv: Annotated[
@@ -216,6 +220,8 @@ def _tidy(name: str, value: Any, folder: Path) -> Any:
         texts = sorted({_NICKNAMES.get(word, word) for word in words_})
     elif name == "check-model":
         texts = sorted(set(re.findall(r"[^\s,;]+", " ".join(texts))))
+    elif name == "skip-gpu-test":
+        texts = sorted(set(re.findall(r"[^\s,;]+", " ".join(texts).lower().replace("-", "_"))))
     elif name == "with":
         texts = sorted(set(texts))
     elif name == "rocm":

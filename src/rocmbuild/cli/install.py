@@ -22,12 +22,12 @@ from rocmbuild.sources.uv import Python
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.choose import require_known_targets
 from rocmbuild.ui import live, messages, summary
-from rocmbuild.verify import ladder
+from rocmbuild.verify import gpu, ladder
 from rocmbuild.wheelhouse import choose, environment, official
 from rocmbuild.wheelhouse.manifest import Wheelhouse
 
 _SETTINGS = (
-    *("venv", "arch", "python", "check-model", "offline", "torch-index"),
+    *("venv", "arch", "python", "check-model", "skip-gpu-test", "offline", "torch-index"),
     *("vllm", "with", "work-dir", "cache-dir"),
 )
 
@@ -51,6 +51,7 @@ def command(call: Call, wheelhouse: Path | None, name: str | None, published: bo
         raise UsageError("Name either a WHEELHOUSE or --official.", "See rocmbuild install --help.")
     settings, workspace = call.settings, Workspace(call.settings.work_dir)
     require_known_targets(settings.arch, catalogue.load(settings))
+    gpu.skipped(settings.skip_gpu_test)  # A misspelt name fails now, and not after the install.
     claim_cache(settings.cache_dir)
     with workspace.locked(), workspace.scratch("install") as scratch:
         with (
@@ -89,7 +90,7 @@ def _from_wheelhouse(
     settings: Settings, supply: Supply, house: Wheelhouse, name: str | None
 ) -> tuple[Supply, Python, list[Pin]]:
     asked = supply.uv.find_python(settings.python) if "python" in settings.given else None
-    gpus = settings.arch or [gpu.arch for gpu in find_gpus(HostView())]
+    gpus = settings.arch or [found.arch for found in find_gpus(HostView())]
     build = choose.build_for(house, choose.Machine(gpus, asked.version if asked else None), name)
     supply.uv.task.note(f"Taking the build {build.name}.")
     packages = choose.packages_of(house, build)

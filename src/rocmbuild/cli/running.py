@@ -14,6 +14,7 @@ from rocmbuild.stages import flow
 from rocmbuild.stages.context import Build
 from rocmbuild.stages.outcomes import Environment, Proof, Sealed
 from rocmbuild.ui import live, messages, summary
+from rocmbuild.verify import gpu
 from rocmbuild.verify.ladder import LadderFailed
 
 
@@ -22,6 +23,7 @@ def run_stages(call: Call, last: str, *, force: bool) -> None:
     call.answer.update(wheelhouse=None, wheel=None, venv=None, stages=stages, checks=[])
     build = Build.of(call.settings, HostView())
     build.workspace.require_plain_path()
+    gpu.skipped(build.settings.skip_gpu_test)  # A misspelt name fails now, and not after the build.
     _require_fit_host(call, build)
     claim_cache(build.settings.cache_dir)
     with build.workspace.locked() as left, live.watching() as show:
@@ -57,7 +59,7 @@ def _require_fit_host(call: Call, build: Build) -> None:
         )
     for problem in build.choice.problems:
         raise problem
-    if any(gpu.arch in build.archs for gpu in find_gpus(build.view)):
+    if any(found.arch in build.archs for found in find_gpus(build.view)):
         serving = doctor.serve_checks(build.settings, build.choice, build.view)
         if troubles := [check for check in serving if check.status in ("warn", "fail")]:
             messages.say("These don't stop the build, but matter for serving here:")

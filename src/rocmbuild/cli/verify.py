@@ -19,7 +19,7 @@ from rocmbuild.verify import ladder
 from rocmbuild.wheelhouse.environment import WHEEL_LINK
 
 
-@subcommand("verify", ("venv", "arch", "check-model", "work-dir"))
+@subcommand("verify", ("venv", "arch", "check-model", "skip-gpu-test", "work-dir", "cache-dir"))
 @click.option(
     "--rung", "only", type=click.Choice(ladder.NAMES), multiple=True, help="Only this rung."
 )
@@ -55,7 +55,7 @@ def climb(call: Call, venv: Path, only: Sequence[str] = ()) -> tuple[list[Check]
                 venv,
                 known,
                 HostView(),
-                check_models=settings.check_model,
+                settings,
                 archs=settings.arch if "arch" in settings.given else (),
                 wheel_file=wheel.resolve() if wheel.exists() else None,
                 only=only,

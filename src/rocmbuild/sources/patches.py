@@ -14,6 +14,9 @@ from rocmbuild.errors import PatchError
 from rocmbuild.process import Completed, Task
 from rocmbuild.shipped import shipped
 
+# A file in the dist-info folder of our vLLM wheels, with the name of each built-in fix on a line.
+LIST_IN_WHEEL = "rocmbuild-patches.txt"
+
 
 @dataclass(frozen=True)
 class Patch:

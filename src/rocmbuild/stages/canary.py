@@ -8,7 +8,7 @@ from rocmbuild.stages import building
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import CanarySang
 from rocmbuild.stages.toolchain import Toolchain
-from rocmbuild.verify import gpu
+from rocmbuild.verify import devices, gpu
 from rocmbuild.verify import wheel as wheel_rung
 from rocmbuild.verify.probing import ProbeFailed, Prober
 from rocmbuild.wheels import contents
@@ -49,7 +49,7 @@ class Canary(BuildStage[CanarySang]):
                     _FIX,
                     output=failure.output,
                 ) from None
-            ran = not gpu.obstacle(self.build.view, archs) and _runs(prober)
+            ran = not devices.obstacle(self.build.view, archs) and _runs(prober)
         return CanarySang(summary=f"compiles and loads; {'runs on' if ran else 'not run on a'} GPU")
 
 

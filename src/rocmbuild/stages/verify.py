@@ -9,7 +9,7 @@ from rocmbuild.engine.stage import Inputs, Job
 from rocmbuild.sources import trees
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import Environment, Proof, SourceTree, VllmWheel
-from rocmbuild.verify import gpu, ladder
+from rocmbuild.verify import devices, gpu, ladder
 from rocmbuild.wheelhouse.environment import MARKER
 
 
@@ -21,17 +21,18 @@ class Verify(BuildStage[Proof]):
     def inputs(self) -> Inputs:
         venv = self.made[Environment].venv
         tree, editable = self.made[SourceTree].tree / "vllm", self.settings.editable
-        obstacle = gpu.obstacle(self.build.view, self.build.archs)
+        obstacle = devices.obstacle(self.build.view, self.build.archs)
         return {
             "environment": f"{venv.name} ({files.stamp(venv / MARKER)})",
             "modules": trees.fingerprint(tree, trees.sources_in(tree)) if editable else None,
             "models": self.settings.check_model,
             "gpu": obstacle or f"usable, on Linux {platform.release()}",
+            "skipped": sorted(gpu.skipped(self.settings.skip_gpu_test)),
             "rocmbuild": version("rocmbuild"),
         }
 
     def stale(self, outcome: Proof) -> str | None:
-        return None if passed(outcome.checks) else "the gpu rung failed last time"
+        return None if passed(outcome.checks) else "a check on the GPU failed last time"
 
     def run(self, job: Job) -> Proof:
         checks = ladder.climb(
@@ -39,7 +40,7 @@ class Verify(BuildStage[Proof]):
             self.made[Environment].venv,
             self.build.catalogue,
             self.build.view,
-            check_models=self.settings.check_model,
+            self.settings,
             archs=self.build.archs,
             wheel_file=None if self.settings.editable else self.made[VllmWheel].wheels[0].path,
         )

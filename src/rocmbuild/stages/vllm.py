@@ -11,7 +11,7 @@ from rocmbuild import diagnose, files
 from rocmbuild.engine.stage import Inputs, Job
 from rocmbuild.errors import CompileError
 from rocmbuild.host.resources import GIB
-from rocmbuild.sources import trees
+from rocmbuild.sources import patches, trees
 from rocmbuild.sources.git import GitRef
 from rocmbuild.stacks.catalogue import Release
 from rocmbuild.stages import building, vllm_project
@@ -171,6 +171,10 @@ class Vllm(BuildStage[VllmWheel]):
             elif name.endswith(".py") and (tree.source / name).is_file():
                 content = tree.source / name
             members[name.replace(old, new)] = content
+        applied = self.made[SourceTree].patches
+        if fixes := [f"{patch.name}\n" for patch in patches.built_in() if patch.name in applied]:
+            info = next(tree.site.glob("*.dist-info")).name.replace(old, new)
+            members[f"{info}/{patches.LIST_IN_WHEEL}"] = "".join(fixes).encode()
         return write.pack(job.scratch / write.filename(tree.site).replace(old, new), members)
 
     def _home(self, toolchain: Toolchain) -> Path:

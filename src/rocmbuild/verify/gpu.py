@@ -1,93 +1,92 @@
-"""The `gpu` rung: vLLM picks ROCm, and kernels give what the CPU gives."""
+"""The `gpu` check: kernels on the GPU give what the CPU gives."""
 
-import io
 import math
-import os
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
-from rocmbuild import diagnose
 from rocmbuild.checks import Check
-from rocmbuild.host.gpus import find_gpus
-from rocmbuild.host.view import HostView
-from rocmbuild.verify.probing import ProbeFailed, Prober
+from rocmbuild.errors import UsageError, suggest
+from rocmbuild.verify.devices import DOCTOR, Device, fix_for
+from rocmbuild.verify.probing import LONGEST, Prober
 from rocmbuild.verify.subject import Findings
 
 # A first call may compile a Triton kernel or tune a GEMM. A bad driver never returns.
 SECONDS = 180
-_DOCTOR = "Run rocmbuild doctor: the cause is often the kernel, the firmware or an override."
-# Float16 keeps three digits, and these sum up to 128 products.
+# bfloat16 keeps between two and three digits, and every test's results are of the order of 1.
 _TOLERANCE = 2e-2
+# Each probe module, and its tests. The graph is last, since a failed capture spoils the process.
+_MODULES = (
+    ("gpu_torch", "torch_matmul torch_convolution torch_sdpa triton_kernel"),
+    ("gpu_layers", "silu_and_mul rms_norm rotary_embedding repetition_penalties"),
+    ("gpu_layers", "moe_sum moe_top_k skinny_gemm selective_scan"),
+    ("gpu_attention", "paged_attention hybrid_attention vision_attention"),
+    ("gpu_four_bit", "gptq_gemm awq_gemm int4_moe"),
+    ("gpu_gguf", "gguf_dequantize gguf_gemv gguf_gemm"),
+    ("gpu_torch", "graph"),
+)
+TESTS = {name: module for module, names in _MODULES for name in names.split()}
+# How each fault that our patches mend shows in a test.
+_KNOWN_FAULTS = {
+    "gptq_gemm": r"qzeros shape mismatch|[Zz]ero points must be",
+    "hybrid_attention": r"^decoding: .* as nan for",
+    "gguf_dequantize": r"^IQ3_S: ",
+}
 
 
-class _Platform(Struct):
-    platform: str
-    amdsmi_before_torch: int
-    amdsmi_after_torch: int
-    archs: list[str]
-
-
-class _Computed(Struct):
+class _Case(Struct):
+    label: str
     got: list[float]
     expected: list[float]
 
 
-def cases(arch: str) -> list[str]:
-    """At least one kernel of each HIP library, where vLLM uses that library on `arch`."""
-    names = ["torch_matmul", "triton_kernel", "silu_and_mul", "rms_norm"]
-    names += ["repetition_penalties", "moe_sum"]
-    skinny = arch.startswith(("gfx11", "gfx12", "gfx90a", "gfx942", "gfx950"))
-    return [*names, "skinny_gemm"] if skinny else names
+class _Result(Struct):
+    cases: list[_Case] = []
+    error: str = ""
 
 
-def obstacle(view: HostView, archs: Sequence[str]) -> str | None:
-    """Why no kernel for `archs` can be run here, if none can."""
-    gpus = find_gpus(view)
-    if not gpus:
-        return "this machine has no AMD GPU"
-    targets = [gpu for gpu in gpus if not archs or gpu.arch in archs]
-    if not targets:
-        return f"the GPU here is {', '.join(gpu.arch for gpu in gpus)}, which is not a target"
-    for node in ("/dev/kfd", targets[0].render_node):
-        if not os.access(view.at(node), os.R_OK | os.W_OK):
-            return f"you can't open {node} (see rocmbuild doctor)"
-    return None
+def skipped(patterns: Sequence[str]) -> set[str]:
+    """Return the tests that --skip-gpu-test names. The `answer` check counts as one."""
+    known, found = [*TESTS, "answer"], set()
+    for pattern in patterns:
+        if not (matches := [name for name in known if fnmatchcase(name, pattern)]):
+            raise UsageError(f"There is no GPU test named {pattern}.", suggest(pattern, known))
+        found.update(matches)
+    return found
 
 
-def climb(prober: Prober, view: HostView, archs: Sequence[str], seconds: float = SECONDS) -> Check:
-    if reason := obstacle(view, archs):
-        return Check("gpu", "skip", f"no kernel was run: {reason}")
-    try:
-        seen = prober.ask("gpu_platform", _Platform, seconds=seconds)
-    except ProbeFailed as failure:
-        return _failed("starting vLLM's platform", failure)
-    if seen.amdsmi_before_torch != seen.amdsmi_after_torch or not seen.archs:
-        detail = (
-            f"amdsmi counts {seen.amdsmi_before_torch} GPUs before torch is imported and"
-            f" {seen.amdsmi_after_torch} after, and torch counts {len(seen.archs)}"
+def climb(
+    prober: Prober,
+    devices: Sequence[Device],
+    *,
+    skip: Collection[str],
+    patched: bool,
+    seconds: int = SECONDS,
+) -> Check:
+    findings, summaries = Findings("gpu"), []
+    for device in devices:
+        names = [name for name in TESTS if name not in skip and _applies(name, device.arch)]
+        results, failure = prober.with_env(device.env).collect(
+            "gpu_tests",
+            _Result,
+            tests=[(TESTS[name], name) for name in names],
+            device=device.index,
+            seconds_each=seconds,
+            seconds=LONGEST + seconds * len(names),
         )
-        return Check("gpu", "fail", detail, "amdsmi and torch have to share one libamd_smi.")
-    if seen.platform != "RocmPlatform":
-        return Check("gpu", "fail", f"vLLM picks {seen.platform}, not ROCm", _DOCTOR)
-    devices = {arch: seen.archs.index(arch) for arch in seen.archs if not archs or arch in archs}
-    if not devices:
-        detail = f"the run time reports {', '.join(seen.archs)}, not {', '.join(archs)}"
-        return Check("gpu", "fail", detail, "Unset HSA_OVERRIDE_GFX_VERSION, HIP_VISIBLE_DEVICES.")
-    checks = [compute(prober, cases(a), f"cuda:{n}", a, seconds) for a, n in devices.items()]
-    return min(checks, key=lambda check: check.status == "ok")
-
-
-def compute(prober: Prober, names: Sequence[str], device: str, arch: str, seconds: float) -> Check:
-    findings = Findings("gpu")
-    for name in names:
-        try:
-            result = prober.ask("gpu_kernels", _Computed, seconds=seconds, case=name, device=device)
-        except ProbeFailed as failure:
-            return _failed(f"{name} on {arch}", failure)  # A GPU that hung isn't asked again.
-        if difference := mismatch(result.got, result.expected):
-            findings.add("fail", f"{name} on {arch}: {difference}", _DOCTOR)
-    return findings.check(f"vLLM picks ROCm; {len(names)} kernels on {arch} match the CPU")
+        if failure:  # A GPU that crashed or hung isn't asked again.
+            culprit = names[min(len(results), len(names) - 1)]
+            findings.add("fail", f"{culprit} on {device.arch}: {failure}", fix_for(failure.output))
+        for name, result in zip(names, results, strict=False):
+            _judge(findings, name, result, device, patched)
+        absent = [name for name, one in zip(names, results, strict=False) if one == _Result()]
+        summaries.append(f"{len(names) - len(absent)} tests on {device} match the CPU")
+        summaries += [f"this vLLM has no kernels for {', '.join(absent)}"] if absent else []
+    asked = [name for name in TESTS if name in skip]
+    summaries += [f"skipped as asked: {', '.join(asked)}"] if asked else []
+    return findings.check("; ".join(["vLLM picks ROCm", *summaries]))
 
 
 def mismatch(got: Sequence[float], expected: Sequence[float]) -> str | None:
@@ -103,6 +102,18 @@ def mismatch(got: Sequence[float], expected: Sequence[float]) -> str | None:
     return f"{len(wrong)} of {len(got)} numbers are wrong, as {wrong[0][0]:g} for {wrong[0][1]:g}"
 
 
-def _failed(what: str, failure: ProbeFailed) -> Check:
-    known = diagnose.explain(io.BytesIO(failure.output.encode()))
-    return Check("gpu", "fail", f"{what}: {failure}", known[0].fix if known else _DOCTOR)
+def _applies(test: str, arch: str) -> bool:
+    """Say whether vLLM uses the kernels of `test` on `arch`."""
+    tuned = arch.startswith(("gfx11", "gfx12", "gfx90a", "gfx942", "gfx950"))
+    return tuned or test != "skinny_gemm"
+
+
+def _judge(findings: Findings, name: str, result: _Result, device: Device, patched: bool) -> None:
+    differences = ((case.label, mismatch(case.got, case.expected)) for case in result.cases)
+    problems = [f"{label}: {difference}" for label, difference in differences if difference]
+    for problem in filter(None, [result.error, *problems]):
+        detail = f"{name} on {device.arch}: {problem}"
+        if name in _KNOWN_FAULTS and re.search(_KNOWN_FAULTS[name], problem):
+            findings.add_known_fault(detail, patched)
+        else:
+            findings.add("fail", detail, fix_for(problem) if result.error else DOCTOR)

@@ -1,16 +1,20 @@
 """Climb every rung on one environment."""
 
+import functools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from rocmbuild.checks import Check
+from rocmbuild.engine.cleaning import claim_cache
 from rocmbuild.errors import CheckError, UsageError
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.process import Task, inherited
+from rocmbuild.settings import Settings
 from rocmbuild.stacks.catalogue import Catalogue
-from rocmbuild.verify import environment, extensions, gpu, models, wheel
+from rocmbuild.verify import answer, devices, environment, extensions, gpu, models, wheel
+from rocmbuild.verify.devices import Device, NoDevice
 from rocmbuild.verify.probing import ProbeFailed, Prober
 from rocmbuild.verify.subject import REBUILD, Installed, Subject
 from rocmbuild.wheels.label import Label
@@ -22,7 +26,8 @@ _RUNGS: dict[str, Callable[[Subject], Check]] = {
     "registry": models.climb_registry,
     "model": models.climb_model,
 }
-NAMES = (*_RUNGS, "gpu")
+_ON_THE_GPU = ("gpu", "answer")
+NAMES = (*_RUNGS, *_ON_THE_GPU)
 
 
 class LadderFailed(CheckError):
@@ -34,8 +39,8 @@ class LadderFailed(CheckError):
 
 
 def is_usable(checks: Sequence[Check]) -> bool:
-    """A failure of `gpu` alone is often the driver's, so such a build is kept."""
-    return all(check.status != "fail" or check.id == "gpu" for check in checks)
+    """A failure of `gpu` or `answer` is often the driver's, so such a build is kept."""
+    return all(check.status != "fail" or check.id in _ON_THE_GPU for check in checks)
 
 
 def climb(
@@ -43,8 +48,8 @@ def climb(
     venv: Path,
     catalogue: Catalogue,
     view: HostView,
+    settings: Settings,
     *,
-    check_models: Sequence[str],
     archs: Sequence[str] = (),
     wheel_file: Path | None = None,
     only: Sequence[str] = (),
@@ -52,6 +57,7 @@ def climb(
     """Without `archs`: those that our wheel names, or else this machine's GPUs."""
     if not (venv / "bin/python").exists():
         raise UsageError(f"{venv} has no bin/python.", "Point --venv at a virtual environment.")
+    skip = gpu.skipped(settings.skip_gpu_test)
     with tempfile.TemporaryDirectory() as caches:
         env = {"TRITON_CACHE_DIR": caches, "VLLM_CACHE_ROOT": caches}
         try:
@@ -74,13 +80,46 @@ def climb(
             label=label,
             release=catalogue.matching(version),
             archs=tuple(archs or (label.archs if label else here)),
-            models=tuple(check_models),
+            models=settings.check_model,
         )
-        rungs = _RUNGS | {"gpu": lambda _: gpu.climb(subject.prober, view, subject.archs)}
+        rungs = _RUNGS | _on_the_gpu(subject, view, skip, settings.cache_dir)
         checks = [_guarded(name, rungs[name], subject) for name in NAMES if name in (only or NAMES)]
     for check in checks:
         task.log(f"# {check.id}: {check.status}: {check.detail}")
     return checks
+
+
+def _on_the_gpu(
+    subject: Subject, view: HostView, skip: Collection[str], cache: Path
+) -> dict[str, Callable[[Subject], Check]]:
+    """Return the two rungs that need a GPU. They look for it only once."""
+    # Triton keys its cache by its own build and each kernel's source, so builds can share one.
+    prober = subject.prober.with_env({"TRITON_CACHE_DIR": str(cache / "triton/checks")})
+
+    @functools.cache
+    def found() -> list[Device] | NoDevice:
+        usable = devices.find(prober, view, subject.archs, gpu.SECONDS)
+        if not isinstance(usable, NoDevice):
+            claim_cache(cache)
+        return usable
+
+    def climb_gpu(_: Subject) -> Check:
+        if gpu.TESTS.keys() <= set(skip):
+            return Check("gpu", "skip", "no kernel was run: --skip-gpu-test names every test")
+        if isinstance(usable := found(), NoDevice):
+            prefix = "no kernel was run: " if usable.status == "skip" else ""
+            return Check("gpu", usable.status, prefix + usable.detail, usable.fix)
+        return gpu.climb(prober, usable, skip=skip, patched=subject.has_every_fix)
+
+    def climb_answer(_: Subject) -> Check:
+        if "answer" in skip:
+            return Check("answer", "skip", "no model was run: --skip-gpu-test names it")
+        if isinstance(usable := found(), NoDevice):
+            return Check("answer", usable.status, f"no model was run: {usable.detail}", usable.fix)
+        vllm, patched = subject.installed.versions["vllm"], subject.has_every_fix
+        return answer.climb(prober, usable, subject.models, vllm=vllm, patched=patched)
+
+    return {"gpu": climb_gpu, "answer": climb_answer}
 
 
 def _guarded(name: str, rung: Callable[[Subject], Check], subject: Subject) -> Check:

@@ -23,7 +23,6 @@ def climb_registry(subject: Subject) -> Check:
 
 def climb_model(subject: Subject) -> Check:
     findings, compared = Findings("model"), 0
-    patched = bool(subject.label and not subject.label.flavour)
     for model in subject.models:
         try:
             counts = subject.prober.ask(
@@ -45,7 +44,7 @@ def climb_model(subject: Subject) -> Check:
         for width, height, placeholders, embeddings in counts:
             if placeholders != embeddings:
                 findings.add(
-                    "fail" if patched else "warn",
+                    "fail" if subject.patched else "warn",
                     f"a {width}x{height} image gets {placeholders} placeholders for"
                     f" {embeddings} embeddings",
                     "vLLM 0.22.0 swaps width and height. rocmbuild all patches that.",

@@ -2,10 +2,11 @@
 
 import json
 import signal
+import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -15,8 +16,17 @@ from rocmbuild.process import GPU, Task, inherited
 T = TypeVar("T")
 _PROBES = Path(__file__).with_name("probes")
 # The first import of torch and vLLM compiles thousands of modules, perhaps on a slow disk.
-_SECONDS = 600
-_QUIET = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "PYTHONFAULTHANDLER": "1"}
+LONGEST = 600
+_QUIET = {
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "PYTHONFAULTHANDLER": "1",
+    # Without this, importing vLLM on a GPU compiles an add-on that no probe uses.
+    "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1",
+    # vLLM would look for this machine's address on the network, and listen there.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 
 
 class ProbeFailed(Exception):
@@ -33,8 +43,28 @@ class Prober:
     venv: Path
     env: Mapping[str, str] = field(default_factory=dict)
 
+    def with_env(self, env: Mapping[str, str]) -> "Prober":
+        return replace(self, env={**self.env, **env})
+
+    def collect(
+        self, name: str, line: type[T], **arguments: Any
+    ) -> tuple[list[T], ProbeFailed | None]:
+        """Run a probe that writes lines of JSON to its file `results`.
+
+        Return the lines that it wrote, and the failure that cut it short, if one did.
+        """
+        failure = None
+        with tempfile.NamedTemporaryFile("r") as results:
+            try:
+                self.ask(name, type(None), results=results.name, **arguments)
+            except ProbeFailed as error:
+                failure = error
+            # Unlike msgspec, json reads NaN, which is just what a faulty kernel gives.
+            whole = (json.loads(text) for text in results if text.endswith("\n"))
+            return [msgspec.convert(one, line) for one in whole], failure
+
     def ask(
-        self, name: str, answer: type[T], *, seconds: float = _SECONDS, **arguments: object
+        self, name: str, answer: type[T], *, seconds: float = LONGEST, **arguments: object
     ) -> T:
         """Call `probe(**arguments)` of the script `name`."""
         result = self.task.run(
@@ -45,6 +75,8 @@ class Prober:
         )
         if result.timed_out:
             raise ProbeFailed(f"it hung, and was stopped after {seconds:g} s", result.tail)
+        if result.code == -signal.SIGALRM:  # The probe's own limit for one of its steps.
+            raise ProbeFailed("it hung, and was stopped", result.tail)
         if result.code < 0:
             raise ProbeFailed(f"it crashed with {signal.Signals(-result.code).name}", result.tail)
         reply = result.stdout.rpartition("\n")[2]

@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from rocmbuild.checks import Check, Verdict
+from rocmbuild.sources import patches
 from rocmbuild.stacks.catalogue import Release
 from rocmbuild.verify.probing import Prober
 from rocmbuild.wheels.label import Label
@@ -41,6 +42,19 @@ class Subject:
     archs: tuple[str, ...]
     models: tuple[str, ...]
 
+    @property
+    def patched(self) -> bool:
+        """Whether this is a release that we built with our patches."""
+        return bool(self.label and not self.label.flavour)
+
+    @property
+    def has_every_fix(self) -> bool:
+        """Whether the wheel has today's patches. One from an earlier rocmbuild may lack some."""
+        listing = (self.installed.vllm_info or self.package) / patches.LIST_IN_WHEEL
+        held = listing.read_text().splitlines() if listing.exists() else []
+        version = self.installed.versions["vllm"]
+        return self.patched and all(p.name in held for p in patches.built_in() if p.fits(version))
+
 
 class Findings:
     """What one rung saw. The worst decides."""
@@ -51,6 +65,13 @@ class Findings:
 
     def add(self, status: Verdict, detail: str, fix: str = "") -> None:
         self._found.append(Check(self._rung, status, detail, fix))
+
+    def add_known_fault(self, detail: str, patched: bool) -> None:
+        """Add a fault that one of our patches mends. It only warns in a wheel without them."""
+        if patched:
+            self.add("fail", detail, REBUILD)
+        else:
+            self.add("warn", detail, "This fault is vLLM's own. rocmbuild all patches it.")
 
     def check(self, if_good: str) -> Check:
         found = sorted(self._found, key=lambda check: check.status != "fail")

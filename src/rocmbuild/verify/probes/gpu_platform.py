@@ -10,14 +10,15 @@ def probe() -> dict[str, object]:
     import torch
     from vllm.platforms import current_platform
 
-    count = torch.cuda.device_count()
+    devices = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
+    platform = type(current_platform)
     return {
-        "platform": type(current_platform).__name__,
+        "platform": platform.__name__,
+        "vllm_arch": getattr(sys.modules[platform.__module__], "_GCN_ARCH", "").partition(":")[0],
         "amdsmi_before_torch": before,
         "amdsmi_after_torch": _amdsmi_count(),
-        "archs": [
-            torch.cuda.get_device_properties(n).gcnArchName.partition(":")[0] for n in range(count)
-        ],
+        "archs": [device.gcnArchName.partition(":")[0] for device in devices],
+        "names": [device.name for device in devices],
     }
 
 

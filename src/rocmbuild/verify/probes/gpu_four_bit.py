@@ -1,0 +1,95 @@
+"""Tests of 4-bit matrix products, from a checkpoint's tensors to the result."""
+
+import tempfile
+from typing import Any
+
+import torch
+from gpu_inputs import Cases, integers, random
+from torch.nn import functional
+
+_INPUTS, _OUTPUTS, _GROUP = 256, 64, 128
+_GROUPS = _INPUTS // _GROUP
+
+
+def gptq_gemm() -> Cases:
+    levels, scales = torch.randint(16, (_INPUTS, _OUTPUTS)), _scales(_GROUPS, _OUTPUTS)
+    tensors = {
+        "qweight": _pack(levels.T).T,
+        "scales": scales,
+        # The zero is 8, and GPTQ's usual format stores one less.
+        "qzeros": _pack(torch.full((_GROUPS, _OUTPUTS), 7)),
+        "g_idx": torch.arange(_INPUTS) // _GROUP,
+    }
+    config: dict[str, Any] = {"bits": 4, "group_size": _GROUP, "sym": True, "desc_act": False}
+    config["modules_in_block_to_quantize"] = ["layer"]
+    yield from _linear("gptq", config, tensors, (levels - 8) * scales.repeat_interleave(_GROUP, 0))
+
+
+def awq_gemm() -> Cases:
+    levels, scales = torch.randint(16, (_INPUTS, _OUTPUTS)), _scales(_GROUPS, _OUTPUTS)
+    zeros, order = torch.randint(6, 10, (_GROUPS, _OUTPUTS)), (0, 2, 4, 6, 1, 3, 5, 7)
+    tensors = {"qweight": _pack(levels, order), "scales": scales, "qzeros": _pack(zeros, order)}
+    weight = (levels - zeros.repeat_interleave(_GROUP, 0)) * scales.repeat_interleave(_GROUP, 0)
+    config = {"bits": 4, "group_size": _GROUP, "zero_point": True}
+    yield from _linear("awq_marlin", config, tensors, weight)
+
+
+def int4_moe() -> Cases:
+    """4-bit experts, in the one shape for which vLLM has a table tuned on Strix Halo."""
+    from vllm.model_executor.layers.fused_moe.config import int4_w4a16_moe_quant_config
+    from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+
+    def experts(rows: int, columns: int) -> tuple[Any, Any, Any]:
+        """Return all experts' packed weights and scales, and the chosen ones' true weights."""
+        packed = torch.randint(256, (128, rows, columns // 2), dtype=torch.uint8)
+        scales = _scales(128, rows, columns // _GROUP)
+        levels = torch.stack([packed[chosen] & 15, packed[chosen] >> 4], dim=-1).flatten(-2)
+        true = (levels.float() - 8) * scales[chosen].repeat_interleave(_GROUP, -1)
+        return packed.cuda(), scales.bfloat16().cuda(), true
+
+    chosen, shares = torch.tensor([[3, 127], [64, 3]]), torch.tensor([[0.7, 0.3], [0.4, 0.6]])
+    (up, up_scales, up_true), (down, down_scales, down_true) = experts(1536, 128), experts(128, 768)
+    x, x_cpu = random(torch.bfloat16, 2, 128)
+    config = int4_w4a16_moe_quant_config(up_scales, down_scales, None, None, block_shape=[0, 128])
+    out = fused_experts(x, up, down, shares.cuda(), integers(chosen), quant_config=config)
+    gate, value = torch.einsum("teoi,ti->teo", up_true, x_cpu).chunk(2, dim=-1)
+    inner = functional.silu(gate) * value
+    yield torch.bfloat16, out, torch.einsum("teoi,tei,te->to", down_true, inner, shares)
+
+
+def _scales(*shape: int) -> Any:
+    """Return powers of two, which every float format holds exactly."""
+    return 2.0 ** torch.randint(-7, -5, shape)
+
+
+def _pack(levels: Any, order: tuple[int, ...] = tuple(range(8))) -> Any:
+    """Pack each run of eight 4-bit numbers along the last axis into one int32."""
+    eights = levels.unflatten(-1, (-1, 8))[..., list(order)]
+    return (eights << 4 * torch.arange(8)).sum(-1).to(torch.int32)
+
+
+def _linear(method: str, config: dict[str, Any], tensors: dict[str, Any], weight: Any) -> Cases:
+    """Load `tensors` into a linear layer as vLLM's loader does, and let vLLM pick the kernel."""
+    from vllm import distributed
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.model_executor.layers.linear import ReplicatedLinear
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    with set_current_vllm_config(VllmConfig()), torch.device("cuda"):
+        if not distributed.model_parallel_is_initialized():
+            with tempfile.TemporaryDirectory() as folder:
+                distributed.init_distributed_environment(1, 0, f"file://{folder}/ranks", 0, "gloo")
+                distributed.initialize_model_parallel()
+        layer = ReplicatedLinear(
+            *weight.shape,
+            bias=False,
+            params_dtype=torch.bfloat16,
+            quant_config=get_quantization_config(method).from_config(config),
+            prefix="layer",
+        )
+        for name, tensor in tensors.items():
+            getattr(layer, name).data.copy_(tensor)
+        layer.quant_method.process_weights_after_loading(layer)
+    for tokens in (2, 24):  # Newer releases have one kernel for decoding and one for prefill.
+        x, x_cpu = random(torch.bfloat16, tokens, len(weight))
+        yield f"{tokens} tokens", layer(x)[0], x_cpu @ weight

@@ -1,0 +1,107 @@
+"""Tests of vLLM's HIP kernels for a model's plain layers."""
+
+from itertools import product
+from typing import Any
+
+import torch
+from gpu_inputs import HALVES, Cases, integers, random
+from torch.nn import functional
+from vllm import _custom_ops as ops
+
+
+def silu_and_mul() -> Cases:
+    for dtype in HALVES:
+        x, on_cpu = random(dtype, 4, 128)
+        out = x.new_zeros(4, 64)
+        torch.ops._C.silu_and_mul(out, x)
+        yield dtype, out, functional.silu(on_cpu[:, :64]) * on_cpu[:, 64:]
+
+
+def rms_norm() -> Cases:
+    def normalized(x: Any) -> Any:
+        return functional.rms_norm(x, (64,), weight_cpu, 1e-6)
+
+    for dtype in HALVES:
+        (x, x_cpu), (weight, weight_cpu) = random(dtype, 4, 64), random(dtype, 64)
+        out, (residual, residual_cpu) = torch.zeros_like(x), random(dtype, 4, 64)
+        ops.rms_norm(out, x, weight, 1e-6)
+        yield dtype, out, normalized(x_cpu)
+        ops.fused_add_rms_norm(x, residual, weight, 1e-6)
+        yield f"{dtype}, with a residual", x, normalized(x_cpu + residual_cpu)
+
+
+def rotary_embedding() -> Cases:
+    for dtype in HALVES:
+        (query, on_cpu), positions = random(dtype, 4, 128), torch.tensor([7, 0, 3, 5])
+        table, table_cpu = random(dtype, 8, 128, scale=0.5)
+        ops.rotary_embedding(positions.cuda(), query, None, 128, table, True)
+        (a, b), (cos, sin) = on_cpu.chunk(2, dim=1), table_cpu[positions].chunk(2, dim=1)
+        yield dtype, query, torch.cat([a * cos - b * sin, b * cos + a * sin], dim=1)
+
+
+def repetition_penalties() -> Cases:
+    (out, logits), seen = random(torch.float32, 2, 64), torch.rand(2, 64) < 0.5
+    unseen, penalties = torch.zeros_like(seen), torch.full((2,), 2.0)
+    torch.ops._C.apply_repetition_penalties_(out, seen.cuda(), unseen.cuda(), penalties.cuda())
+    penalized = torch.where(logits > 0, logits / 2, logits * 2)
+    yield torch.float32, out, torch.where(seen, penalized, logits)
+
+
+def moe_sum() -> Cases:
+    for dtype in HALVES:
+        x, on_cpu = random(dtype, 4, 2, 64)
+        out = x.new_zeros(4, 64)
+        ops.moe_sum(x, out)
+        yield dtype, out, on_cpu.sum(dim=1)
+
+
+def moe_top_k() -> Cases:
+    """Each way in which vLLM scores experts, for as many experts as the recipes' models have."""
+    scorings = {
+        ops.topk_softmax: lambda logits: logits.softmax(-1),
+        ops.topk_sigmoid: torch.sigmoid,
+        ops.topk_hash_softplus_sqrt: lambda logits: functional.softplus(logits).sqrt(),
+    }
+    for (op, score), experts in product(scorings.items(), (128, 256)):
+        # Distinct in bfloat16, so that no two experts tie.
+        logits = (torch.rand(5, experts).argsort() - experts / 2) / 32
+        weights, (chosen, places) = torch.zeros(5, 8).cuda(), integers(torch.zeros(2, 5, 8))
+        op(weights, chosen, places, logits.bfloat16().cuda())
+        best = score(logits).topk(8)
+        yield f"{op.__name__}, weights of {experts}", weights * 10, best.values * 10
+        # Each expert's number as two digits, so that being off by one is beyond the tolerance.
+        got, expected = (torch.stack([n // 16, n % 16]) for n in (chosen.cpu(), best.indices))
+        yield f"{op.__name__}, choice of {experts}", got, expected
+
+
+def skinny_gemm() -> Cases:
+    """The product that decoding uses, which has a kernel for each number of tokens up to 4."""
+    units = torch.cuda.get_device_properties().multi_processor_count
+    for dtype, tokens in product(HALVES, (1, 2, 3, 4)):
+        weight, weight_cpu = random(dtype, 64, 1024, scale=1 / 32)
+        x, x_cpu = random(dtype, tokens, 1024)
+        yield f"{dtype}, {tokens} tokens", ops.wvSplitK(weight, x, units), x_cpu @ weight_cpu.T
+
+
+def selective_scan() -> Cases:
+    """Mamba's scan over two sequences, with a gate, as vLLM's one caller runs it."""
+    from vllm.model_executor.layers.mamba.ops.mamba_ssm import selective_scan_fn
+
+    for dtype in HALVES:
+        inputs, (x, delta, gate) = random(dtype, 3, 4, 48, scale=0.5)
+        weights, (b, c) = random(dtype, 2, 1, 16, 48, scale=0.5)
+        decay, starts = -torch.rand(4, 16), [0, 37, 48]
+        out = selective_scan_fn(
+            *(inputs[0], inputs.new_zeros(3, 4, 16), inputs[1], decay.cuda(), *weights),
+            z=inputs[2],
+            delta_softplus=True,
+            query_start_loc=integers(starts),
+            cache_indices=integers([1, 2]),
+            has_initial_state=torch.zeros(2, dtype=torch.bool).cuda(),
+        )
+        state, expected = torch.zeros(4, 16), []
+        for token, step in enumerate(functional.softplus(delta).T[:, :, None]):
+            kept = 0 if token in starts else torch.exp(step * decay)
+            state = state * kept + step * x[:, token, None] * b[0, :, token]
+            expected.append(state @ c[0, :, token])
+        yield dtype, out, torch.stack(expected, dim=1) * functional.silu(gate)

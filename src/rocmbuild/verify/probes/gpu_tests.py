@@ -1,0 +1,39 @@
+"""Run tests of kernels on the GPU, one after another. The caller compares their numbers.
+
+A test is a function in one of the gpu_* modules. For each case it yields a label, the GPU's result,
+and the result that the CPU computed in float32.
+"""
+
+import importlib
+import json
+import signal
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def probe(tests: list[tuple[str, str]], device: int, results: str, seconds_each: int) -> None:
+    """Append a line to the file `results` after each test, so that a crash loses no earlier one."""
+    torch.cuda.set_device(device)
+    functions = [getattr(importlib.import_module(module), name) for module, name in tests]
+    for function in functions:
+        torch.manual_seed(0)
+        signal.alarm(seconds_each)  # This ends the process even if it is stuck inside the driver.
+        try:
+            result: dict[str, object] = {"cases": [_case(*case) for case in function()]}
+        except Exception as error:
+            traceback.print_exc()
+            first_line = str(error).strip().partition("\n")[0]
+            result = {"error": f"{type(error).__name__}: {first_line}"}
+        with Path(results).open("a") as file:
+            print(json.dumps(result), file=file)
+
+
+def _case(label: object, got: Any, expected: Any) -> dict[str, object]:
+    return {
+        "label": str(label).replace("torch.", ""),
+        "got": got.cpu().float().flatten().tolist(),
+        "expected": expected.float().flatten().tolist(),
+    }

@@ -1,0 +1,92 @@
+"""Make a twin: a tiny checkpoint with a real model's architecture, and seeded random weights."""
+
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+
+# ChatML, with the switch for thinking that Qwen's and MiniCPM-V's own templates have.
+_TEMPLATE = """\
+{% for message in messages %}<|im_start|>{{ message.role }}
+{% if message.content is string %}{{ message.content }}{% else %}\
+{% for part in message.content %}\
+{% if 'image' in part.type %}IMAGE{% elif 'video' in part.type %}VIDEO\
+{% else %}{{ part.text }}{% endif %}\
+{% endfor %}{% endif %}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+<think>
+{% if enable_thinking is false %}
+</think>
+
+{% endif %}{% endif %}"""
+
+
+def make(twin: dict[str, Any], folder: Path) -> Any:
+    """Save the twin that an entry of twins.toml describes in `folder`, and return its model."""
+    tokenizer = _tokenizer(twin["tokens"])
+    ids = {name: tokenizer.convert_tokens_to_ids(text) for name, text in twin["token_ids"].items()}
+    text = twin["text"] | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    settings = twin["config"] | ids | ({"text_config": text} if twin["processors"] else text)
+    model_class = getattr(transformers, twin["architecture"])
+    torch.manual_seed(0)
+    model = model_class(model_class.config_class(**settings))
+    _randomize(model)
+    model.to(torch.bfloat16).save_pretrained(folder)
+
+    template = _TEMPLATE
+    for kind, placeholder in twin["placeholders"].items():
+        template = template.replace(kind.upper(), placeholder)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    if processors := twin["processors"]:
+        image, video = (
+            getattr(transformers, processors[kind])(**twin["processor_settings"].get(kind, {}))
+            for kind in ("image", "video")
+        )
+        getattr(transformers, processors["whole"])(
+            image_processor=image,
+            video_processor=video,
+            tokenizer=tokenizer,
+            chat_template=template,
+        ).save_pretrained(folder)
+        image.save_pretrained(folder)  # As in the real checkpoints.
+    return model
+
+
+def _tokenizer(special: dict[str, str]) -> Any:
+    """Return a tokenizer with a token for each byte. It needs no training and no download."""
+    by_byte = tokenizers.pre_tokenizers.ByteLevel
+    vocabulary = {letter: n for n, letter in enumerate(sorted(by_byte.alphabet()))}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = by_byte(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<|im_start|>"])
+    backend.add_tokens(["<think>", "</think>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        eos_token="<|im_end|>",
+        pad_token="<|endoftext|>",
+        unk_token="<unk>",
+        extra_special_tokens=special,
+    )
+
+
+def _randomize(model: Any) -> None:
+    """Give every layer weights that keep its output as large as its input.
+
+    With transformers' own small starting weights, most layers would hardly change the answer, and
+    a wrong kernel would go unseen.
+    """
+    for name, parameter in model.named_parameters():
+        values = parameter.data
+        if values.dim() == 1:
+            values += 0.1 * torch.randn_like(values)
+        elif "embed_tokens" in name:
+            values.normal_(std=0.15)  # Many models use this matrix for their logits too.
+        else:
+            inputs = values.shape[-1] if "experts" in name else values[0].numel()
+            values.normal_(std=inputs**-0.5)
+        if name.endswith("A_log"):
+            values.uniform_(-5, -2)  # Lets linear attention remember more than the last few tokens.

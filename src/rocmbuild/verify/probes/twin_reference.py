@@ -1,0 +1,58 @@
+"""Compare an answer of vLLM's with what transformers computes on the CPU, in float32."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+
+class Reference:
+    def __init__(self, architecture: str, folder: Path) -> None:
+        self._model = getattr(transformers, architecture).from_pretrained(folder, dtype="float32")
+        self._processor = transformers.AutoProcessor.from_pretrained(folder)
+
+    def prompt(self, question: str, kind: str) -> str:
+        """Return the chat prompt for a question that comes with a text, an image or a video."""
+        media = [] if kind == "text" else [{"type": kind}]
+        messages = [{"role": "user", "content": [*media, {"type": "text", "text": question}]}]
+        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+        return str(self._processor.apply_chat_template(messages, **options))
+
+    def compare(
+        self,
+        prompt: str,
+        media: dict[str, Any],
+        prompt_ids: list[int],
+        answer_ids: list[int],
+        logprobs: list[dict[int, float]],
+    ) -> dict[str, object]:
+        """Return the two prompts, and the two log-probabilities of each token that vLLM listed."""
+        options: dict[str, Any] = {}
+        if "image" in media:
+            options = {"images": [media["image"]]}
+        if "video" in media:
+            frames, about = media["video"]
+            about = {key: about[key] for key in ("fps", "total_num_frames", "frames_indices")}
+            options = {"videos": [frames], "video_metadata": [about], "do_sample_frames": False}
+        inputs = dict(self._processor(text=[prompt], return_tensors="pt", **options))
+        expected_ids = inputs["input_ids"][0].tolist()
+
+        # The reference reads vLLM's answer, so that one near tie doesn't make the rest differ.
+        inputs["input_ids"] = torch.tensor([expected_ids + answer_ids])
+        inputs.pop("attention_mask", None)
+        if "mm_token_type_ids" in inputs:
+            kinds = inputs["mm_token_type_ids"]
+            inputs["mm_token_type_ids"] = torch.nn.functional.pad(kinds, (0, len(answer_ids)))
+        with torch.no_grad():
+            rows = self._model(**inputs).logits[0, len(expected_ids) - 1 : -1].log_softmax(-1)
+        return {
+            "prompt": prompt_ids,
+            "expected_prompt": expected_ids,
+            "got": [value for listed in logprobs for value in listed.values()],
+            "expected": [
+                row[token].item()
+                for row, listed in zip(rows, logprobs, strict=True)
+                for token in listed
+            ],
+        }
