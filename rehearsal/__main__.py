@@ -11,7 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from rehearsal import hosts, pythons, standin_index
+from rehearsal import hosts, pythons, roots, standin_index
+from rehearsal.gpu import compiling, machine
 from rehearsal.places import CACHE, CHECKOUT, HOME, say
 from rehearsal.roots import Root
 from rocmbuild import process
@@ -21,8 +22,8 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(
         prog="scripts/rehearse",
         allow_abbrev=False,
-        description="Build vLLM with the real ROCm compiler and a stand-in torch, then run the"
-        " slow tests on the result. Further arguments go to `rocmbuild all`.",
+        description="Build vLLM with the real ROCm compiler and a stand-in torch, prove it on an"
+        " emulated GPU, and run the slow tests. Further arguments go to `rocmbuild all`.",
     )
     parser.add_argument("--quick", action="store_true", help="stop after the canary")
     parser.add_argument("--no-tests", action="store_true", help="leave out the slow tests")
@@ -31,10 +32,15 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
         "--index", choices=("7.2", "7.13", "7.14"), help="the stand-in index; default: the host's"
     )
     parser.add_argument("--no-network", action="store_true", help="cut the root off, for --run")
+    gpu = parser.add_mutually_exclusive_group()
+    gpu.add_argument(
+        "--gpu", choices=machine.MODELS, help="the GPU to emulate; default: the first --arch"
+    )
+    gpu.add_argument("--no-gpu", action="store_true", help="a machine with no GPU")
     parser.add_argument(
         "--run", nargs=argparse.REMAINDER, help="run this command in the root, in place of a build"
     )
-    parser.add_argument("--arch", action="append", help="default: gfx1151")
+    parser.add_argument("--arch", action="append", help="default: the emulated GPU, gfx1151")
     parser.add_argument("--work-dir", type=Path, help="default: one for each host")
     return parser.parse_known_args()
 
@@ -74,11 +80,18 @@ def main() -> int:
     index = standin_index.for_rocm(options.index or hosts.INDEXES[options.host], python)
     product = pythons.install_product(python)
     work = options.work_dir or HOME / f"work-{options.host}".removesuffix("-debian")
-    env = process.inherited(*process.NETWORK, "HOME", "TERM", "*COLOR*", "CCACHE_*", "ROCMBUILD_*")
+    passed = ("HOME", "TERM", "*COLOR*", "CCACHE_*", "ROCMBUILD_*", "HF_*")
+    env = process.inherited(*process.NETWORK, *passed)
     env |= {"PATH": f"{product}/bin:/usr/bin", "LANG": "C.UTF-8", "REHEARSAL_HOME": str(HOME)}
+    archs = ",".join(options.arch or [options.gpu or "gfx1151"])
+    gpu = None if options.no_gpu else options.gpu or machine.first_among(archs)
+    if gpu:
+        torch = standin_index.torch_wheel(python)
+        root = machine.attach(root, compiling.libraries(roots.with_rocm(), torch), gpu)
+        env = machine.VARIABLES | env | process.inherited("HSA_EMULATOR_LOG")
     with standin_index.serving() as address:
         settings = {
-            "arch": ",".join(options.arch or ["gfx1151"]),
+            "arch": archs,
             "python": str(python.path),
             "torch-index": f"{address}/{index.name}/simple/",
             "work-dir": str(work.expanduser().resolve()),
@@ -92,9 +105,11 @@ def main() -> int:
         flags = [*(f"--{name}={value}" for name, value in settings.items()), *passed_on]
         goal = ["stage", "canary"] if options.quick else ["all"]
         code = run_inside(root, [product / "bin/rocmbuild", *goal, *flags], env)
-        if code or options.quick or options.no_tests or options.host != "debian":
-            return code
-        return run_slow_tests(root, flags, env)
+        if not (code or options.quick or options.no_tests or options.host != "debian"):
+            code = run_slow_tests(root, flags, env)
+        if gpu:
+            say(f"the GPU was an emulated {gpu}; nothing ran on real hardware")
+        return code
 
 
 sys.exit(main())

@@ -11,7 +11,8 @@ from rehearsal.places import HOME, say
 from rocmbuild import files
 
 TOOLS = ("ca-certificates", "ccache", "g++", "git")
-_FROM_SID = (*TOOLS, "amd-smi", "libamd-smi-dev", "libdrm-dev", "pkgconf")
+_LINTERS = ("clang-format-22", "clang-tidy-22")
+_FROM_SID = (*TOOLS, *_LINTERS, "amd-smi", "libamd-smi-dev", "libdrm-dev", "pkgconf")
 # libhipsparselt-dev is left out: it is optional, and collides with hipBLASLt's files.
 _FROM_EXPERIMENTAL = (
     *("hipcc", "libamdhip64-dev", "libhipblas-dev", "libhipblaslt-dev", "libhipcub-dev"),
@@ -19,6 +20,11 @@ _FROM_EXPERIMENTAL = (
     *("libhipsparse-dev", "libmiopen-dev", "librccl-dev", "librocblas-dev", "librocm-core-dev"),
     *("librocprim-dev", "librocrand-dev", "librocsolver-dev", "librocsparse-dev"),
     *("librocthrust-dev", "libroctx-dev"),
+)
+# The emulated GPU is mounted over these two files, which a read-only root has to have already.
+_MOUNT_POINTS = (
+    '--customize-hook=cd "$1" && mkdir -p usr/share/libdrm'
+    " && touch etc/ld.so.preload usr/share/libdrm/amdgpu.ids"
 )
 # These come from the root. Every other top folder is the host's, so that users' paths work.
 _SYSTEM = ("usr", "etc", "var", "bin", "sbin", "lib", "lib64")
@@ -57,13 +63,15 @@ def without_rocm() -> Root:
 
 
 def make(name: str, from_sid: Sequence[str], from_experimental: Sequence[str] = ()) -> Root:
-    folder = HOME / "roots" / f"{name}-{files.digest([from_sid, from_experimental])}"
+    key = files.digest([from_sid, from_experimental, _MOUNT_POINTS])
+    folder = HOME / "roots" / f"{name}-{key}"
     if folder.exists():
         return Root(folder)
     say(f"making the {name} root; its log is {folder}.log")
     folder.parent.mkdir(parents=True, exist_ok=True)
     draft, sudo = f"{folder}.draft", ["sudo", "--preserve-env"] if os.geteuid() else []
     options = [f"--include={','.join(from_sid)}", *map("--aptopt={}".format, _host_apt_options())]
+    options.append(_MOUNT_POINTS)
     if from_experimental:
         sources = '"$1/etc/apt/sources.list"'
         install = (

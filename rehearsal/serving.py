@@ -1,35 +1,28 @@
 """Start a real vLLM server with `serve`, use it with `smoke` and `bench`, and stop it."""
 
 import argparse
-import contextlib
 import json
 import os
 import secrets
 import signal
-import socket
 import subprocess
-import sys
-import time
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 import psutil
 from uv import find_uv_bin
 
-from rehearsal import pythons
+from rehearsal import pythons, servers
 from rehearsal.places import HOME, say
+from rehearsal.servers import ask, require
 from rocmbuild import files
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ON_CPU = (
     *("--enforce-eager", "--dtype=float32", "--kv-cache-memory-bytes=1G"),
     "--max-num-batched-tokens=256",  # The start runs one batch of this size.
 )
-_ROCMBUILD = (sys.executable, "-m", "rocmbuild")
-_START_SECONDS = 900
 
 
 def environment(venv: Path) -> None:
@@ -51,40 +44,9 @@ def environment(venv: Path) -> None:
     files.write(info / "entry_points.txt", entry)
 
 
-def require(true: object, claim: str) -> None:
-    if not true:
-        raise SystemExit(f"rehearsal: NOT SO: {claim}")
-    say(f"ok: {claim}")
-
-
-def ask(*arguments: str | Path, **env: str) -> Any:
-    command = [*_ROCMBUILD, arguments[0], "--json", *arguments[1:]]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | env).stdout)
-
-
-@contextlib.contextmanager
-def server(venv: Path, log: Path) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
-    """serve, once it has said that it is ready, and its address."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    places = [f"--venv={venv}", f"--log={log}", f"--cache-dir={log.parent / 'cache'}"]
-    flags = ["--json", "--arch=gfx1151", f"--port={port}", *places, "--", *_ON_CPU]
-    said = log.with_suffix(".stderr")
-    with said.open("w") as stream:
-        command = [*_ROCMBUILD, "serve", MODEL, *flags]
-        child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stream)
-    try:
-        deadline = time.monotonic() + _START_SECONDS
-        while child.poll() is None and "ready: " not in said.read_text():
-            if time.monotonic() > deadline:
-                break
-            time.sleep(0.5)
-        print(said.read_text(), end="", file=sys.stderr)
-        require("ready: " in said.read_text(), "serve says that the server is ready")
-        yield child, f"http://127.0.0.1:{port}"
-    finally:
-        child.terminate()
-        child.wait()
+def server(venv: Path, log: Path) -> AbstractContextManager[tuple[subprocess.Popen[bytes], str]]:
+    places = [f"--venv={venv}", f"--cache-dir={log.parent / 'cache'}"]
+    return servers.server([servers.SMALL_MODEL, "--arch=gfx1151", *places], _ON_CPU, log)
 
 
 def use_and_stop(venv: Path, out: Path) -> None:

@@ -74,6 +74,10 @@ def like_amds(release: str, python: Python) -> Path:
     return folder
 
 
+def torch_wheel(python: Python) -> Path:
+    return next(like_pytorchs(python).glob("torch-*.whl"))
+
+
 def decoys() -> Path:
     """A second index, with empty packages under the vendors' names, as the public one has."""
     folder = INDEXES / "decoys"

@@ -2,7 +2,7 @@
 
 torch 2.11 keeps its `c10::cuda` names in the ROCm build, so the CUDA libraries satisfy the linker.
 With converted headers and CMake files it compiles, links and loads HIP extensions and computes on
-the CPU. It can run no GPU code.
+the CPU. It has no GPU kernels of its own; where the emulated GPU is, it launches those of others.
 """
 
 import re
@@ -31,8 +31,19 @@ from hipify.hipify_python import hipify
 hipify(sys.argv[1], output_directory=sys.argv[1], hip_clang_launch=True, show_progress=False)
 """
 # ROCm's torch brings hipBLAS into the process, and vLLM's stable extension counts on it.
-_LOAD_HIPBLAS = '\nctypes.CDLL("libhipblas.so.3", mode=ctypes.RTLD_GLOBAL)\n'
-_CLAIM_TARGETS = '_C._cuda_getArchFlags = lambda: "gfx942 gfx1100 gfx1150 gfx1151"\n'
+_BEFORE_LIBRARIES = """
+ctypes.CDLL("libhipblas.so.3", mode=ctypes.RTLD_GLOBAL)
+if _emulated := os.path.exists("/opt/emulated-gpu/emulated_torch.py"):
+    import runpy as _runpy
+    _emulator = _runpy.run_path("/opt/emulated-gpu/emulated_torch.py")
+    _emulator["before_libraries"]()
+"""
+_AFTER_IMPORT = """
+_C._cuda_getArchFlags = lambda: "gfx942 gfx1100 gfx1150 gfx1151"
+if _emulated:
+    _emulator["after_import"](sys.modules[__name__])
+"""
+_LOADS_LIBRARIES = "\nif (USE_RTLD_GLOBAL_WITH_LIBTORCH or"
 
 
 def convert(site: Path, scratch: Path, others: list[Path]) -> None:
@@ -46,8 +57,9 @@ def convert(site: Path, scratch: Path, others: list[Path]) -> None:
         ("hip: Optional[str] = None", f"hip: Optional[str] = '{HIP_VERSION}'"),
         ("rocm: Optional[str] = None", f"rocm: Optional[str] = '{ROCM_VERSION}'"),
     )
+    edit(torch / "__init__.py", (_LOADS_LIBRARIES, _BEFORE_LIBRARIES + _LOADS_LIBRARIES))
     with (torch / "__init__.py").open("a") as module:
-        module.write(_LOAD_HIPBLAS + _CLAIM_TARGETS)
+        module.write(_AFTER_IMPORT)
     for unused in ("libtorch_cuda_linalg.so", "libcaffe2_nvrtc.so"):
         (torch / "lib" / unused).unlink()
     standin_nvidia.write_stubs(torch / "lib", [*(torch / "lib").glob("*.so"), *others])

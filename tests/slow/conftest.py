@@ -46,6 +46,12 @@ def real():
 
 
 @pytest.fixture(scope="session")
+def emulated_gpu():
+    if not Path("/dev/kfd").exists():
+        pytest.skip("the rehearsal was given --no-gpu")
+
+
+@pytest.fixture(scope="session")
 def stock_source(real, tmp_path_factory):
     if real.version != "0.22.0":
         pytest.skip("this is about 0.22.0's own source")

@@ -10,9 +10,6 @@ import pytest
 from uv import find_uv_bin
 
 from rocmbuild import files
-from rocmbuild.process import Task
-from rocmbuild.verify import gpu
-from rocmbuild.verify.probing import Prober
 from rocmbuild.wheels import write
 
 
@@ -30,10 +27,9 @@ def refusal(real, venv, rung, *flags):
     return result.checks[rung]["detail"]
 
 
-def test_the_good_build_passes_every_rung_but_gpu(real):
-    checks = real.run("verify", "--venv", real.venv).checks
-    assert [check["status"] for check in checks.values()] == [*["ok"] * 5, "skip"]
-    assert "this machine has no AMD GPU" in checks["gpu"]["detail"]
+def test_the_good_build_passes_the_rungs_that_need_no_gpu(real):
+    checks = real.run("verify", "--venv", real.venv, "--skip-gpu-test=*").checks
+    assert [check["status"] for check in checks.values()] == [*["ok"] * 5, "skip", "skip"]
     assert "MiniCPMV4_6ForConditionalGeneration" in checks["registry"]["detail"]
     libraries = real.run("inspect", real.wheel).json["libraries"]
     assert checks["extensions"]["detail"].startswith(f"{len(libraries)} modules load")
@@ -89,17 +85,6 @@ def test_unpatched_minicpm(real, clone, stock_source):
     name = "vllm/model_executor/models/minicpmv4_6.py"
     files.copy(stock_source / name, site(clone) / name)
     assert "1084x820 image gets 495 placeholders for 441" in refusal(real, clone, "model")
-
-
-@pytest.mark.parametrize("case", gpu.cases("gfx1151"))
-def test_the_gpu_rungs_calls_fit_the_real_ops(real, case):
-    """On the CPU an op of vLLM's takes its arguments, and only then finds that it has no kernel."""
-    prober = Prober(Task(), real.venv, {"TRITON_INTERPRET": "1"})
-    check = gpu.compute(prober, [case], "cpu", "cpu", seconds=300)
-    if case in ("torch_matmul", "triton_kernel"):
-        assert check.status == "ok", check.detail
-    else:
-        assert "with arguments from the 'CPU' backend" in check.detail
 
 
 def test_inspect_streams_a_wheel_of_2_gb(real, tmp_path):

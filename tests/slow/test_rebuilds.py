@@ -25,6 +25,13 @@ def test_a_second_run_has_nothing_to_do(real):
     assert real.run("all", *real.flags).ran == []
 
 
+@pytest.mark.usefixtures("emulated_gpu")
+def test_the_build_passed_every_check_on_the_emulated_gpu(real):
+    checks = real.run("all", *real.flags).checks
+    assert [check["status"] for check in checks.values()] == ["ok"] * 7
+    assert "Emulated" in checks["gpu"]["detail"] and "Emulated" in checks["answer"]["detail"]
+
+
 def test_it_works_when_installed_from_a_git_url(real, tmp_path):
     uv = find_uv_bin()
     subprocess.run([uv, "venv", "-q", tmp_path / "env", "--python", real.venv], check=True)
@@ -58,7 +65,7 @@ def test_the_guard_sees_files_that_a_patch_adds_and_deletes(real, tmp_path):
 
 def test_kills_leave_the_last_build_whole_and_the_next_run_finishes(real, tmp_path):
     flags = [*real.flags, patch(real, tmp_path, "vllm/logger.py", "%m-%d", "%d.%m")]
-    flags.append(f"--out={tmp_path / 'wheelhouse'}")
+    flags += [f"--out={tmp_path / 'wheelhouse'}", "--skip-gpu-test=*"]
     for stage, delay in (("source", 0.3), ("vllm", 2), ("install", 0.5), ("verify", 3)):
         with real.start("all", *flags) as child:
             assert any(line.startswith(f"[{stage}] running") for line in child.stderr)

@@ -1,0 +1,39 @@
+"""Check the emulator's C++ with the ROCm root's clang-format and clang-tidy."""
+
+import argparse
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from rehearsal import pythons, roots, standin_index
+from rehearsal.gpu import compiling
+from rehearsal.places import HOME
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/lint-emulator", description=__doc__)
+    parser.add_argument("files", nargs="*", type=Path, help="default: all of the emulator's")
+    parser.add_argument("--format", action="store_true", help="only format the files, in place")
+    options = parser.parse_args()
+    os.environ.setdefault("UV_CACHE_DIR", str(HOME / "uv"))
+    root, sources = roots.with_rocm(), options.files or compiling.sources()
+
+    def passes(tool: str, *words: str | Path) -> bool:
+        return subprocess.run(root.command([compiling.LLVM / tool, *words])).returncode == 0
+
+    if not passes("clang-format", *(["-i"] if options.format else ["-n", "-Werror"]), *sources):
+        raise SystemExit("scripts/lint-emulator --format mends the formatting.")
+    if options.format:
+        return
+    flags = compiling.flags(compiling.unpack(standin_index.torch_wheel(pythons.choose())))
+    units = [source for source in reversed(sources) if source.suffix == ".cpp"]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = pool.map(lambda unit: passes("clang-tidy", "--quiet", unit, "--", *flags), units)
+        if not all(list(results)):
+            raise SystemExit("clang-tidy found faults.")
+    print(f"clang-format and clang-tidy passed {len(sources)} files.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""Ask a running server for its log-probabilities, and ask transformers for the same."""
+
+import base64
+import io
+import json
+import tempfile
+import urllib.request
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy
+from PIL import Image
+from twin_reference import Reference
+
+_LOGPROBS = {
+    **dict.fromkeys(("logprobs", "return_token_ids", "return_tokens_as_token_ids"), True),
+    "top_logprobs": 5,
+    "max_tokens": 8,
+    "ignore_eos": True,
+}
+
+
+def probe(architecture: str, folder: str, url: str, bodies: str) -> dict[str, object]:
+    """Return a comparison for each of the chat requests in the file `bodies`, by its kind."""
+    reference, compared = Reference(architecture, Path(folder)), {}
+    for kind, body in json.loads(Path(bodies).read_text()).items():
+        reply = _post(f"{url}/v1/chat/completions", body | _LOGPROBS)
+        (choice,) = reply["choices"]
+        listed = [
+            {int(one["token"].partition(":")[2]): one["logprob"] for one in step["top_logprobs"]}
+            for step in choice["logprobs"]["content"]
+        ]
+        question, media = body["messages"][0]["content"], {}
+        if kind != "text":
+            question, media = question[1]["text"], _decode(kind, question[0][f"{kind}_url"]["url"])
+        ids = reply["prompt_token_ids"], choice["token_ids"]
+        compared[kind] = reference.compare(reference.prompt(question, kind), media, *ids, listed)
+    return compared
+
+
+def _post(url: str, body: dict[str, Any]) -> Any:
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+    with urllib.request.urlopen(request) as reply:
+        return json.load(reply)
+
+
+def _decode(kind: str, data_url: str) -> dict[str, Any]:
+    content = base64.b64decode(data_url.partition(",")[2])
+    if kind == "image":
+        return {kind: Image.open(io.BytesIO(content)).convert("RGB")}
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(content)
+        video, frames = cv2.VideoCapture(file.name), []
+        while (frame := video.read()[1]) is not None:
+            frames.append(frame[..., ::-1])  # OpenCV gives blue first.
+    about = {"total_num_frames": len(frames), "frames_indices": list(range(len(frames)))}
+    return {kind: (numpy.stack(frames), about | {"fps": video.get(cv2.CAP_PROP_FPS)})}

@@ -1,0 +1,105 @@
+"""Run a seeded sample of vLLM's own kernel tests against our wheel, on the emulated GPU."""
+
+import argparse
+import os
+import shutil
+import subprocess
+from collections import Counter
+from pathlib import Path
+from xml.etree import ElementTree
+
+from uv import find_uv_bin
+
+from rehearsal import stock
+from rehearsal.places import CACHE, CHECKOUT, HOME, say
+from rehearsal.servers import require
+from rocmbuild import files
+from rocmbuild.process import Task
+from rocmbuild.verify.probing import Prober
+
+_FEWEST = 200
+# Each family's files under tests/kernels, with the tests that are taken from each.
+_FAMILIES = {
+    "layer norm": {"core/test_layernorm.py": "rms_norm fused_rms_norm_quant"},
+    "activation": {"core/test_activation.py": "act_and_mul silu_and_mul_with_clamp activation"},
+    "rotary": {"core/test_pos_encoding.py": "rotary_embedding"},
+    "cache": {
+        "attention/test_cache.py": "reshape_and_cache reshape_and_cache_flash concat_and_cache_mla"
+    },
+    "attention": {
+        "attention/test_attention.py": "paged_attention",
+        "attention/test_triton_unified_attention.py": "triton_unified_attn",
+    },
+    "top-k": {
+        "moe/test_fused_topk.py": "fused_topk fused_topk_bias fused_topk_nan_inf_clamp",
+        "moe/test_topk_softplus_sqrt.py": "fused_topk_softplus_sqrt",
+    },
+    "GGUF": {"quantization/test_gguf.py": "dequantize mmvq mmq"},
+    "skinny GEMM": {
+        "quantization/test_rocm_skinny_gemms.py": "rocm_llmm1_kernel rocm_wvsplitk_kernel"
+    },
+}
+_TESTS = {
+    f"test_{name}": (family, f"tests/kernels/{file}")
+    for family, tests in _FAMILIES.items()
+    for file, names in tests.items()
+    for name in names.split()
+}
+_OUTCOMES = ("passed", "failed", "left out", "skipped")
+
+
+def run(venv: Path, out: Path, for_pytest: list[str]) -> Path:
+    """Return pytest's report. The tests lie apart from vLLM's source, so they import the wheel."""
+    stock.unpack_source(CACHE, out / "sdist")
+    (out / "sdist/tests").rename(out / "tests")
+    shutil.rmtree(out / "sdist")
+    python, tools = venv / "bin/python", out / "tools"
+    install = [find_uv_bin(), "pip", "install", "-q", f"--python={python}", f"--target={tools}"]
+    subprocess.run([*install, "pytest", "pytest-xdist", "tblib"], check=True)
+    env = {"PYTHONPATH": f"{CHECKOUT}:{tools}", "GGUF_SAMPLES": str(files.fresh(out / "gguf"))}
+    Prober(Task(), venv, env).ask(
+        "rehearsal.in_build.gguf_samples", type(None), folder=env["GGUF_SAMPLES"]
+    )
+    # With xdist, a fault of the GPU ends one worker and fails one case.
+    options = ["-q", "-p", "rehearsal.in_build.kernel_cases", "-n2", "--max-worker-restart=99"]
+    options += ["--tb=short", "--disable-warnings", "--junit-xml=report.xml", *for_pytest]
+    tests = [f"{file}::{name}" for name, (_, file) in _TESTS.items()]
+    env |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    subprocess.run([python, "-m", "pytest", *options, *tests], cwd=out, env=os.environ | env)
+    return out / "report.xml"
+
+
+def outcome(case: ElementTree.Element) -> str:
+    """Return one of _OUTCOMES. A case is left out if the build omits its kernel, and says so."""
+    faults = [*case.iter("failure"), *case.iter("error")]
+    if not faults:
+        return "passed" if case.find("skipped") is None else "skipped"
+    return "left out" if "--all-kernels" in faults[0].get("message", "") else "failed"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="scripts/rehearse-kernels", description=f"{__doc__} Further arguments go to pytest."
+    )
+    current = Path(os.environ["ROCMBUILD_WORK_DIR"], "current")
+    parser.add_argument("--venv", type=Path, default=current, help="default: the rehearsal's build")
+    options, for_pytest = parser.parse_known_args()
+    if not (options.venv / "bin/vllm").exists():
+        parser.error(f"{options.venv} has no vLLM; run scripts/rehearse --no-tests first")
+    report = run(options.venv.resolve(), files.fresh(HOME / "kernel-tests"), for_pytest)
+    counts = {family: Counter[str]() for family in _FAMILIES}
+    for case in ElementTree.parse(report).iter("testcase"):
+        name = case.get("name", "").partition("[")[0]
+        if name not in _TESTS:
+            raise SystemExit(f"pytest couldn't collect {name}.")
+        counts[_TESTS[name][0]][outcome(case)] += 1
+    total = sum(counts.values(), Counter[str]())
+    for family, count in (counts | {"all": total}).items():
+        say(f"{family:<12}" + ", ".join(f"{count[name]:>4} {name}" for name in _OUTCOMES))
+    require(not total["failed"], "no case fails, but for the kernels that the build leaves out")
+    require(all(count["passed"] for count in counts.values()), "cases of every family pass")
+    require(total["passed"] >= _FEWEST, f"at least {_FEWEST} cases pass")
+
+
+if __name__ == "__main__":
+    main()

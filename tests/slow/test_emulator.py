@@ -1,0 +1,70 @@
+"""The emulator computes what the host computes, and stops a damaged kernel by its name."""
+
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+pytestmark = [pytest.mark.usefixtures("emulated_gpu"), pytest.mark.xdist_group("emulator")]
+SOURCES = Path(__file__).parent.parent / "data/emulator"
+TOO_SHORT = """
+import torch, vllm._C
+x, out = torch.ones(4, 128).cuda(), torch.empty(4 * 64 - 1, device="cuda")
+torch.ops._C.silu_and_mul(out, x)
+print("went on with", out.cpu())
+"""
+
+
+def compiled(name, folder, *flags):
+    command = ["/usr/lib/llvm-22/bin/clang++", "-std=c++20", "-O2", "--hip-link", *flags]
+    targets = ["--offload-arch=gfx1150", "--offload-arch=gfx1151"]
+    subprocess.run([*command, *targets, SOURCES / f"{name}.hip", "-o", folder / name], check=True)
+    return folder / name
+
+
+def run(*command):
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+
+def fault(result, kernel):
+    """Return what the emulator said as it stopped the program."""
+    assert result.returncode == -signal.SIGABRT and "went on" not in result.stdout
+    (line,) = (line for line in result.stderr.splitlines() if "emulated GPU fault in" in line)
+    assert kernel in line
+    return line
+
+
+@pytest.fixture(scope="module")
+def damaged(tmp_path_factory):
+    return compiled("damaged", tmp_path_factory.mktemp("hip"))
+
+
+def test_seeded_random_arithmetic_is_the_hosts_bit_for_bit(tmp_path):
+    program = compiled("same_as_host", tmp_path, "-fwrapv", "-ffp-contract=off")
+    assert run(program).stdout == "0 of 88 expressions differ\n"
+
+
+def test_a_sound_kernel_runs(damaged):
+    assert run(damaged, "sound").stdout == "went on with 4096\n"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "said"),
+    [
+        ("wild_store", "out of bounds"),
+        ("wild_load", "out of bounds"),
+        ("past_shared", "out of bounds of 128 bytes of shared memory"),
+        ("past_private", "bytes of private memory"),
+        ("unknown_opcode", "unknown instruction, in `v_cubeid_f32"),
+        ("no_instruction", "unknown instruction: the word 0xffffffff"),
+        ("trap", "the kernel trapped"),
+    ],
+)
+def test_a_damaged_kernel_is_stopped(damaged, kernel, said):
+    assert said in fault(run(damaged, kernel), kernel)
+
+
+def test_a_kernel_of_vllms_may_not_write_one_number_past_a_tensor(real):
+    said = fault(run(real.venv / "bin/python", "-c", TOO_SHORT), "act_and_mul_kernel")
+    assert "of an allocation of 1020 bytes" in said

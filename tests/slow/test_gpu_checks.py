@@ -1,0 +1,80 @@
+"""On the emulated GPU, `gpu` and `answer` catch damaged kernels and each of stock vLLM's faults.
+
+The rehearsal's own build has just passed both checks with our patches.
+"""
+
+import re
+import struct
+
+import pytest
+
+from rocmbuild import files
+from rocmbuild.sources import patches
+from rocmbuild.verify import gpu
+from tests.slow.test_ladder import site
+
+pytestmark = pytest.mark.usefixtures("emulated_gpu")
+STOCK_MODULES = (
+    "vllm/multimodal/parse.py",
+    "vllm/model_executor/kernels/linear/mixed_precision/triton_w4a16.py",
+    "vllm/v1/attention/ops/chunked_prefill_paged_decode.py",
+)
+ANOTHER_GPU_FIRST = """
+import amdsmi
+real = amdsmi.amdsmi_get_gpu_asic_info
+amdsmi.amdsmi_get_gpu_asic_info = lambda gpu: real(gpu) | {"target_graphics_version": "gfx1201"}
+"""
+
+
+def verify(real, venv, *only, expect):
+    """Run the named tests of the gpu check, and the answer check if it is named."""
+    skipped = ",".join({*gpu.TESTS, "answer"} - set(only))
+    rungs = ["--rung=gpu", "--rung=answer", f"--skip-gpu-test={skipped}"]
+    return real.run("verify", "--venv", venv, *rungs, expect=expect).checks
+
+
+def replace_in(library, old, new):
+    content = library.read_bytes()
+    assert old in content
+    files.write(library, content.replace(old, new))
+
+
+def iq3s_table(tree):
+    header = (tree / "csrc/quantization/gguf/ggml-common.h").read_text()
+    numbers = re.findall(r"0x\w+", re.search(r"iq3xs_grid\[512\] = \{(.*?)\}", header, re.S)[1])
+    return struct.pack("<512I", *(int(number, 16) for number in numbers))
+
+
+def test_each_of_stock_vllms_faults_fails_and_only_warns_without_our_patches(
+    real, clone, stock_source
+):
+    for name in STOCK_MODULES:
+        files.copy(stock_source / name, site(clone) / name)
+    library = site(clone) / "vllm/_C_stable_libtorch.abi3.so"
+    replace_in(library, iq3s_table(real.source), iq3s_table(stock_source))
+    faulty = ("hybrid_attention", "gptq_gemm", "gguf_dequantize")
+    checks = verify(real, clone, *faulty, "answer", expect=7)
+    assert checks["gpu"]["status"] == checks["answer"]["status"] == "fail"
+    attention, gptq, gguf = checks["gpu"]["detail"].split("; ")
+    assert "decoding" in attention and "as nan" in attention
+    assert "qzeros shape mismatch" in gptq and "IQ3_S" in gguf
+    assert re.findall(r"given (\w+)", checks["answer"]["detail"]) == ["video"]
+
+    # A wheel from an earlier rocmbuild has no list of its patches.
+    next(site(clone).glob(f"vllm-*/{patches.LIST_IN_WHEEL}")).unlink()
+    assert verify(real, clone, "gguf_dequantize", expect=0)["gpu"]["status"] == "warn"
+
+
+def test_a_kernel_with_a_wrong_constant_fails_both_checks(real, clone):
+    """exp(x) is computed as 2 to the power of x times log2(e). SiLU gets that factor halved."""
+    for library in site(clone).glob("vllm/_C*.so"):
+        replace_in(library, struct.pack("<f", -1.44269502), struct.pack("<f", -0.72134751))
+    checks = verify(real, clone, "silu_and_mul", "rms_norm", "answer", expect=7)
+    assert set(re.findall(r"(\w+) on gfx", checks["gpu"]["detail"])) == {"silu_and_mul"}
+    assert "log-probabilities differ from transformers'" in checks["answer"]["detail"]
+
+
+def test_the_architecture_of_another_gpu_fails(real, clone):
+    files.write(site(clone) / "sitecustomize.py", ANOTHER_GPU_FIRST)
+    detail = verify(real, clone, "rms_norm", expect=7)["gpu"]["detail"]
+    assert "takes its architecture from another GPU, a gfx1201" in detail
