@@ -64,7 +64,7 @@ def run(venv: Path, out: Path, for_pytest: list[str]) -> Path:
     options = ["-q", "-p", "rehearsal.in_build.kernel_cases", "-n2", "--max-worker-restart=99"]
     options += ["--tb=short", "--disable-warnings", "--junit-xml=report.xml", *for_pytest]
     tests = [f"{file}::{name}" for name, (_, file) in _TESTS.items()]
-    env |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    env["HF_HUB_OFFLINE"] = "1"
     subprocess.run([python, "-m", "pytest", *options, *tests], cwd=out, env=os.environ | env)
     return out / "report.xml"
 

@@ -26,11 +26,10 @@ from rocmbuild.verify.probing import Prober
 
 _LARGEST_STRIX_HALO = Device("gfx1151", is_apu=True, count=1, memory=108 << 30)
 _SECONDS = 3600
-_SMALL = (
-    *("--enforce-eager", "--max-model-len=2048", "--max-num-batched-tokens=2048"),
-    "--kv-cache-memory-bytes=128M",
-)
-# vLLM starts by running the largest picture that a request may have.
+_SMALL = ("--enforce-eager", "--max-model-len=2048", "--kv-cache-memory-bytes=128M")
+# vLLM starts by running a whole step of tokens, and of pictures. A step has to hold smoke's video,
+# and with prefix caching one block of the KV cache.
+_STEP, _STEP_WITH_PREFIX_CACHING = 640, 1056
 _PICTURE = {"width": 224, "height": 224}
 # The larger models have more query heads to a KV head, and so larger blocks in the KV cache.
 _HEADS = {
@@ -54,7 +53,9 @@ def serve_twin(recipe: Recipe, prober: Prober, out: Path) -> None:
     limits = {kind: _PICTURE | {"count": counts.get(kind, 1)} for kind in kinds[1:]}
     if "video" in limits:
         limits["video"]["num_frames"] = 8
-    sizes = [*_SMALL, *[f"--limit-mm-per-prompt={json.dumps(limits)}"] * bool(limits)]
+    step = _STEP_WITH_PREFIX_CACHING if recipe.flags.get("enable-prefix-caching") else _STEP
+    sizes = [*_SMALL, f"--max-num-batched-tokens={step}"]
+    sizes += [f"--limit-mm-per-prompt={json.dumps(limits)}"] if limits else []
     arguments = [recipe.name, f"--model={checkpoint}", f"--venv={prober.venv}"]
     with servers.server(arguments, sizes, out / "server.log") as (_, url):
         # A twin's answers are nonsense, at which smoke only warns.
@@ -66,7 +67,8 @@ def serve_twin(recipe: Recipe, prober: Prober, out: Path) -> None:
 
 def serve_real_model(prober: Prober, out: Path) -> None:
     arguments = [SMALL_MODEL, f"--venv={prober.venv}"]
-    with servers.server(arguments, _SMALL, out / "server.log") as (_, url):
+    sizes = [*_SMALL, "--max-num-batched-tokens=64"]
+    with servers.server(arguments, sizes, out / "server.log") as (_, url):
         statuses = _smoke(url)
         require(statuses["chat"] == "ok", f"{SMALL_MODEL} says that the capital of France is Paris")
         require("fail" not in statuses.values(), f"{SMALL_MODEL} passes smoke")

@@ -26,6 +26,7 @@ PLATFORM = {
     "names": ["Radeon 8060S"],
 }
 MINICPM = "MiniCPMV4_6ForConditionalGeneration"
+PAGE_FAULT = "print('Memory access fault by GPU', file=sys.stderr, flush=True); os.abort()"
 # In place of an environment's Python. CHANGE runs before the result of the step STEP is written.
 PYTHON = """
 import json, os, signal, sys, time
@@ -75,7 +76,7 @@ def answers(host, *change, models=(MINICPM,), vllm="0.22.0+rocm7.2", patched=Tru
 
 def test_kernels_that_match_pass(host):
     check = kernels(host)
-    detail = "vLLM picks ROCm; 22 tests on gfx1151 (Radeon 8060S) match the CPU"
+    detail = "vLLM picks ROCm; 23 tests on gfx1151 (Radeon 8060S) match the CPU"
     assert (check.status, check.detail) == ("ok", detail)
 
 
@@ -87,6 +88,7 @@ def test_kernels_that_match_pass(host):
         ("got = []", "it gave 0 numbers for 2"),
         ("error = 'RuntimeError: no such op'", "no such op"),
         ("os.abort()", "it crashed with SIGABRT"),
+        (PAGE_FAULT, "it crashed with SIGABRT: Memory access fault by GPU"),
         ("sys.exit('HIP error: invalid device function')", "invalid device function"),
     ],
 )
@@ -103,7 +105,7 @@ def test_a_hang_is_stopped(host):
 
 def test_skipped_tests_are_listed_and_not_run(host):
     check = kernels(host, "graph", "os.abort()", skip=gpu.skipped(["graph", "torch_*"]))
-    assert check.status == "ok" and "18 tests" in check.detail
+    assert check.status == "ok" and "19 tests" in check.detail
     assert check.detail.endswith("torch_matmul, torch_convolution, torch_sdpa, graph")
 
 
@@ -119,6 +121,7 @@ def test_a_misspelt_test_is_refused():
         ("gptq_gemm", "error = 'AssertionError: qzeros shape mismatch'"),
         ("hybrid_attention", "label, got = 'decoding', [float('nan')] * 2"),
         ("gguf_dequantize", "label, got = 'IQ3_S', [1, 2.07]"),
+        ("multimodal_rotary", PAGE_FAULT),
     ],
 )
 def test_a_known_fault_only_warns_in_a_wheel_without_our_patches(host, fault):

@@ -18,6 +18,7 @@ STOCK_MODULES = (
     "vllm/multimodal/parse.py",
     "vllm/model_executor/kernels/linear/mixed_precision/triton_w4a16.py",
     "vllm/v1/attention/ops/chunked_prefill_paged_decode.py",
+    "vllm/model_executor/layers/rotary_embedding/mrope.py",
 )
 ANOTHER_GPU_FIRST = """
 import amdsmi
@@ -52,10 +53,11 @@ def test_each_of_stock_vllms_faults_fails_and_only_warns_without_our_patches(
         files.copy(stock_source / name, site(clone) / name)
     library = site(clone) / "vllm/_C_stable_libtorch.abi3.so"
     replace_in(library, iq3s_table(real.source), iq3s_table(stock_source))
-    faulty = ("hybrid_attention", "gptq_gemm", "gguf_dequantize")
+    faulty = ("hybrid_attention", "gptq_gemm", "gguf_dequantize", "multimodal_rotary")
     checks = verify(real, clone, *faulty, "answer", expect=7)
     assert checks["gpu"]["status"] == checks["answer"]["status"] == "fail"
-    attention, gptq, gguf = checks["gpu"]["detail"].split("; ")
+    rotary, attention, gptq, gguf = checks["gpu"]["detail"].split("; ")
+    assert "fault in _triton_mrope_forward" in rotary and "out of bounds" in rotary
     assert "decoding" in attention and "as nan" in attention
     assert "qzeros shape mismatch" in gptq and "IQ3_S" in gguf
     assert re.findall(r"given (\w+)", checks["answer"]["detail"]) == ["video"]

@@ -68,7 +68,7 @@ bool advance(Queue& queue) {
   queue.read++;
   if (completion.handle) {
     amd_signal_t& signal = signal_of(completion);
-    const u32 event = signal.event_mailbox_ptr ? signal.event_id : 0;
+    const u32 event = signal.event_id;  // The host may reuse the signal as soon as it changes.
     signal.start_ts = started;
     signal.end_ts = nanoseconds();
     __atomic_fetch_sub(&signal.value, 1, __ATOMIC_SEQ_CST);

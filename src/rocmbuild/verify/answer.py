@@ -1,6 +1,7 @@
 """The `answer` check: a twin of each model answers through vLLM as it does through transformers."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import msgspec
@@ -21,8 +22,9 @@ _ENGINE = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # So that an error of the engine's reaches the probe.
     "TORCHDYNAMO_DISABLE": "1",  # Even in eager mode, vLLM would spend long on torch.compile.
 }
-# Stock vLLM 0.22 counts the wrong number of tokens for a frame of this model's video.
-_KNOWN_FAULT = ("0.22", "MiniCPMV4_6ForConditionalGeneration", "video")
+# How stock vLLM 0.22's faults show: the tokens of MiniCPM-V's video are miscounted, and Qwen3.5's
+# rotary kernel reads out of bounds.
+_KNOWN_FAULTS = r"MiniCPMV4_6\w+ on \w+, given video|_triton_mrope_forward"
 
 
 class Comparison(Struct):
@@ -84,10 +86,9 @@ def _ask(
     problems = {kind: one.problem for kind, one in zip(twin.requests, answers, strict=False)}
     if failure:
         problems[twin.requests[min(len(answers), len(twin.requests) - 1)]] = str(failure)
-    series = ".".join(vllm.split(".")[:2])
     for kind, problem in problems.items():
         detail = f"a twin of {twin.architecture} on {device.arch}, given {kind}: {problem}"
-        if problem and (series, twin.architecture, kind) == _KNOWN_FAULT:
+        if problem and vllm.startswith("0.22.") and re.search(_KNOWN_FAULTS, detail):
             findings.add_known_fault(detail, patched)
         elif problem:
             findings.add("fail", detail, fix_for(failure.output) if failure else DOCTOR)

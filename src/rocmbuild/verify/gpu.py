@@ -17,7 +17,8 @@ from rocmbuild.verify.subject import Findings
 SECONDS = 180
 # bfloat16 keeps between two and three digits, and every test's results are of the order of 1.
 _TOLERANCE = 2e-2
-# Each probe module, and its tests. The graph is last, since a failed capture spoils the process.
+# Each probe module, and its tests. The last two can spoil the process: stock vLLM's multimodal
+# rotary kernel reads out of bounds, and a capture that fails never ends.
 _MODULES = (
     ("gpu_torch", "torch_matmul torch_convolution torch_sdpa triton_kernel"),
     ("gpu_layers", "silu_and_mul rms_norm rotary_embedding repetition_penalties"),
@@ -25,6 +26,7 @@ _MODULES = (
     ("gpu_attention", "paged_attention hybrid_attention vision_attention"),
     ("gpu_four_bit", "gptq_gemm awq_gemm int4_moe"),
     ("gpu_gguf", "gguf_dequantize gguf_gemv gguf_gemm"),
+    ("gpu_layers", "multimodal_rotary"),
     ("gpu_torch", "graph"),
 )
 TESTS = {name: module for module, names in _MODULES for name in names.split()}
@@ -33,6 +35,7 @@ _KNOWN_FAULTS = {
     "gptq_gemm": r"qzeros shape mismatch|[Zz]ero points must be",
     "hybrid_attention": r"^decoding: .* as nan for",
     "gguf_dequantize": r"^IQ3_S: ",
+    "multimodal_rotary": r"^it crashed .* fault",
 }
 
 
@@ -78,7 +81,7 @@ def climb(
         )
         if failure:  # A GPU that crashed or hung isn't asked again.
             culprit = names[min(len(results), len(names) - 1)]
-            findings.add("fail", f"{culprit} on {device.arch}: {failure}", fix_for(failure.output))
+            _add(findings, culprit, device, str(failure), fix_for(failure.output), patched)
         for name, result in zip(names, results, strict=False):
             _judge(findings, name, result, device, patched)
         absent = [name for name, one in zip(names, results, strict=False) if one == _Result()]
@@ -112,8 +115,14 @@ def _judge(findings: Findings, name: str, result: _Result, device: Device, patch
     differences = ((case.label, mismatch(case.got, case.expected)) for case in result.cases)
     problems = [f"{label}: {difference}" for label, difference in differences if difference]
     for problem in filter(None, [result.error, *problems]):
-        detail = f"{name} on {device.arch}: {problem}"
-        if name in _KNOWN_FAULTS and re.search(_KNOWN_FAULTS[name], problem):
-            findings.add_known_fault(detail, patched)
-        else:
-            findings.add("fail", detail, fix_for(problem) if result.error else DOCTOR)
+        _add(findings, name, device, problem, fix_for(problem) if result.error else DOCTOR, patched)
+
+
+def _add(
+    findings: Findings, name: str, device: Device, problem: str, fix: str, patched: bool
+) -> None:
+    detail = f"{name} on {device.arch}: {problem}"
+    if name in _KNOWN_FAULTS and re.search(_KNOWN_FAULTS[name], problem):
+        findings.add_known_fault(detail, patched)
+    else:
+        findings.add("fail", detail, fix)

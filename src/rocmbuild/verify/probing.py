@@ -1,6 +1,7 @@
 """Run a probe in another environment. rocmbuild itself never imports torch or vLLM."""
 
 import json
+import re
 import signal
 import tempfile
 from collections.abc import Mapping
@@ -17,6 +18,8 @@ T = TypeVar("T")
 _PROBES = Path(__file__).with_name("probes")
 # The first import of torch and vLLM compiles thousands of modules, perhaps on a slow disk.
 LONGEST = 600
+# A GPU's run time prints a line such as "Memory access fault by GPU node-1" before it aborts.
+_LAST_WORDS = re.compile(r"(?m)^(?!Fatal Python).*\b(?:fault|HSA_STATUS_ERROR\w*)\b.*")
 _QUIET = {
     "HF_HUB_OFFLINE": "1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -78,7 +81,9 @@ class Prober:
         if result.code == -signal.SIGALRM:  # The probe's own limit for one of its steps.
             raise ProbeFailed("it hung, and was stopped", result.tail)
         if result.code < 0:
-            raise ProbeFailed(f"it crashed with {signal.Signals(-result.code).name}", result.tail)
+            said = _LAST_WORDS.search(result.tail)
+            crash = f"it crashed with {signal.Signals(-result.code).name}"
+            raise ProbeFailed(f"{crash}: {said[0]}" if said else crash, result.tail)
         reply = result.stdout.rpartition("\n")[2]
         if not reply.startswith("{"):
             last = result.tail.rpartition("\n")[2]

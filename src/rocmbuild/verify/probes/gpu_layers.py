@@ -1,4 +1,4 @@
-"""Tests of vLLM's HIP kernels for a model's plain layers."""
+"""Tests of vLLM's kernels for a model's plain layers."""
 
 from itertools import product
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from gpu_inputs import HALVES, Cases, integers, random
 from torch.nn import functional
 from vllm import _custom_ops as ops
+from vllm.config import VllmConfig, set_current_vllm_config
 
 
 def silu_and_mul() -> Cases:
@@ -37,6 +38,19 @@ def rotary_embedding() -> Cases:
         ops.rotary_embedding(positions.cuda(), query, None, 128, table, True)
         (a, b), (cos, sin) = on_cpu.chunk(2, dim=1), table_cpu[positions].chunk(2, dim=1)
         yield dtype, query, torch.cat([a * cos - b * sin, b * cos + a * sin], dim=1)
+
+
+def multimodal_rotary() -> Cases:
+    """Qwen3.5's Triton kernel, which turns a quarter of a head by time, row and column in turn."""
+    from vllm.model_executor.layers.rotary_embedding.mrope import MRotaryEmbedding
+
+    with set_current_vllm_config(VllmConfig()):
+        layer = MRotaryEmbedding(256, 64, 16, 100, True, torch.bfloat16, [11, 11, 10], True)
+    (query, query_cpu), (key, key_cpu) = (random(torch.bfloat16, 3, n * 256) for n in (4, 1))
+    positions = torch.randint(16, (3, 3))
+    expected = layer.forward_native(positions, query_cpu, key_cpu)
+    got = layer.forward_cuda(positions.cuda(), query, key)
+    yield from zip(("query", "key"), got, expected, strict=True)
 
 
 def repetition_penalties() -> Cases:

@@ -25,12 +25,15 @@ def probe(twin: dict[str, Any], device: int, flags: dict[str, Any], results: str
     _use_only(device)
     import twin_model
     from twin_reference import Reference
-    from vllm import LLM, SamplingParams
+    from vllm import LLM, ModelRegistry, SamplingParams
 
     _stop_tuning()
+    # Given the class itself, vLLM doesn't start a second Python to inspect the model.
+    name = twin["architecture"]
+    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
     with tempfile.TemporaryDirectory() as folder:
         twin_model.make(twin, Path(folder))
-        reference = Reference(twin["architecture"], Path(folder))
+        reference = Reference(name, Path(folder))
         engine = LLM(folder, **flags | _ENGINE)
         sampling = SamplingParams(temperature=0, max_tokens=8, logprobs=5, ignore_eos=True)
         for kind in ("text", *twin["placeholders"]):
