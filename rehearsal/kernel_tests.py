@@ -62,6 +62,7 @@ def run(venv: Path, out: Path, for_pytest: list[str]) -> Path:
     )
     # With xdist, a fault of the GPU ends one worker and fails one case.
     options = ["-q", "-p", "rehearsal.in_build.kernel_cases", "-n2", "--max-worker-restart=99"]
+    options += ["--capture=sys"]  # The emulator's last words would end with the worker.
     options += ["--tb=short", "--disable-warnings", "--junit-xml=report.xml", *for_pytest]
     tests = [f"{file}::{name}" for name, (_, file) in _TESTS.items()]
     env["HF_HUB_OFFLINE"] = "1"

@@ -9,7 +9,7 @@ import pytest
 pytestmark = [pytest.mark.usefixtures("emulated_gpu"), pytest.mark.xdist_group("emulator")]
 SOURCES = Path(__file__).parent.parent / "data/emulator"
 TOO_SHORT = """
-import torch, vllm._C
+import torch, vllm._C_stable_libtorch
 x, out = torch.ones(4, 128).cuda(), torch.empty(4 * 64 - 1, device="cuda")
 torch.ops._C.silu_and_mul(out, x)
 print("went on with", out.cpu())

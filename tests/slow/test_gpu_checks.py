@@ -8,9 +8,12 @@ import struct
 
 import pytest
 
+from rehearsal import stock
+from rehearsal.places import CACHE
 from rocmbuild import files
 from rocmbuild.sources import patches
 from rocmbuild.verify import gpu
+from rocmbuild.verify.subject import REBUILD
 from tests.slow.test_ladder import site
 
 pytestmark = pytest.mark.usefixtures("emulated_gpu")
@@ -65,6 +68,16 @@ def test_each_of_stock_vllms_faults_fails_and_only_warns_without_our_patches(
     # A wheel from an earlier rocmbuild has no list of its patches.
     next(site(clone).glob(f"vllm-*/{patches.LIST_IN_WHEEL}")).unlink()
     assert verify(real, clone, "gguf_dequantize", expect=0)["gpu"]["status"] == "warn"
+
+
+def test_stock_vllm_0_27s_gptq_fault_fails(real, clone, tmp_path):
+    if real.version != "0.27.1":
+        pytest.skip("this needs scripts/rehearse --vllm 0.27.1")
+    stock.unpack_source(CACHE, tmp_path / "vllm", real.version)
+    name = "vllm/model_executor/kernels/linear/mixed_precision/rdna_hybrid_w4a16.py"
+    files.copy(tmp_path / "vllm" / name, site(clone) / name)
+    check = verify(real, clone, "gptq_gemm", expect=7)["gpu"]
+    assert "ero points must be" in check["detail"] and check["fix"] == REBUILD
 
 
 def test_a_kernel_with_a_wrong_constant_fails_both_checks(real, clone):

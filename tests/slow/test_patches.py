@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from rocmbuild import files
+from rocmbuild.serving import recipes
 from rocmbuild.stages import speedups
 
 SWEEP = """
@@ -32,6 +34,34 @@ for _ in range(300):
         seen = (info.get_num_image_tokens(size), [rows, columns])
         wrong[name] += seen != (embeddings, made["grids"][0])
 print(json.dumps(wrong))
+"""
+# For each size of video: the tokens that the vision tower makes of a frame, the places that our and
+# stock vLLM leave for them, and the length of our prompt for the 32 frames that vLLM takes.
+VIDEOS = """
+import importlib.util, json, re, sys
+import numpy
+from transformers import MiniCPMV4_6ImageProcessor
+from vllm.model_executor.models import minicpmv4_6 as model
+from vllm.multimodal import parse as ours
+
+spec = importlib.util.spec_from_file_location(ours.__name__ + "_stock", sys.argv[1])
+spec.loader.exec_module(stock := importlib.util.module_from_spec(spec))
+processor, counts = MiniCPMV4_6ImageProcessor(), []
+prompter = object.__new__(model.MiniCPMV4_6MultiModalProcessor)
+prompter.info = info = object.__new__(model.MiniCPMV4_6ProcessingInfo)
+info.get_image_processor, info.get_tokenizer = lambda **_: processor, lambda: None
+info.get_video_max_slice_num = lambda: processor.max_slice_nums
+
+def prompt(parse, video, frames):
+    size = parse.VideoProcessorItems([video]).get_frame_size(0)
+    return re.findall(r"(?s)<.*?>|.", prompter.get_video_prompt_texts(size, frames))
+
+for width, height in json.loads(sys.argv[2]):
+    video = numpy.zeros((1, height, width, 3), numpy.uint8)
+    made = sum(int(a) * int(b) // 16 for a, b in processor([video[0]])["target_sizes"])
+    places = [prompt(parse, video, 1).count("<|video_pad|>") for parse in (ours, stock)]
+    counts.append([made, *places, len(prompt(ours, video, 32))])
+print(json.dumps(counts))
 """
 # A Strix Halo, as far as amdsmi and torch tell vLLM of it.
 A_GPU = """
@@ -74,6 +104,17 @@ def test_minicpm_agrees_with_the_real_processor_on_300_sizes(real, stock_source)
     wrong = json.loads(said.splitlines()[-1])
     print(wrong)
     assert wrong["ours"] == 0 < wrong["stock"]
+
+
+def test_minicpm_sees_whole_video_frames_and_its_recipe_has_room_for_them(real, stock_source):
+    pick = random.Random(0)
+    sizes = [(1280, 720), (224, 224), (1080, 1920), (3840, 2160)]
+    sizes += [(pick.randint(64, 2000), pick.randint(64, 2000)) for _ in range(30)]
+    said = python(real.venv, VIDEOS, stock_source / "vllm/multimodal/parse.py", json.dumps(sizes))
+    made, ours, stock, lengths = zip(*json.loads(said.splitlines()[-1]), strict=True)
+    assert ours == made and 32 * made[0] == 14208
+    assert stock[0] < made[0] / 2 and stock[1] > made[1]
+    assert max(lengths) + 4096 < recipes.load()["minicpm-v-4.6"].flags["max-model-len"]
 
 
 def test_clang_compiles_spinloop(real, stock_source):

@@ -19,21 +19,21 @@ bool is_video_memory(const kfd_ioctl_alloc_memory_of_gpu_args& buffer) {
 }
 
 int allocate(kfd_ioctl_alloc_memory_of_gpu_args& buffer) {
-  if (is_video_memory(buffer)) {
-    if (buffer.size > memory_size() - in_use) return ENOMEM;
-    in_use += buffer.size;
-  }
+  if (is_video_memory(buffer) && buffer.size > memory_size() - in_use) return ENOMEM;
   if (buffer.flags & KFD_IOC_ALLOC_MEM_FLAGS_USERPTR) {
     memory().allow(buffer.va_addr, buffer.size, buffer.mmap_offset);
   } else {
     // ROCr has only reserved these addresses, and maps just those that the CPU will use.
     buffer.mmap_offset = 0;
     if (buffer.va_addr) {
-      mmap(reinterpret_cast<void*>(buffer.va_addr), buffer.size, PROT_READ | PROT_WRITE,
-           MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0);
+      if (mmap(reinterpret_cast<void*>(buffer.va_addr), buffer.size, PROT_READ | PROT_WRITE,
+               MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0) == MAP_FAILED) {
+        return ENOMEM;
+      }
       memory().allow(buffer.va_addr, buffer.size, buffer.va_addr);
     }
   }
+  if (is_video_memory(buffer)) in_use += buffer.size;
   const std::lock_guard held(buffers_mutex);
   buffer.handle = buffers.empty() ? 1 : buffers.rbegin()->first + 1;
   buffers[buffer.handle] = buffer;
