@@ -49,6 +49,10 @@ def test_a_sound_kernel_runs(damaged):
     assert run(damaged, "sound").stdout == "went on with 4096\n"
 
 
+def test_a_float16_stays_finite_in_the_mode_that_triton_sets_for_float8(damaged):
+    assert run(damaged, "saturating").stdout == "went on with 65504\n"
+
+
 @pytest.mark.parametrize(
     ("kernel", "said"),
     [
@@ -58,6 +62,7 @@ def test_a_sound_kernel_runs(damaged):
         ("past_private", "bytes of private memory"),
         ("unknown_opcode", "unknown instruction, in `v_cubeid_f32"),
         ("no_instruction", "unknown instruction: the word 0xffffffff"),
+        ("other_mode", "unknown instruction modifier hwreg(HW_REG_MODE, 0, 2)"),
         ("trap", "the kernel trapped"),
     ],
 )

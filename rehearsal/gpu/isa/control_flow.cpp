@@ -52,6 +52,12 @@ void add_control_flow(Table& table) {
   table["s_barrier"] = enter(Wave::State::at_barrier);
   table["s_sleep"] = enter(Wave::State::sleeping);
 
+  // Triton sets this one bit of the mode in a kernel that converts to float8.
+  table["s_setreg_imm32_b32"] = [](Assembly& assembly) -> Action {
+    assembly.take("hwreg(HW_REG_MODE, 23, 1)");
+    return [on = assembly.operands.at(0).bits & 1](Wave& wave) { wave.saturates_halves = on; };
+  };
+
   table["s_branch"] = branch_if([](Wave&) { return true; });
   table["s_cbranch_scc0"] = branch_if([](Wave& wave) { return !wave.scc; });
   table["s_cbranch_scc1"] = branch_if([](Wave& wave) { return wave.scc; });

@@ -102,7 +102,15 @@ template <class T>
 template <class T>
 [[gnu::always_inline]] inline void write(Wave& wave, const Operand& operand,
                                          const Lanes<T>& values) {
-  if constexpr (fills_register<T>) {
+  if constexpr (std::is_same_v<T, Half>) {
+    if (wave.saturates_halves) {
+      const auto finite = [&](int lane) -> Half {
+        const float value = values[lane];
+        return std::isinf(value) ? value : std::clamp(value, -65504.F, 65504.F);
+      };
+      return write_any(wave, operand, each_lane(finite));
+    }
+  } else if constexpr (fills_register<T>) {
     if (wave.exec() == kAllLanes) {
       wave.v[operand.index] = std::bit_cast<Register>(values);
       return;

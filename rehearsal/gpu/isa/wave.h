@@ -36,6 +36,7 @@ struct Wave {
   std::array<Register, kPacked + 1> v;
   std::array<u32, 128> s;
   bool scc;
+  bool saturates_halves;  // FP16_OVFL: a float16 that overflows becomes the largest finite one.
   u64 pc;
   State state;
   std::span<u8> shared;     // The workgroup's local data share (LDS).

@@ -58,7 +58,7 @@ void ComputeUnit::start(const Launch& launch, const std::array<u32, 3>& group) {
   std::array<u32, 3> id{};
   for (Wave& wave : waves_) {
     wave.s = scalars;
-    wave.scc = false;
+    wave.scc = wave.saturates_halves = false;
     wave.pc = entry;
     wave.state = State::running;
     wave.shared = shared_;

@@ -46,11 +46,14 @@ def multimodal_rotary() -> Cases:
 
     with set_current_vllm_config(VllmConfig()):
         layer = MRotaryEmbedding(256, 64, 16, 100, True, torch.bfloat16, [11, 11, 10], True)
-    (query, query_cpu), (key, key_cpu) = (random(torch.bfloat16, 3, n * 256) for n in (4, 1))
-    positions = torch.randint(16, (3, 3))
-    expected = layer.forward_native(positions, query_cpu, key_cpu)
-    got = layer.forward_cuda(positions.cuda(), query, key)
-    yield from zip(("query", "key"), got, expected, strict=True)
+    for tokens in (3, 1):  # With one token, stock vLLM 0.22 reads past the end of its cosines.
+        (query, query_cpu), (key, key_cpu) = (
+            random(torch.bfloat16, tokens, heads * 256) for heads in (4, 1)
+        )
+        positions = torch.randint(16, (3, tokens))
+        expected = layer.forward_native(positions, query_cpu, key_cpu)
+        got = layer.forward_cuda(positions.cuda(), query, key)
+        yield from zip((f"{tokens} queries", f"{tokens} keys"), got, expected, strict=True)
 
 
 def repetition_penalties() -> Cases:
