@@ -172,6 +172,13 @@ def test_a_lock_repeats_the_wheel_in_another_folder_from_the_compiler_cache(buil
     assert "is for arch" in built.build("--lock", built.out, "--arch", "gfx1150", expect=2).err
 
 
+def test_a_lock_warns_of_a_patch_that_its_build_lacked(built):
+    patch = built.patch("mine.patch", "csrc/base.h", "40", "50")
+    said = built.run("stage", "source", "--lock", built.out, "--patch", patch).err
+    assert "patches that the lock's lacked: mine.patch." in said
+    assert "the lock's" not in built.run("stage", "source", "--force", "--lock", built.out).err
+
+
 def test_a_running_server_keeps_its_environment_through_a_rebuild_and_clean(built):
     old = Path(built.build("--with", "psutil").json["venv"])
     code = "print(flush=True); input(); import vllm._C; print(vllm._C.answer)"

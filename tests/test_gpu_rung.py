@@ -14,7 +14,7 @@ from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
 from rocmbuild.process import Task
 from rocmbuild.serving import recipes
-from rocmbuild.verify import answer, devices, gpu, twins
+from rocmbuild.verify import answer, devices, gpu, ladder, twins
 from rocmbuild.verify.probing import Prober
 
 PLATFORM = {
@@ -187,6 +187,18 @@ def test_the_video_fault_only_warns_in_an_unpatched_wheel_of_a_release_that_has_
     assert answers(host, *fault, patched=False).status == "warn"
     assert answers(host, *fault, patched=True).status == "fail"
     assert answers(host, *fault, patched=False, vllm="0.27.1").status == "fail"
+
+
+@pytest.mark.parametrize("change", ["got = [1.0, 2.5]", "got = [float('nan')] * 2", PAGE_FAULT])
+def test_another_failure_on_a_video_is_not_taken_for_the_known_fault(host, change):
+    assert answers(host, "video", change, patched=False).status == "fail"
+
+
+def test_a_cache_folder_that_takes_no_writes_is_done_without(host):
+    prober = Prober(Task(), host, {"TRITON_CACHE_DIR": "temporary"})
+    assert ladder._with_shared_kernels(prober, host / "dev/kfd/cache") == prober
+    shared = ladder._with_shared_kernels(prober, host / "cache")
+    assert shared.env == {"TRITON_CACHE_DIR": str(host / "cache/triton/checks")}
 
 
 def test_every_recipes_architecture_has_a_twin():

@@ -64,6 +64,7 @@ def test_each_of_stock_vllms_faults_fails_and_only_warns_without_our_patches(
     assert "decoding" in attention and "as nan" in attention
     assert "qzeros shape mismatch" in gptq and "IQ3_S" in gguf
     assert re.findall(r"given (\w+)", checks["answer"]["detail"]) == ["video"]
+    assert checks["answer"]["fix"] == REBUILD, checks["answer"]  # It is taken for the known fault.
 
     # A wheel from an earlier rocmbuild has no list of its patches.
     next(site(clone).glob(f"vllm-*/{patches.LIST_IN_WHEEL}")).unlink()

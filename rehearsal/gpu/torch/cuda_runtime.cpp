@@ -42,7 +42,11 @@ struct CudaProperties {
   int major, minor;
   char unused_4[16];
   int processors;
-  char unused_5[620];
+  char unused_5[216];
+  int most_threads_per_processor;
+  char unused_6[24];
+  int registers_per_processor;
+  char unused_7[372];
 };
 static_assert(sizeof(CudaProperties) == 1008);
 
@@ -59,6 +63,8 @@ CudaProperties& cuda_properties() {
     cuda.major = hip.major;
     cuda.minor = hip.minor;
     cuda.processors = hip.multiProcessorCount;
+    cuda.most_threads_per_processor = hip.maxThreadsPerMultiProcessor;
+    cuda.registers_per_processor = hip.regsPerMultiprocessor;
     return cuda;
   }();
   return properties;

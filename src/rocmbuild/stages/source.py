@@ -67,9 +67,11 @@ class Source(BuildStage[SourceTree]):
             job.task.note(f"This source has no release tag, so it is {version}.", warning=True)
         applied, faster = self._patch(job, tree, version)
         hashes = {patch.name: patch.sha256 for patch in (*applied, *(one.patch for one in faster))}
-        recorded = self.build.recipe.patches if self.build.recipe else {}
+        recorded = self.build.recipe.patches if self.build.recipe else hashes
         for name, _ in sorted(recorded.items() - hashes.items()):
             job.task.note(f"The lock's build had the patch {name}; this hasn't.", warning=True)
+        if added := ", ".join(sorted(hashes.keys() - recorded.keys())):
+            job.task.note(f"This build has patches that the lock's lacked: {added}.", warning=True)
         project = vllm_project.read(tree)
         kernels = triton_kernels.fetch(self.build, self.supply(job), tree, draft / "triton_kernels")
         (draft / "complete").touch()

@@ -24,7 +24,10 @@ _ENGINE = {
 }
 # How stock vLLM 0.22's faults show: the tokens of MiniCPM-V's video are miscounted, and Qwen3.5's
 # rotary kernel reads out of bounds.
-_KNOWN_FAULTS = r"MiniCPMV4_6\w+ on \w+, given video|_triton_mrope_forward"
+_KNOWN_FAULTS = (
+    r"MiniCPMV4_6\w+ on \w+, given video: (vLLM's prompt of|.* tokens to \d+ placeholders)"
+    r"|_triton_mrope_forward"
+)
 
 
 class Comparison(Struct):

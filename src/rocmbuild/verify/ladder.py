@@ -93,15 +93,10 @@ def _on_the_gpu(
     subject: Subject, view: HostView, skip: Collection[str], cache: Path
 ) -> dict[str, Callable[[Subject], Check]]:
     """Return the two rungs that need a GPU. They look for it only once."""
-    # Triton keys its cache by its own build and each kernel's source, so builds can share one.
-    prober = subject.prober.with_env({"TRITON_CACHE_DIR": str(cache / "triton/checks")})
 
     @functools.cache
     def found() -> list[Device] | NoDevice:
-        usable = devices.find(prober, view, subject.archs, gpu.SECONDS)
-        if not isinstance(usable, NoDevice):
-            claim_cache(cache)
-        return usable
+        return devices.find(subject.prober, view, subject.archs, gpu.SECONDS)
 
     def climb_gpu(_: Subject) -> Check:
         if gpu.TESTS.keys() <= set(skip):
@@ -109,6 +104,7 @@ def _on_the_gpu(
         if isinstance(usable := found(), NoDevice):
             prefix = "no kernel was run: " if usable.status == "skip" else ""
             return Check("gpu", usable.status, prefix + usable.detail, usable.fix)
+        prober = _with_shared_kernels(subject.prober, cache)
         return gpu.climb(prober, usable, skip=skip, patched=subject.has_every_fix)
 
     def climb_answer(_: Subject) -> Check:
@@ -117,9 +113,22 @@ def _on_the_gpu(
         if isinstance(usable := found(), NoDevice):
             return Check("answer", usable.status, f"no model was run: {usable.detail}", usable.fix)
         vllm, patched = subject.installed.versions["vllm"], subject.has_every_fix
+        prober = _with_shared_kernels(subject.prober, cache)
         return answer.climb(prober, usable, subject.models, vllm=vllm, patched=patched)
 
     return {"gpu": climb_gpu, "answer": climb_answer}
+
+
+def _with_shared_kernels(prober: Prober, cache: Path) -> Prober:
+    """Triton keys its cache by its own build and each kernel's source, so builds can share one."""
+    folder = cache / "triton/checks"
+    try:
+        claim_cache(cache)
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:  # A container's home may be read-only. The prober has a temporary cache.
+        return prober
+    return prober.with_env({"TRITON_CACHE_DIR": str(folder)})
 
 
 def _guarded(name: str, rung: Callable[[Subject], Check], subject: Subject) -> Check:

@@ -75,20 +75,21 @@ def moe_sum() -> Cases:
 def moe_top_k() -> Cases:
     """Each way in which vLLM scores experts, for as many experts as the recipes' models have."""
     scorings = {
-        ops.topk_softmax: lambda logits: logits.softmax(-1),
-        ops.topk_sigmoid: torch.sigmoid,
-        ops.topk_hash_softplus_sqrt: lambda logits: functional.softplus(logits).sqrt(),
+        "topk_softmax": lambda logits: logits.softmax(-1),
+        "topk_sigmoid": torch.sigmoid,
+        "topk_hash_softplus_sqrt": lambda logits: functional.softplus(logits).sqrt(),
     }
-    for (op, score), experts in product(scorings.items(), (128, 256)):
+    present = [name for name in scorings if hasattr(ops, name)]  # An older vLLM has fewer.
+    for name, experts in product(present, (128, 256)):
         # Distinct in bfloat16, so that no two experts tie.
         logits = (torch.rand(5, experts).argsort() - experts / 2) / 32
         weights, (chosen, places) = torch.zeros(5, 8).cuda(), integers(torch.zeros(2, 5, 8))
-        op(weights, chosen, places, logits.bfloat16().cuda())
-        best = score(logits).topk(8)
-        yield f"{op.__name__}, weights of {experts}", weights * 10, best.values * 10
+        getattr(ops, name)(weights, chosen, places, logits.bfloat16().cuda())
+        best = scorings[name](logits).topk(8)
+        yield f"{name}, weights of {experts}", weights * 10, best.values * 10
         # Each expert's number as two digits, so that being off by one is beyond the tolerance.
         got, expected = (torch.stack([n // 16, n % 16]) for n in (chosen.cpu(), best.indices))
-        yield f"{op.__name__}, choice of {experts}", got, expected
+        yield f"{name}, choice of {experts}", got, expected
 
 
 def skinny_gemm() -> Cases:

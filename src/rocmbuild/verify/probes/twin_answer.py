@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ _ENGINE = {
 def probe(twin: dict[str, Any], device: int, flags: dict[str, Any], results: str) -> None:
     """Append a line to the file `results` after each request, so that a crash loses no other."""
     _use_only(device)
+    # Where there is a GPU, transformers would give the reference's CPU tensors to these packages.
+    sys.modules.update(dict.fromkeys(("fla", "causal_conv1d")))  # type: ignore[arg-type]
     import twin_model
     from twin_reference import Reference
     from vllm import LLM, ModelRegistry, SamplingParams

@@ -14,8 +14,8 @@ class Reference:
 
     def prompt(self, question: str, kind: str) -> str:
         """Return the chat prompt for a question that comes with a text, an image or a video."""
-        media = [] if kind == "text" else [{"type": kind}]
-        messages = [{"role": "user", "content": [*media, {"type": "text", "text": question}]}]
+        parts = [{"type": kind}, {"type": "text", "text": question}]
+        messages = [{"role": "user", "content": question if kind == "text" else parts}]
         options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
         return str(self._processor.apply_chat_template(messages, **options))
 
