@@ -23,6 +23,11 @@ STOCK_MODULES = (
     "vllm/v1/attention/ops/chunked_prefill_paged_decode.py",
     "vllm/model_executor/layers/rotary_embedding/mrope.py",
 )
+STOCK_MODULES_OF_0_27 = (
+    "vllm/model_executor/kernels/linear/mixed_precision/rdna_hybrid_w4a16.py",
+    "vllm/model_executor/layers/quantization/awq_triton.py",
+    "vllm/model_executor/models/minicpmv4_6.py",
+)
 ANOTHER_GPU_FIRST = """
 import amdsmi
 real = amdsmi.amdsmi_get_gpu_asic_info
@@ -71,14 +76,23 @@ def test_each_of_stock_vllms_faults_fails_and_only_warns_without_our_patches(
     assert verify(real, clone, "gguf_dequantize", expect=0)["gpu"]["status"] == "warn"
 
 
-def test_stock_vllm_0_27s_gptq_fault_fails(real, clone, tmp_path):
+def test_each_of_stock_vllm_0_27s_faults_fails_and_only_warns_without_our_patches(
+    real, clone, tmp_path
+):
     if real.version != "0.27.1":
         pytest.skip("this needs scripts/rehearse --vllm 0.27.1")
     stock.unpack_source(CACHE, tmp_path / "vllm", real.version)
-    name = "vllm/model_executor/kernels/linear/mixed_precision/rdna_hybrid_w4a16.py"
-    files.copy(tmp_path / "vllm" / name, site(clone) / name)
-    check = verify(real, clone, "gptq_gemm", expect=7)["gpu"]
-    assert "ero points must be" in check["detail"] and check["fix"] == REBUILD
+    for name in STOCK_MODULES_OF_0_27:
+        files.copy(tmp_path / "vllm" / name, site(clone) / name)
+    faulty = ("gptq_gemm", "awq_gemm", "answer")
+    checks = verify(real, clone, *faulty, expect=7)
+    gptq, awq = checks["gpu"]["detail"].split("; ")
+    assert "ero points must be" in gptq and "out_dtype=bfloat16 is unsupported" in awq
+    assert "no module or parameter named 'k_proj'" in checks["answer"]["detail"]
+
+    next(site(clone).glob(f"vllm-*/{patches.LIST_IN_WHEEL}")).unlink()
+    checks = verify(real, clone, *faulty, expect=0)
+    assert checks["gpu"]["status"] == checks["answer"]["status"] == "warn"
 
 
 def test_a_kernel_with_a_wrong_constant_fails_both_checks(real, clone):

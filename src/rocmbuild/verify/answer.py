@@ -22,11 +22,11 @@ _ENGINE = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # So that an error of the engine's reaches the probe.
     "TORCHDYNAMO_DISABLE": "1",  # Even in eager mode, vLLM would spend long on torch.compile.
 }
-# How stock vLLM 0.22's faults show: the tokens of MiniCPM-V's video are miscounted, and Qwen3.5's
-# rotary kernel reads out of bounds.
+# How each fault that our patches mend shows, and the releases that have the fault.
 _KNOWN_FAULTS = (
-    r"MiniCPMV4_6\w+ on \w+, given video: (vLLM's prompt of|.* tokens to \d+ placeholders)"
-    r"|_triton_mrope_forward"
+    (r"MiniCPMV4_6.*, given video: (vLLM's prompt of|.* tokens to \d+ placeholders)", "0.22."),
+    (r"_triton_mrope_forward", "0.22."),
+    (r"no module or parameter named '[qkv]_proj' in MiniCPMV4_6ViTWindow", "0.27."),
 )
 
 
@@ -89,9 +89,10 @@ def _ask(
     problems = {kind: one.problem for kind, one in zip(twin.requests, answers, strict=False)}
     if failure:
         problems[twin.requests[min(len(answers), len(twin.requests) - 1)]] = str(failure)
+    signs = [sign for sign, series in _KNOWN_FAULTS if vllm.startswith(series)]
     for kind, problem in problems.items():
         detail = f"a twin of {twin.architecture} on {device.arch}, given {kind}: {problem}"
-        if problem and vllm.startswith("0.22.") and re.search(_KNOWN_FAULTS, detail):
+        if any(re.search(sign, detail) for sign in signs):
             findings.add_known_fault(detail, patched)
         elif problem:
             findings.add("fail", detail, fix_for(failure.output) if failure else DOCTOR)

@@ -74,7 +74,9 @@ def _linear(method: str, config: dict[str, Any], tensors: dict[str, Any], weight
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.model_executor.layers.linear import ReplicatedLinear
     from vllm.model_executor.layers.quantization import get_quantization_config
+    from vllm.platforms import current_platform
 
+    current_platform.verify_quantization(method)  # On ROCm this turns on Triton's AWQ kernel.
     with set_current_vllm_config(VllmConfig()), torch.device("cuda"):
         if not distributed.model_parallel_is_initialized():
             with tempfile.TemporaryDirectory() as folder:

@@ -25,7 +25,9 @@ def probe(tests: list[tuple[str, str]], device: int, results: str, seconds_each:
             result: dict[str, object] = {"cases": [_case(*case) for case in function()]}
         except Exception as error:
             traceback.print_exc()
-            first_line = str(error).strip().partition("\n")[0]
+            # An error of Triton's compiler starts with the kernel's source, and not its cause.
+            cause = getattr(error, "error_message", None) or error
+            first_line = str(cause).strip().partition("\n")[0]
             result = {"error": f"{type(error).__name__}: {first_line}"}
         with Path(results).open("a") as file:
             print(json.dumps(result), file=file)

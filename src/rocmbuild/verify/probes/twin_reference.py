@@ -1,5 +1,6 @@
 """Compare an answer of vLLM's with what transformers computes on the CPU, in float32."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ class Reference:
     def __init__(self, architecture: str, folder: Path) -> None:
         self._model = getattr(transformers, architecture).from_pretrained(folder, dtype="float32")
         self._processor = transformers.AutoProcessor.from_pretrained(folder)
+        if hasattr(sys.modules[type(self._model).__module__], "get_vision_merged_shape"):
+            _merge_slices_singly(self._model.model.vision_tower.vit_merger)
 
     def prompt(self, question: str, kind: str) -> str:
         """Return the chat prompt for a question that comes with a text, an image or a video."""
@@ -56,3 +59,14 @@ class Reference:
                 for token in listed
             ],
         }
+
+
+def _merge_slices_singly(merger: Any) -> None:
+    """Work around transformers 5.15, whose MiniCPM-V crashes on slices of different sizes."""
+    merge = merger.forward
+
+    def forward(states: Any, sizes: Any, **_: Any) -> Any:
+        slices = zip(states.split(sizes.prod(dim=1).tolist(), dim=1), sizes.split(1), strict=True)
+        return torch.cat([merge(*one) for one in slices], dim=1)
+
+    merger.forward = forward
