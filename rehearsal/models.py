@@ -26,7 +26,10 @@ from rocmbuild.verify.probing import Prober
 
 _LARGEST_STRIX_HALO = Device("gfx1151", is_apu=True, count=1, memory=108 << 30)
 _SECONDS = 3600
-_SMALL = ("--enforce-eager", "--max-model-len=2048", "--kv-cache-memory-bytes=128M")
+_SMALL = (
+    *("--enforce-eager", "--max-model-len=2048", "--kv-cache-memory-bytes=128M"),
+    '--override-generation-config={"max_new_tokens": 24}',
+)
 # vLLM starts by running a whole step of tokens, and of pictures. A step has to hold smoke's video,
 # and with prefix caching one block of the KV cache.
 _STEP, _STEP_WITH_PREFIX_CACHING = 640, 1056

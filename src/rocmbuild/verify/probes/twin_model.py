@@ -7,7 +7,6 @@ import tokenizers
 import torch
 import transformers
 
-_THINKING = ["<think>", "</think>"]
 # ChatML, with the switch for thinking that Qwen's and MiniCPM-V's own templates have.
 _TEMPLATE = """\
 {% for message in messages %}<|im_start|>{{ message.role }}
@@ -34,8 +33,8 @@ def make(twin: dict[str, Any], folder: Path) -> Any:
     torch.manual_seed(0)
     model = model_class(model_class.config_class(**settings))
     _randomize(model)
-    # A twin that said one of these at random would seem to think when it is told not to.
-    model.get_output_embeddings().weight.data[tokenizer.convert_tokens_to_ids(_THINKING)] *= 0.1
+    # A twin that said a special token at random would seem to think unasked, or to answer nothing.
+    model.get_output_embeddings().weight.data[list(tokenizer.get_added_vocab().values())] *= 0.1
     model.to(torch.bfloat16).save_pretrained(folder)
 
     template = _TEMPLATE
@@ -66,7 +65,7 @@ def _tokenizer(special: dict[str, str]) -> Any:
     backend.pre_tokenizer = by_byte(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(["<|im_start|>"])
-    backend.add_tokens(_THINKING)
+    backend.add_tokens(["<think>", "</think>"])
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,
         eos_token="<|im_end|>",
