@@ -174,7 +174,7 @@ def test_a_lock_repeats_the_wheel_in_another_folder_from_the_compiler_cache(buil
 
 def test_a_lock_warns_of_a_patch_that_its_build_lacked(built):
     patch = built.patch("mine.patch", "csrc/base.h", "40", "50")
-    said = built.run("stage", "source", "--lock", built.out, "--patch", patch).err
+    said = built.run("stage", "source", "--force", "--lock", built.out, "--patch", patch).err
     assert "patches that the lock's lacked: mine.patch." in said
     assert "the lock's" not in built.run("stage", "source", "--force", "--lock", built.out).err
 

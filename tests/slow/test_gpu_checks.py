@@ -87,7 +87,7 @@ def test_each_of_stock_vllm_0_27s_faults_fails_and_only_warns_without_our_patche
     faulty = ("gptq_gemm", "awq_gemm", "answer")
     checks = verify(real, clone, *faulty, expect=7)
     gptq, awq = checks["gpu"]["detail"].split("; ")
-    assert "ero points must be" in gptq and "out_dtype=bfloat16 is unsupported" in awq
+    assert "Zero points dtype must" in gptq and "out_dtype=bfloat16 is unsupported" in awq
     assert "no module or parameter named 'k_proj'" in checks["answer"]["detail"]
 
     next(site(clone).glob(f"vllm-*/{patches.LIST_IN_WHEEL}")).unlink()

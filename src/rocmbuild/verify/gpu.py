@@ -32,7 +32,7 @@ _MODULES = (
 TESTS = {name: module for module, names in _MODULES for name in names.split()}
 # How each fault that our patches mend shows in a test.
 _KNOWN_FAULTS = {
-    "gptq_gemm": r"qzeros shape mismatch|[Zz]ero points must be",
+    "gptq_gemm": r"qzeros shape mismatch|Zero points (dtype )?must",
     "awq_gemm": r"out_dtype=bfloat16 is unsupported",
     "hybrid_attention": r"^decoding: .* as nan for",
     "gguf_dequantize": r"^IQ3_S: ",
