@@ -15,9 +15,9 @@ from packaging.requirements import Requirement
 
 from rocmbuild import files
 from rocmbuild.errors import CheckError, FetchError, RocmbuildError
+from rocmbuild.packages.download import Downloads
+from rocmbuild.packages.uv import Uv
 from rocmbuild.process import Task
-from rocmbuild.sources.download import Downloads
-from rocmbuild.sources.uv import Uv
 from rocmbuild.ui.messages import say, show_error
 
 # The catalogue's files are those for the machines that build, wherever this runs.

@@ -17,6 +17,8 @@ from rehearsal.places import CACHE, CHECKOUT, HOME, say
 from rehearsal.roots import Root
 from rocmbuild import process
 
+_NO_TEST_CHOSEN = 5  # pytest's exit code
+
 
 def parse() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(
@@ -58,15 +60,20 @@ def run_inside(root: Root, argv: Sequence[str | Path], env: dict[str, str]) -> i
     return child.wait()
 
 
-def run_slow_tests(root: Root, flags: list[str], env: dict[str, str]) -> int:
+def run_slow_tests(root: Root, bare: Root, flags: list[str], env: dict[str, str]) -> int:
+    """Run the tests that are marked `no_gpu` in the root `bare`, and the others in `root`."""
     say("running the slow tests on that build")
     # stdout stays the product's, for --json.
-    pytest = "python -m pytest -q -p no:cacheprovider -n auto --dist loadgroup"
+    pytest = 'python -m pytest -q -p no:cacheprovider -n auto --dist loadgroup -m "$1"'
     script = f'cd "$0" && exec {pytest} ${{REHEARSAL_TESTS:-tests/slow}} >&2'
     given = {"REHEARSAL_FLAGS": "\n".join(flags), "REHEARSAL_CWD": str(Path.cwd())}
-    return run_inside(
-        root, ["sh", "-c", script, CHECKOUT], env | given | process.inherited("REHEARSAL_TESTS")
-    )
+    env = env | given | process.inherited("REHEARSAL_TESTS")
+    codes = []
+    for place, marker in ((root, "not no_gpu"), (bare, "no_gpu")):
+        codes.append(run_inside(place, ["sh", "-c", script, CHECKOUT, marker], env))
+        if codes[-1] not in (0, _NO_TEST_CHOSEN):
+            return codes[-1]
+    return min(codes)
 
 
 def main() -> int:
@@ -84,6 +91,7 @@ def main() -> int:
     env = process.inherited(*process.NETWORK, *passed)
     env |= {"PATH": f"{product}/bin:/usr/bin", "LANG": "C.UTF-8", "REHEARSAL_HOME": str(HOME)}
     archs = ",".join(options.arch or [options.gpu or "gfx1151"])
+    bare = root
     gpu = None if options.no_gpu else options.gpu or machine.first_among(archs)
     if gpu:
         torch = standin_index.torch_wheel(python)
@@ -106,7 +114,7 @@ def main() -> int:
         goal = ["stage", "canary"] if options.quick else ["all"]
         code = run_inside(root, [product / "bin/rocmbuild", *goal, *flags], env)
         if not (code or options.quick or options.no_tests or options.host != "debian"):
-            code = run_slow_tests(root, flags, env)
+            code = run_slow_tests(root, bare, flags, env)
         if gpu:
             say(f"the GPU was an emulated {gpu}; nothing ran on real hardware")
         return code

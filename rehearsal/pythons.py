@@ -12,10 +12,10 @@ from uv import find_uv_bin
 from rehearsal.places import CHECKOUT, HOME, making
 from rocmbuild import files
 from rocmbuild.errors import HostError
+from rocmbuild.packages.uv import Python, Uv
 from rocmbuild.process import Task
 from rocmbuild.shipped import shipped
 from rocmbuild.sources import trees
-from rocmbuild.sources.uv import Python, Uv
 
 _FOR_THE_SLOW_TESTS = ("pytest", "pytest-xdist", "setuptools")
 _ASK_FOLDERS = (
@@ -59,7 +59,7 @@ def _visible(python: Python) -> Python:
 def install_product(python: Python) -> Path:
     """rocmbuild, installed from a wheel of the checkout, with the tests' tools."""
     folders = (CHECKOUT / "src", shipped("build"), shipped("patches"))
-    contents = [trees.fingerprint(folder, trees.sources_in(folder)) for folder in folders]
+    contents = list(map(trees.fingerprint, folders))
     key = files.digest(
         [python, contents, _FOR_THE_SLOW_TESTS, files.sha256(CHECKOUT / "pyproject.toml")]
     )

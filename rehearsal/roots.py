@@ -58,7 +58,7 @@ def with_rocm() -> Root:
 
 
 def without_rocm() -> Root:
-    """Nor with ccache, so that rocmbuild's own cache is rehearsed too."""
+    """Nor with ccache, so that a build without a compiler cache is rehearsed too."""
     return make("plain", ("ca-certificates", "g++", "git", "pkgconf"))
 
 

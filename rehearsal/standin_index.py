@@ -12,11 +12,11 @@ from pathlib import Path
 from rehearsal import amd_tree, roots, standin_sdk, standin_torch
 from rehearsal.places import CACHE, HOME, making
 from rocmbuild import files
+from rocmbuild.packages import pins
+from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.uv import Python
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
-from rocmbuild.sources import pins
-from rocmbuild.sources.supply import Supply
-from rocmbuild.sources.uv import Python
 from rocmbuild.wheelhouse import simple_index
 from rocmbuild.wheels import write
 

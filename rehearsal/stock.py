@@ -11,10 +11,10 @@ from rocmbuild import files
 from rocmbuild.engine import records
 from rocmbuild.engine.stage import R
 from rocmbuild.engine.workspace import Workspace
+from rocmbuild.packages.download import Downloads
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
 from rocmbuild.sources import patches, trees
-from rocmbuild.sources.download import Downloads
 from rocmbuild.stacks import catalogue
 from rocmbuild.stages.outcomes import BuildVenv, Compilers, SourceTree
 

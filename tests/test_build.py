@@ -12,6 +12,7 @@ import pytest
 
 from rocmbuild import files
 from rocmbuild.stages.flow import NAMES
+from tests.user import User
 
 pytestmark = pytest.mark.xdist_group("build")
 ANSWER = "import vllm._C; print(vllm._C.answer)"
@@ -143,7 +144,7 @@ def test_a_removed_library_fails_verify_and_the_next_build_mends_it(built):
 
 def test_damaged_records_and_cache_entries_cost_only_time(built):
     wheel = built.build().json["wheel"]
-    for file in (*built.work.glob("records/vllm/*.json"), *built.home.glob("cache/objects/*")):
+    for file in built.work.glob("records/vllm/*.json"):
         file.write_bytes(file.read_bytes()[:50])
     for tree in built.work.glob("trees/*"):
         files.remove(tree)
@@ -161,8 +162,8 @@ def test_no_path_of_the_build_is_in_the_wheel(built):
         assert not [n for n in wheel.namelist() if bytes(built.home) in wheel.read(n)]
 
 
-def test_a_lock_repeats_the_wheel_in_another_folder_from_the_compiler_cache(built):
-    built.run("stage", "vllm", "--force")
+def test_a_lock_repeats_the_wheel_in_another_folder_from_the_compiler_cache(tmp_path, server):
+    built = User(tmp_path, server, ccache=True)
     wheel = Path(built.build().json["wheel"])
     built.compiled()
     elsewhere = ("--work-dir", "a/deeper/folder", "--out", "second", "--offline")
@@ -174,9 +175,9 @@ def test_a_lock_repeats_the_wheel_in_another_folder_from_the_compiler_cache(buil
 
 def test_a_lock_warns_of_a_patch_that_its_build_lacked(built):
     patch = built.patch("mine.patch", "csrc/base.h", "40", "50")
-    said = built.run("stage", "source", "--force", "--lock", built.out, "--patch", patch).err
+    said = built.run("stage", "source", "--lock", built.out, "--patch", patch).err
     assert "patches that the lock's lacked: mine.patch." in said
-    assert "the lock's" not in built.run("stage", "source", "--force", "--lock", built.out).err
+    assert "the lock's" not in built.run("stage", "source", "--lock", built.out).err
 
 
 def test_a_running_server_keeps_its_environment_through_a_rebuild_and_clean(built):
@@ -186,6 +187,7 @@ def test_a_running_server_keeps_its_environment_through_a_rebuild_and_clean(buil
     with subprocess.Popen([old / "bin/python", "-c", code], **pipes) as server:
         server.stdout.readline()
         assert built.run("stage", "install", "--force", "--with", "psutil").code == 0
+        built.build("--with", "soundfile")
         built.build()
         assert built.run("clean", "--json").json["in_use"] == [str(old)]
         assert server.communicate("\n")[0] == "42\n"

@@ -9,10 +9,10 @@ import pytest
 
 from rocmbuild import files
 from rocmbuild.errors import FetchError
+from rocmbuild.packages import download
+from rocmbuild.packages.download import Downloads
+from rocmbuild.packages.index import Index
 from rocmbuild.process import Task
-from rocmbuild.sources import download
-from rocmbuild.sources.download import Downloads
-from rocmbuild.sources.index import Index
 from tests.server import Server
 from tests.user import Result
 

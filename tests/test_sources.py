@@ -191,7 +191,7 @@ def test_a_checkouts_version_and_the_date_of_its_packages_follow_its_tags(user):
     folder = checkout(user)
     assert "no release tag" in user.run("stage", "resolve", "--vllm", folder).err
     worlds.git(folder, "tag", "v0.22.0")
-    for version in ("0.22.0", "0.22.0.post1"):
+    for version in ("0.22.0", "0.22.0.post0.dev1"):
         # The local index has nothing as old as that release.
         said = user.run("stage", "resolve", "--vllm", folder, expect=4).err
         assert f"vLLM {version}," in said

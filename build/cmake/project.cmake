@@ -2,6 +2,26 @@
 
 include(${CMAKE_CURRENT_LIST_DIR}/parts.cmake)
 
+# Send every compile in and below a folder through the launcher, and have each link list its inputs.
+function(rocmbuild_use_launcher folder)
+  get_directory_property(targets DIRECTORY "${folder}" BUILDSYSTEM_TARGETS)
+  foreach(target IN LISTS targets)
+    get_target_property(type ${target} TYPE)
+    if(NOT type MATCHES "^(UTILITY|INTERFACE_LIBRARY)$")
+      foreach(language C CXX HIP)
+        set_property(TARGET ${target} PROPERTY ${language}_COMPILER_LAUNCHER "${ROCMBUILD_LAUNCHER}")
+      endforeach()
+      # A pool would fix the number of jobs for as long as this folder lasts.
+      set_property(TARGET ${target} PROPERTY JOB_POOL_COMPILE)
+      set_property(TARGET ${target} APPEND PROPERTY LINK_OPTIONS "LINKER:--dependency-file=${target}.linked")
+    endif()
+  endforeach()
+  get_directory_property(below DIRECTORY "${folder}" SUBDIRECTORIES)
+  foreach(one IN LISTS below)
+    rocmbuild_use_launcher("${one}")
+  endforeach()
+endfunction()
+
 function(rocmbuild_finish)
   # clang derives a translation unit's id from absolute paths, and writes it into symbol names.
   if(CMAKE_HIP_COMPILE_OBJECT)
@@ -15,15 +35,16 @@ function(rocmbuild_finish)
       "<CMAKE_HIP_COMPILER> -fPIC -shared <LANGUAGE_COMPILE_FLAGS> <LINK_FLAGS> -o <TARGET> <OBJECTS> <LINK_LIBRARIES>"
       PARENT_SCOPE)
 
+  # The launcher has to know every folder in which a header could appear.
+  file(WRITE "${CMAKE_BINARY_DIR}/compiler-includes.txt"
+       "${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES};${CMAKE_HIP_IMPLICIT_INCLUDE_DIRECTORIES}")
+  rocmbuild_use_launcher("${CMAKE_SOURCE_DIR}")
+
   get_directory_property(targets BUILDSYSTEM_TARGETS)
   foreach(target IN LISTS targets)
     get_target_property(type ${target} TYPE)
     if(type STREQUAL "MODULE_LIBRARY")
-      # A pool would fix the number of jobs for as long as this folder lasts.
-      set_property(TARGET ${target} PROPERTY JOB_POOL_COMPILE)
-      if(ROCMBUILD_LAUNCHER)
-        set_target_properties(${target} PROPERTIES
-          CXX_COMPILER_LAUNCHER "${ROCMBUILD_LAUNCHER}" HIP_COMPILER_LAUNCHER "${ROCMBUILD_LAUNCHER}")
+      if(ROCMBUILD_SPEED_UPS)
         rocmbuild_add_parts(${target})
         rocmbuild_start_first(${target} "${ROCMBUILD_LONG_OBJECTS}")
       endif()

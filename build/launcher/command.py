@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import TypedDict
 
+_SEARCH_FLAG = re.compile(r"(-I|-isystem|-iquote|-idirafter)(.*)")
+
 
 class Settings(TypedDict):
     work: str
@@ -15,7 +17,11 @@ class Settings(TypedDict):
     ccache: str | None
     real: str
     """A script that starts the `real` step. An older ccache takes no prefix with arguments."""
-    store: str
+    project: list[str]
+    """The folders that hold the project's own files, as against the toolchain's."""
+    precompile: bool
+    only_edits: bool
+    """Whether nothing but the contents of the project's files has changed since the last build."""
 
 
 class Command:
@@ -52,6 +58,16 @@ class Command:
     def archs(self) -> list[str]:
         flag = "--offload-arch="
         return sorted({word.removeprefix(flag) for word in self.words if word.startswith(flag)})
+
+    @property
+    def search_folders(self) -> list[str]:
+        """Every folder in which the compiler looks for headers. project.cmake lists its own."""
+        given = (_SEARCH_FLAG.fullmatch(word) for word in self.words)
+        folders = [
+            *(match[2] or self.words[n + 1] for n, match in enumerate(given) if match),
+            *Path("compiler-includes.txt").read_text().split(";"),
+        ]
+        return sorted({folder.rstrip("/") for folder in folders} - {""})
 
     @property
     def include_folders(self) -> list[Path]:

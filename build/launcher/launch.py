@@ -1,18 +1,22 @@
 """CMake starts every compile through this: `launch.py SETTINGS cached COMPILER ARGUMENT...`.
 
-The cache sees the plain command, with the work folder's paths made relative, so it hits from any
-work folder. Only on a miss are the precompiled headers made and added, by the `real` step.
+Ninja asks for every object in every build. An object whose inputs have the same contents as before
+is left as it is. Otherwise ccache is asked, and sees the plain command with the work folder's paths
+made relative, so that it hits from any work folder. Only on a miss are the precompiled headers made
+and added, by the `real` step.
 """
 
 import json
 import os
+import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import depfiles
+import inputs
 import precompiled
-import store
 from command import Command, Settings
 
 # Huge pages, and fewer trips to the kernel: about a tenth off a compile.
@@ -20,47 +24,95 @@ _FASTER_MALLOC = ":".join(
     f"glibc.malloc.{setting}"
     for setting in ("hugetlb=1", "tcache_count=2000", "top_pad=67108864", "mmap_threshold=33554432")
 )
+# The `real` step ends its messages with the digest of its inputs. ccache stores those messages and
+# repeats them on a hit, which lets us check the hit: ccache doesn't notice a header that shadows.
+_SIGNATURE = re.compile(rb"rocmbuild-inputs: (\w+)\n")
 
 
 def cached(command: Command, settings: Settings) -> int:
-    if not settings["ccache"]:
-        return store.through(command, settings, lambda: real(command, settings))
-    os.environ |= {
+    if inputs.is_current(command, settings):
+        return 0
+    inputs.forget(command)
+    code = _through_ccache(command, settings) if settings["ccache"] else None
+    if code is None:
+        code, said, _ = _compile(command, settings)
+        sys.stderr.buffer.write(said)
+    return code
+
+
+def _through_ccache(command: Command, settings: Settings) -> int | None:
+    """Return the compiler's exit code, or None if ccache itself doesn't work."""
+    env = os.environ | {
         "CCACHE_PREFIX": settings["real"],
         "CCACHE_COMPILERCHECK": f"string:{settings['identity']}",
         # The compiler's own list of headers saves a run of the preprocessor, which takes seconds.
         "CCACHE_DEPEND": "1",
     }
-    return subprocess.call([settings["ccache"], *command.words])
+    for again in ({}, {"CCACHE_RECACHE": "1"}):
+        words = [str(settings["ccache"]), *command.words]
+        result = subprocess.run(words, env=env | again, stderr=subprocess.PIPE)
+        said, signed = _SIGNATURE.sub(b"", result.stderr), _SIGNATURE.search(result.stderr)
+        compiled = inputs.is_saved(command)
+        if result.returncode and not (signed and signed[1] == b"failed"):
+            reason = said.decode(errors="replace").strip().rpartition("\n")[2]
+            print(f"rocmbuild: ccache doesn't work: {reason}", file=sys.stderr)
+            return 0 if compiled else None
+        if result.returncode or compiled or (signed and _is_true_hit(command, settings, signed[1])):
+            sys.stderr.buffer.write(said)
+            return result.returncode
+    return None
+
+
+def _is_true_hit(command: Command, settings: Settings, digest: bytes) -> bool:
+    read = depfiles.read(command.depfile or Path())
+    if not all(map(os.path.isfile, read)):
+        return False
+    now = inputs.describe(command, read)
+    if same := now["digest"].encode() == digest:
+        inputs.save(command, settings, now)
+    return same
 
 
 def real(command: Command, settings: Settings) -> int:
+    """The step that ccache runs on a miss."""
+    if "-E" in command.words or not command.depfile:
+        return subprocess.call([*command.words, *_prefix_maps(settings)])
+    code, said, digest = _compile(command, settings)
+    sys.stderr.buffer.write(said + f"rocmbuild-inputs: {digest}\n".encode())
+    return code
+
+
+def _compile(command: Command, settings: Settings) -> tuple[int, bytes, str]:
+    """Return the exit code, the compiler's messages and the digest of the inputs."""
+    assert command.depfile
     plain = [*command.words, *_prefix_maps(settings)]
-    if "-E" in plain or not command.depfile:
-        return subprocess.call(plain)
     # clang lists only what the host's pass of a HIP compile reads.
     device_list = command.depfile.with_suffix(".device")
     if command.archs:
         plain += ["-Xarch_device", f"-Wp,-dependency-file,{device_list}"]
-    os.environ.setdefault("GLIBC_TUNABLES", _FASTER_MALLOC)
-    headers = precompiled.for_command(command, _prefix_maps(settings))
+    device_list.write_text("")
+    started, headers = device_list.stat().st_ctime_ns, precompiled.Headers([], [])
+    if settings["precompile"]:
+        os.environ.setdefault("GLIBC_TUNABLES", _FASTER_MALLOC)
+        headers = precompiled.for_command(command, settings, _prefix_maps(settings))
     result = subprocess.run([*plain, *headers.options], stderr=subprocess.PIPE)
     if result.returncode and headers.options and b"Killed" not in result.stderr:
         # Whatever is wrong, it must not be for our headers that a build fails.
         result = subprocess.run(plain, stderr=subprocess.PIPE)
-    sys.stderr.buffer.write(result.stderr)
-    if result.returncode:
-        return result.returncode if result.returncode > 0 else _killed(command, -result.returncode)
+    if (code := result.returncode) < 0:
+        killed = f"{command.words[0]}: error: Killed by signal {-code}\n"
+        return 128 - code, result.stderr + killed.encode(), "failed"
+    if code:
+        return code, result.stderr, "failed"
     read = [*depfiles.read(command.depfile), *depfiles.read(device_list), *headers.inputs]
-    own = [name for name in read if not precompiled.is_own(name)]
-    depfiles.write(command.depfile, command.output, Command(own).relative_to(settings).words)
-    device_list.unlink(missing_ok=True)
-    return 0
-
-
-def _killed(command: Command, number: int) -> int:
-    print(f"{command.words[0]}: error: Killed by signal {number}", file=sys.stderr)
-    return 128 + number
+    device_list.unlink()
+    listed = Command([name for name in read if not precompiled.is_own(name)]).relative_to(settings)
+    described = inputs.describe(command, listed.words)
+    depfiles.write(command.depfile, command.output, described["files"])
+    if inputs.changed_between(described["files"], started, time.time_ns()):
+        described["digest"] = inputs.UNKNOWN
+    inputs.save(command, settings, described)
+    return 0, result.stderr, described["digest"]
 
 
 def _prefix_maps(settings: Settings) -> list[str]:

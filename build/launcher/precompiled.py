@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import depfiles
-from command import Command
+import inputs
+from command import Command, Settings
 
 _SETS = Path(__file__).with_name("headers")
 _FOLDER = Path("precompiled")
@@ -33,13 +34,15 @@ def is_own(name: str) -> bool:
     return name.endswith(".pch") or f"/launcher/{_SETS.name}/" in name
 
 
-def for_command(command: Command, more: list[str]) -> Headers:
+def for_command(command: Command, settings: Settings, more: list[str]) -> Headers:
     chosen = _choose(command)
     lean = [f"-I{_SETS / 'lean'}"] if chosen else []
     if not (chosen and command.archs):
         return Headers(lean, [])
     shared = [*_shared_words(command), *lean]
-    key = hashlib.sha256(repr([shared, chosen.read_text()]).encode()).hexdigest()[:10]
+    key = hashlib.sha256(repr([shared, chosen.name, settings["identity"]]).encode()).hexdigest()[
+        :10
+    ]
     _FOLDER.mkdir(exist_ok=True)
     files = {side: _FOLDER / f"{chosen.stem}-{key}-{side}.pch" for side in [*command.archs, "host"]}
     # The first round takes only what no other job is making, so that two jobs share the work.
@@ -50,9 +53,10 @@ def for_command(command: Command, more: list[str]) -> Headers:
                     fcntl.flock(lock, fcntl.LOCK_EX | waiting)
                 except BlockingIOError:
                     continue
-                if not _is_current(file):
+                if not _is_current(Command(shared), file):
                     arch = command.archs[0] if side == "host" else side
                     _make([*shared, *more, f"--offload-arch={arch}"], side, chosen, file)
+                    file.with_suffix(".stamp").write_text(_state(Command(shared), file))
     if not all(file.exists() for file in files.values()):
         return Headers(lean, [])
     options = [w for s, f in files.items() for w in (f"-Xarch_{s}", f"-Wp,-include-pch,{f}")]
@@ -91,9 +95,8 @@ def _shared_words(command: Command) -> list[str]:
 
 def _make(words: list[str], side: str, header: Path, file: Path) -> None:
     """A failure is remembered like a success, and leaves no file."""
-    stamp = file.with_suffix(".stamp")
-    stamp.unlink(missing_ok=True)
-    file.unlink(missing_ok=True)
+    for old in (file.with_suffix(".stamp"), file):
+        old.unlink(missing_ok=True)
     words += ["--cuda-host-only" if side == "host" else "--cuda-device-only", "-fsyntax-only"]
     words += ["-Xclang", "-emit-pch", "-Xclang", "-o", "-Xclang", str(file)]
     # The driver ignores -MD for a device.
@@ -101,18 +104,19 @@ def _make(words: list[str], side: str, header: Path, file: Path) -> None:
     words += ["-fpch-instantiate-templates", listed]
     with file.with_suffix(".log").open("w") as log:
         subprocess.run([*words, "-x", "hip", str(header)], stdout=log, stderr=log)
-    stamp.write_text(_state(file))
 
 
-def _is_current(file: Path) -> bool:
+def _is_current(shared: Command, file: Path) -> bool:
     stamp = file.with_suffix(".stamp")
-    return stamp.exists() and stamp.read_text() == _state(file)
+    return stamp.exists() and stamp.read_text() == _state(shared, file)
 
 
-def _state(file: Path) -> str:
-    """clang itself doesn't notice when a system header has changed under a precompiled one."""
-    present = [path.stat() for path in (file, *map(Path, _inputs(file))) if path.exists()]
-    return hashlib.sha256(repr([(s.st_size, s.st_mtime_ns) for s in present]).encode()).hexdigest()
+def _state(shared: Command, file: Path) -> str:
+    """clang doesn't notice that a system header has changed under a precompiled one. It does
+    refuse a precompiled header for a mere change of another file's time."""
+    present = [name for name in _inputs(file) if Path(name).exists()]
+    times = [path.stat().st_mtime_ns for path in (file, *map(Path, present)) if path.exists()]
+    return inputs.describe(shared, present)["digest"] + str(hash(tuple(times)))
 
 
 def _inputs(file: Path) -> list[str]:

@@ -121,6 +121,14 @@ def stamp(path: Path | str) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}"
 
 
+def link_or_copy(source: Path | str, target: Path | str) -> None:
+    """Make `target` a hard link to `source`, or a copy where the file system has no links."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
 def copy(source: Path, target: Path) -> Path:
     with replacing(target) as draft:
         shutil.copyfile(source, draft)

@@ -68,6 +68,9 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
         Path | None, _option("Repeat the build that this pylock.toml records.", "FILE")
     ] = None
     upgrade: Annotated[bool, _option("Resolve again, and fetch a git ref again.")] = False
+    upgrade_source: Annotated[
+        bool, _option("Move a git ref to its newest commit, and keep the other pins.")
+    ] = False
     offline: Annotated[bool, _option("Use only what is in the caches.")] = False
     jobs: Annotated[
         Annotated[int, Meta(ge=1)] | None,
@@ -164,13 +167,17 @@ def load(flags: Mapping[str, object], config: Path | None = None) -> Settings:
         name: _tidy(name, value, folder) for name, (_, folder, value) in given.items()
     }
     try:
-        return msgspec.convert(merged, Settings, strict=False, dec_hook=files.decode_path)
+        read = msgspec.convert(merged, Settings, strict=False, dec_hook=files.decode_path)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at `$.")
         name = re.split(r"[\[`.]", place)[0]
         origin, _, value = given[name]
         fix = next((f"{o.name}: {o.help}" for o in options() if o.name == name), "")
         raise UsageError(f"{origin}: {value!r} won't do for {name}. {problem}.", fix) from None
+    # Compilers and CMake follow links, so every layer has to use the real paths of these folders.
+    return msgspec.structs.replace(
+        read, work_dir=read.work_dir.resolve(), cache_dir=read.cache_dir.resolve()
+    )
 
 
 def _refuse_misspelt_variables() -> None:

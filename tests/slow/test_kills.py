@@ -11,6 +11,8 @@ import pytest
 from rocmbuild import files
 from tests.user import Result
 
+pytestmark = pytest.mark.no_gpu
+
 
 def assert_whole(user):
     user.run("verify")

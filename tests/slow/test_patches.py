@@ -11,7 +11,7 @@ import pytest
 
 from rocmbuild import files
 from rocmbuild.serving import recipes
-from rocmbuild.stages import speedups
+from rocmbuild.sources import speedups
 
 SWEEP = """
 import importlib.util, json, random, sys

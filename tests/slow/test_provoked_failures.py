@@ -18,6 +18,7 @@ from uv import find_uv_bin
 
 from rocmbuild import diagnose
 
+pytestmark = pytest.mark.no_gpu
 VENV = Path(os.environ["REHEARSAL_BUILD_VENV"])
 SOURCE = Path(os.environ["REHEARSAL_SOURCE"])
 PYTHON = VENV / "bin/python"

@@ -8,8 +8,8 @@ import click
 import msgspec
 
 from rocmbuild import files
+from rocmbuild.cli import choosing
 from rocmbuild.cli.common import Call, subcommand
-from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import CheckError, UsageError
 from rocmbuild.events import Note
 from rocmbuild.serving import bench, flags
@@ -73,7 +73,7 @@ def command(
     levels, load = _levels(concurrency), Load(input_len, output_len, prompts, extra)
     if prompts and prompts < levels[-1]:
         raise UsageError(f"{prompts} prompts can't be {levels[-1]} at once.", "Raise --prompts.")
-    venv = require_vllm(call.settings.venv or Workspace(call.settings.work_dir).current())
+    venv = require_vllm(choosing.environment(call, None))
     client = Client(url, _FIRST_REQUEST_SECONDS)
     served = client.model(model)
     if served.max_model_len and input_len + output_len > served.max_model_len:

@@ -1,18 +1,24 @@
 """`rocmbuild all`."""
 
+import click
+
 from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
 
 
 @subcommand("all", BUILD_SETTINGS)
-def command(call: Call) -> None:
+@click.option(
+    "--name", metavar="NAME", help="Keep the build under this name, and don't make it current."
+)
+def command(call: Call, name: str | None) -> None:
     """Build vLLM, prove it, and seal a wheelhouse. Stages that are up to date are skipped.
 
     \b
     Examples:
       rocmbuild all
       rocmbuild all --arch gfx1150,gfx1151 --flash-attn --bundle
+      rocmbuild all --name my-patch --patch fix.patch
       rocmbuild all --vllm ~/src/vllm --editable
     """
     from rocmbuild.cli.running import run_stages  # Here, so that --help is quick.
 
-    run_stages(call, "wheelhouse", force=False)
+    run_stages(call, "wheelhouse", force=False, name=name)

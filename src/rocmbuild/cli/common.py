@@ -28,6 +28,8 @@ class Call:
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
         self.settings = Settings()
+        self.flags: set[str] = set()
+        """The names of the settings that were given on the command line."""
         self.answer: dict[str, object] = {}
 
 
@@ -45,6 +47,7 @@ def subcommand(
         def run(as_json: bool, config: Path | None, **given: Any) -> None:
             flags = {option.name: given.pop(option.attribute) for option in options}
             call = Call(as_json)
+            call.flags = {name for name, value in flags.items() if value not in (None, "", ())}
 
             def work() -> int | None:
                 call.settings = settings.load(flags, config)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
+from rocmbuild.cli import choosing
 from rocmbuild.cli.common import Call, subcommand
-from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
 
 _SCRIPTS = {"bash": "activate", "zsh": "activate", "sh": "activate", "fish": "activate.fish"}
@@ -15,7 +15,8 @@ _SCRIPTS = {"bash": "activate", "zsh": "activate", "sh": "activate", "fish": "ac
 
 @subcommand("env", ("venv", "work-dir"))
 @click.option("--shell", type=click.Choice(list(_SCRIPTS)), help="Default: that of $SHELL.")
-def command(call: Call, shell: str | None) -> None:
+@choosing.build_option
+def command(call: Call, shell: str | None, build: str | None) -> None:
     """Print the shell line that activates the current build.
 
     \b
@@ -23,7 +24,7 @@ def command(call: Call, shell: str | None) -> None:
       eval "$(rocmbuild env)"
       rocmbuild env --shell fish | source
     """
-    venv = call.settings.venv or Workspace(call.settings.work_dir).current()
+    venv = choosing.environment(call, build)
     shell = shell or Path(os.environ.get("SHELL", "sh")).name
     script = venv / "bin" / _SCRIPTS.get(shell, "activate")
     if not script.exists():

@@ -1,30 +1,31 @@
 """`rocmbuild install`."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
 from msgspec.structs import replace
 
 from rocmbuild import files
+from rocmbuild.builds import earlier, installing, records
+from rocmbuild.builds.installing import Offer
+from rocmbuild.builds.store import Store
+from rocmbuild.checks import passed
 from rocmbuild.cli import verify
 from rocmbuild.cli.common import Call, subcommand
-from rocmbuild.engine.cleaning import claim_cache
+from rocmbuild.engine.cache import claim_cache
 from rocmbuild.engine.runner import Runner
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
-from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
-from rocmbuild.settings import Settings
-from rocmbuild.sources import pins
-from rocmbuild.sources.pins import Pin
-from rocmbuild.sources.supply import Supply
-from rocmbuild.sources.uv import Python
+from rocmbuild.packages.supply import Supply
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.choose import require_known_targets
-from rocmbuild.ui import live, messages, summary
-from rocmbuild.verify import gpu, ladder
-from rocmbuild.wheelhouse import choose, environment, official
-from rocmbuild.wheelhouse.manifest import Wheelhouse
+from rocmbuild.stages import requests
+from rocmbuild.ui import listing, live, messages, summary
+from rocmbuild.verify import devices, gpu, ladder
+from rocmbuild.wheelhouse import environment
 
 _SETTINGS = (
     *("venv", "arch", "python", "check-model", "skip-gpu-test", "offline", "torch-index"),
@@ -33,17 +34,20 @@ _SETTINGS = (
 
 
 @subcommand("install", _SETTINGS)
-@click.argument("wheelhouse", type=Path, required=False)
-@click.option("--build", "name", metavar="NAME", help="Default: the last that suits this machine.")
+@click.argument("wheelhouse", required=False)
+@click.option("--build", "name", metavar="NAME", help="Default: the best that suits this machine.")
 @click.option("--official", "published", is_flag=True, help="vLLM's own ROCm wheel, unpatched.")
-def command(call: Call, wheelhouse: Path | None, name: str | None, published: bool) -> None:
+def command(call: Call, wheelhouse: str | None, name: str | None, published: bool) -> None:
     """Make an environment from WHEELHOUSE, and verify it. Needs no ROCm compiler.
 
-    It becomes the current build, unless --venv names a new folder for it.
+    WHEELHOUSE is a folder, a .tar file, or the http(s) address of either. The environment becomes
+    the current build, unless --venv names a folder for it. An earlier install in that folder is
+    upgraded or repaired.
 
     \b
     Examples:
       rocmbuild install /mnt/share/wheelhouse --venv ~/vllm-env
+      rocmbuild install https://builds.example.org/wheelhouse.tar
       rocmbuild install --official
     """
     call.answer.update(venv=None, checks=[])
@@ -51,50 +55,80 @@ def command(call: Call, wheelhouse: Path | None, name: str | None, published: bo
         raise UsageError("Name either a WHEELHOUSE or --official.", "See rocmbuild install --help.")
     settings, workspace = call.settings, Workspace(call.settings.work_dir)
     require_known_targets(settings.arch, catalogue.load(settings))
+    requests.check_extras(settings.with_)
     gpu.skipped(settings.skip_gpu_test)  # A misspelt name fails now, and not after the install.
     claim_cache(settings.cache_dir)
-    with workspace.locked(), workspace.scratch("install") as scratch:
+    store, link = Store(workspace), settings.venv
+    # A link into a work folder is pointed elsewhere. The build that it leads to is not touched.
+    own_folder = link if link and not _leads_to_a_build(link) else None
+    with (
+        workspace.locked(),
+        workspace.scratch("install") as scratch,
+        contextlib.ExitStack() as undo,
+    ):
+        earlier.bring_up_to_date(workspace)
+        if own_folder:
+            environment.require_ours(own_folder)
         with (
             live.watching() as show,
             Runner(workspace, show, settings.signature).logged("install") as task,
         ):
             supply = Supply(task, settings, scratch)
             if wheelhouse:
-                house = Wheelhouse(wheelhouse.expanduser().resolve())
-                supply, python, packages = _from_wheelhouse(settings, supply, house, name)
+                offer = installing.from_wheelhouse(settings, supply, wheelhouse, name)
             else:
-                python, known = supply.uv.find_python(settings.python), catalogue.load(settings)
-                packages = official.resolve(
-                    supply, python, known.release(settings.vllm), known, settings.with_
-                )
-            venv = settings.venv or environment.place(
-                workspace, files.digest([python, pins.identities(packages)])
-            )
-            task.note(f"Installing {len(packages)} packages into {venv}.")
-            if not (settings.venv and environment.is_there(venv, packages)):
-                environment.make(supply, python, venv, packages)
-            if wheel := next(pin.path for pin in packages if pin.name == "vllm"):
-                files.point(venv / environment.WHEEL_LINK, wheel)
-        messages.say("Verifying it.")
-        checks, log = verify.climb(call, venv)
-        if ladder.is_usable(checks):
-            if not settings.venv:
-                files.point(workspace.current_link, venv)
-            summary.show_result(None, venv, checks)
-        else:
-            summary.show_proof(checks)
-    verify.require_passed(checks, log)
+                offer = installing.from_vllm(settings, supply)
+            for flag, why in _idle_flags(call, offer, published, name):
+                task.note(f"{flag} has no effect: {why}.", warning=True)
+            venv = own_folder or installing.place_in(store, offer)
+            changed = undo.enter_context(installing.installed(offer, venv))
+        log = _verify(call, offer, venv, changed)
+        if changed:
+            files.copy(workspace.log("install"), venv / records.LOGS / "install.log")
+        replaced = None
+        with store.switching():
+            if link and not own_folder:
+                store.link(venv, link)
+            elif not link:
+                replaced = store.make_current(venv)
+    build = store.at(venv)
+    assert build
+    call.answer.update(
+        build=listing.as_json(build), changed=changed, replaced=replaced and replaced.record.id
+    )
+    summary.show_result(None, venv, build.record.checks, build, replaced)
+    verify.require_passed(build.record.checks, log)
 
 
-def _from_wheelhouse(
-    settings: Settings, supply: Supply, house: Wheelhouse, name: str | None
-) -> tuple[Supply, Python, list[Pin]]:
-    asked = supply.uv.find_python(settings.python) if "python" in settings.given else None
-    gpus = settings.arch or [found.arch for found in find_gpus(HostView())]
-    build = choose.build_for(house, choose.Machine(gpus, asked.version if asked else None), name)
-    supply.uv.task.note(f"Taking the build {build.name}.")
-    packages = choose.packages_of(house, build)
-    python = asked or supply.uv.find_python(build.python)
-    if build.bundled:
-        supply = Supply(supply.uv.task, replace(settings, offline=True), supply.uv.scratch)
-    return supply, python, packages
+def _leads_to_a_build(link: Path) -> bool:
+    target = link.resolve()
+    return link.is_symlink() and Workspace(target.parent.parent).marker.exists()
+
+
+def _verify(call: Call, offer: Offer, venv: Path, changed: bool) -> Path | None:
+    """Check the environment and write its record, unless it has passed these very checks."""
+    settings, known = call.settings, records.read(venv)
+    obstacle = devices.obstacle(HostView(), settings.arch or offer.record.arch)
+    asked = files.digest([settings.check_model, settings.skip_gpu_test, settings.arch, obstacle])
+    if known and known.checked_with == asked and passed(known.checks) and not changed:
+        messages.say(f"The build {known.id} is installed already, so there is nothing to do.")
+        call.answer.update(venv=venv, checks=known.checks)
+        return None
+    messages.say("Verifying it.")
+    checks, log = verify.climb(call, venv)
+    if not ladder.is_usable(checks):
+        summary.show_proof(checks)
+        verify.require_passed(checks, log)
+    records.write(venv, replace(known or offer.record, checks=tuple(checks), checked_with=asked))
+    return log
+
+
+def _idle_flags(
+    call: Call, offer: Offer, published: bool, name: str | None
+) -> Iterator[tuple[str, str]]:
+    if published and name:
+        yield "--build", "it chooses among the builds of a wheelhouse"
+    if not published and "vllm" in call.flags:
+        yield "--vllm", "a wheelhouse's build has its own vLLM. Choose a build with --build"
+    if offer.bundled and "torch-index" in call.flags:
+        yield "--torch-index", "this build is a bundle, which holds its torch"

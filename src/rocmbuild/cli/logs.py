@@ -2,6 +2,8 @@
 
 import click
 
+from rocmbuild.builds.records import LOGS
+from rocmbuild.builds.store import Store
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
@@ -13,7 +15,8 @@ from rocmbuild.stages.flow import NAMES
     "stage", type=click.Choice(NAMES, case_sensitive=False), required=False, metavar="[STAGE]"
 )
 @click.option("--path", "path_only", is_flag=True, help="Print only where the log is.")
-def command(call: Call, stage: str | None, path_only: bool) -> None:
+@click.option("--build", metavar="NAME", help="Take the logs of the runs that made this build.")
+def command(call: Call, stage: str | None, path_only: bool, build: str | None) -> None:
     """Print the log of STAGE, or of the stage that ran last.
 
     \b
@@ -23,11 +26,17 @@ def command(call: Call, stage: str | None, path_only: bool) -> None:
     """
     workspace = Workspace(call.settings.work_dir)
     logs = [workspace.log(name) for name in ([stage] if stage else NAMES)]
+    if build:
+        folder = Store(workspace).find(build).venv / LOGS
+        logs = [folder / log.name for log in logs]
     written = [log for log in logs if log.exists() and log.stat().st_size]
     if not written:
+        where = f"the build {build}" if build else workspace.root
         raise UsageError(
-            f"{stage or 'No stage'} has {'no' if stage else 'a'} log in {workspace.root}.",
-            "Run rocmbuild all first, or pass the --work-dir that you built in.",
+            f"{stage or 'No stage'} has {'no' if stage else 'a'} log in {where}.",
+            "Leave out --build for the logs of the last run."
+            if build
+            else "Run rocmbuild all first, or pass the --work-dir that you built in.",
         )
     log = max(written, key=lambda path: path.stat().st_mtime_ns)
     text = "" if path_only else log.read_text(errors="replace")

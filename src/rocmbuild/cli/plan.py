@@ -3,9 +3,10 @@
 from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
 from rocmbuild.credentials import without_credentials
 from rocmbuild.engine.plan import plan
+from rocmbuild.engine.stage import Outcomes
 from rocmbuild.host.view import HostView
 from rocmbuild.stages import flow
-from rocmbuild.stages.context import Build
+from rocmbuild.stages.context import Request
 from rocmbuild.ui.messages import say, show_note
 
 
@@ -17,9 +18,9 @@ def command(call: Call) -> None:
     Example:
       rocmbuild plan --arch gfx1151 --rocm 7.2
     """
-    build = Build.of(call.settings, HostView())
-    choice, torch = build.choice, build.torch
-    steps = plan(flow.stages_of(build), build.outcomes, build.workspace)
+    request = Request.of(call.settings, HostView())
+    choice, torch, made = request.choice, request.torch, Outcomes()
+    steps = plan(flow.stages_of(request, made), made, request.workspace)
     system = choice.stack.compiler == "system"
     stack = {
         "rocm": choice.stack.rocm,
@@ -28,16 +29,20 @@ def command(call: Call) -> None:
         "torch": torch.which if torch.which[0].isdigit() else f"{torch.torch} {torch.which}",
         "torch_index": without_credentials(torch.index),
         "arch": choice.archs,
-        "vllm": without_credentials(build.settings.vllm),
-        "python": build.settings.python,
+        "vllm": without_credentials(request.settings.vllm),
+        "commit": (commit := request.origin.pinned_commit),
+        "python": request.settings.python,
     }
     problems = [{"message": p.message, "fix": p.fix} for p in choice.problems]
     notes = [note.text for note in choice.notes]
-    call.answer.update(stack=stack, stages=steps, jobs=build.jobs(), notes=notes, problems=problems)
+    call.answer.update(
+        stack=stack, stages=steps, jobs=request.jobs(), notes=notes, problems=problems
+    )
     if call.as_json:
         return
     where = f"at {stack['rocm_path'] or '(missing)'}" if system else "from AMD's pip SDK"
-    say(f"{stack['vllm']} for {', '.join(choice.archs)}, {build.jobs()} jobs", "vLLM   ")
+    source = f"{stack['vllm']} (commit {commit[:12]})" if commit else stack["vllm"]
+    say(f"{source} for {', '.join(choice.archs)}, {request.jobs()} jobs", "vLLM   ")
     say(f"{stack['rocm']} {where}", "ROCm   ")
     say(f"{stack['torch']} from {stack['torch_index']}", "torch  ")
     say()

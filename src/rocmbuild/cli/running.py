@@ -1,34 +1,30 @@
 """The running of stages, which `all` and `stage` share."""
 
 from rocmbuild import doctor
-from rocmbuild.checks import Check, passed
+from rocmbuild.builds.making import Result, build
+from rocmbuild.builds.store import require_valid_name
+from rocmbuild.checks import passed
 from rocmbuild.cli.common import Call
-from rocmbuild.engine.cleaning import claim_cache
-from rocmbuild.engine.plan import up_to
-from rocmbuild.engine.runner import Runner
 from rocmbuild.errors import HostError
-from rocmbuild.events import Event, Finished, Note
+from rocmbuild.events import Event, Finished
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
-from rocmbuild.stages import flow
-from rocmbuild.stages.context import Build
-from rocmbuild.stages.outcomes import Environment, Proof, Sealed
-from rocmbuild.ui import live, messages, summary
+from rocmbuild.stages.context import Request
+from rocmbuild.ui import listing, live, messages, summary
 from rocmbuild.verify import gpu
 from rocmbuild.verify.ladder import LadderFailed
 
 
-def run_stages(call: Call, last: str, *, force: bool) -> None:
+def run_stages(call: Call, last: str, *, force: bool, name: str | None = None) -> None:
     stages: list[dict[str, object]] = []
     call.answer.update(wheelhouse=None, wheel=None, venv=None, stages=stages, checks=[])
-    build = Build.of(call.settings, HostView())
-    build.workspace.require_plain_path()
-    gpu.skipped(build.settings.skip_gpu_test)  # A misspelt name fails now, and not after the build.
-    _require_fit_host(call, build)
-    claim_cache(build.settings.cache_dir)
-    with build.workspace.locked() as left, live.watching() as show:
-        if left:
-            show(Note(f"Ended {left} processes that a killed run had left behind."))
+    if name is not None:
+        require_valid_name(name := name.strip())
+    request = Request.of(call.settings, HostView(), name)
+    request.workspace.require_plain_path()
+    gpu.skipped(request.settings.skip_gpu_test)  # A misspelt name fails now, and not at the end.
+    _require_fit_host(call, request)
+    with live.watching() as show:
 
         def emit(event: Event) -> None:
             if isinstance(event, Finished):
@@ -36,19 +32,18 @@ def run_stages(call: Call, last: str, *, force: bool) -> None:
                 stages.append({"name": event.stage, "status": event.status, "seconds": seconds})
             show(event)
 
-        runner = Runner(build.workspace, emit, build.settings.signature)
         try:
-            runner.run(up_to(flow.stages_of(build), last), build.outcomes, [last] if force else [])
+            result = build(request, emit, last=last, force=force)
         except LadderFailed as failure:
             call.answer["checks"] = failure.checks
             raise
-    _report(call, build)
+    _report(call, request, result)
 
 
-def _require_fit_host(call: Call, build: Build) -> None:
-    for note in build.choice.notes:
+def _require_fit_host(call: Call, request: Request) -> None:
+    for note in request.choice.notes:
         messages.show_note(note)
-    checks = doctor.build_checks(build.settings, build.choice, build.view)
+    checks = doctor.build_checks(request.settings, request.choice, request.view)
     # The notes above have said all that the `rocm` check warns of.
     messages.show_checks(c for c in checks if c.status == "warn" and c.id != "rocm")
     if failed := [check for check in checks if check.status == "fail"]:
@@ -57,26 +52,29 @@ def _require_fit_host(call: Call, build: Build) -> None:
             f"This machine isn't fit to build: {'; '.join(check.detail for check in failed)}",
             "\n".join(dict.fromkeys(check.fix for check in failed)),
         )
-    for problem in build.choice.problems:
+    for problem in request.choice.problems:
         raise problem
-    if any(found.arch in build.archs for found in find_gpus(build.view)):
-        serving = doctor.serve_checks(build.settings, build.choice, build.view)
+    if any(found.arch in request.archs for found in find_gpus(request.view)):
+        serving = doctor.serve_checks(request.settings, request.choice, request.view)
         if troubles := [check for check in serving if check.status in ("warn", "fail")]:
             messages.say("These don't stop the build, but matter for serving here:")
             messages.show_checks(troubles)
 
 
-def _report(call: Call, build: Build) -> None:
-    made = build.outcomes
-    if Proof not in made:
+def _report(call: Call, request: Request, result: Result) -> None:
+    if not result.venv:
         return
-    checks: tuple[Check, ...] = made[Proof].checks
-    venv, wheel = made[Environment].venv, made[Sealed].wheel if Sealed in made else None
+    checks, wheel, replaced = result.checks, result.wheel, result.replaced
     call.answer.update(
-        venv=venv, wheel=wheel, wheelhouse=wheel and build.settings.out, checks=checks
+        venv=result.venv,
+        wheel=wheel,
+        wheelhouse=wheel and request.settings.out,
+        checks=checks,
+        build=result.build and listing.as_json(result.build),
+        replaced=replaced and replaced.record.id,
     )
-    summary.show_result(wheel, venv, checks)
+    summary.show_result(wheel, result.venv, checks, result.build, replaced)
     if not passed(checks):
         failure = LadderFailed(checks, "The build is kept, since the fault is often the driver's.")
-        failure.log = build.workspace.log("verify")
+        failure.log = request.workspace.log("verify")
         raise failure

@@ -9,9 +9,10 @@ import platformdirs
 from msgspec.structs import replace
 
 from rocmbuild.checks import Check, passed
+from rocmbuild.cli import choosing
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.credentials import redact
-from rocmbuild.engine.cleaning import claim_cache
+from rocmbuild.engine.cache import claim_cache
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import HostError, UsageError
 from rocmbuild.events import Note
@@ -41,6 +42,7 @@ from rocmbuild.ui.messages import STYLES, duration, say, show_checks, show_note
 @click.option("--force", is_flag=True, help="Go on though a check fails.")
 @click.option("--log", type=Path, metavar="FILE", help="Where the server's output goes.")
 @click.option("--verbose", is_flag=True, help="Show the server's output too.")
+@choosing.build_option
 def command(
     call: Call,
     words: tuple[str, ...],
@@ -54,6 +56,7 @@ def command(
     force: bool,
     log: Path | None,
     verbose: bool,
+    build: str | None,
 ) -> int | None:
     """Start vllm serve with the flags and variables for this GPU.
 
@@ -84,11 +87,15 @@ def command(
     plan = _plan(settings, recipe, known, [*address, *given], view, dry_run)
 
     if image is None and not engine:
-        venv = _environment(settings, dry_run)
+        venv = _environment(call, build, dry_run)
         server = in_venv(plan, venv, settings.cache_dir)
         checks = preflight.fit(plan, known)
         if passed(checks):  # This one imports vLLM, which takes a while.
             checks.append(preflight.architecture(plan, venv))
+    elif build:
+        raise UsageError(
+            "--build can't go with a container, which has its own vLLM.", "Leave one out."
+        )
     else:
         reference, entry = container.find_image(image or "", known.image)
         engine = engine or next(filter(view.which, container.ENGINES), container.ENGINES[0])
@@ -164,11 +171,11 @@ def _plan(
     return plans.sized(plan, checkpoint)
 
 
-def _environment(settings: Settings, optional: bool) -> Path | None:
-    workspace = Workspace(settings.work_dir)
-    if optional and not (settings.venv or workspace.current_link.exists()):
+def _environment(call: Call, build: str | None, optional: bool) -> Path | None:
+    current = Workspace(call.settings.work_dir).current_link
+    if optional and not (build or call.settings.venv or current.exists()):
         return None
-    return require_vllm(settings.venv or workspace.current())
+    return require_vllm(choosing.environment(call, build))
 
 
 def _refusal(

@@ -10,7 +10,7 @@ from rocmbuild.stages import flow
 
 @subcommand("stage", BUILD_SETTINGS)
 @click.argument("name", type=click.Choice(flow.NAMES, case_sensitive=False), metavar="NAME")
-@click.option("--force", is_flag=True, help="Run it even if it is up to date.")
+@click.option("--force", is_flag=True, help="Redo it, and reuse nothing of its earlier work.")
 def command(call: Call, name: str, force: bool) -> None:
     """Run the stage NAME, after those it needs. `rocmbuild plan` lists the stages.
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from rocmbuild.checks import Check, passed
+from rocmbuild.cli import choosing
 from rocmbuild.cli.common import Call, subcommand
-from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import CheckError
 from rocmbuild.host.view import HostView
 from rocmbuild.process import Task
@@ -23,8 +23,9 @@ from rocmbuild.wheelhouse.environment import WHEEL_LINK
 @click.option(
     "--rung", "only", type=click.Choice(ladder.NAMES), multiple=True, help="Only this rung."
 )
-def command(call: Call, only: Sequence[str]) -> None:
-    """Climb the ladder of proof on the current build, or on any --venv.
+@choosing.build_option
+def command(call: Call, only: Sequence[str], build: str | None) -> None:
+    """Climb the ladder of proof on the current build, another --build, or any --venv.
 
     \b
     Examples:
@@ -32,7 +33,7 @@ def command(call: Call, only: Sequence[str]) -> None:
       rocmbuild verify --venv ~/vllm-env --check-model Qwen3ForCausalLM
     """
     call.answer["checks"] = []
-    venv = call.settings.venv or Workspace(call.settings.work_dir).current()
+    venv = choosing.environment(call, build)
     checks, log = climb(call, venv, only)
     summary.show_proof(checks)
     require_passed(checks, log)
@@ -68,7 +69,7 @@ def climb(call: Call, venv: Path, only: Sequence[str] = ()) -> tuple[list[Check]
     return checks, log
 
 
-def require_passed(checks: Sequence[Check], log: Path) -> None:
+def require_passed(checks: Sequence[Check], log: Path | None) -> None:
     if not passed(checks):
         failed = [check for check in checks if check.status == "fail"]
         error = CheckError(f"Failed: {', '.join(check.id for check in failed)}.", failed[0].fix)

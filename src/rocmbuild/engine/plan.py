@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from rocmbuild.engine import records
-from rocmbuild.engine.stage import Inputs, Outcomes, R, Stage
+from rocmbuild.engine.stage import Outcomes, R, Stage, key_of
 from rocmbuild.engine.workspace import Workspace
 
 
@@ -16,7 +16,7 @@ class Step(Struct, frozen=True):
     reason: str
 
 
-def up_to(stages: Sequence[Stage[Any]], name: str) -> list[Stage[Any]]:
+def up_to(stages: Sequence[Stage[Any, Any]], name: str) -> list[Stage[Any, Any]]:
     """The stage `name` and those that it needs, in order."""
     wanted = {name}
     for stage in reversed(stages):
@@ -25,25 +25,25 @@ def up_to(stages: Sequence[Stage[Any]], name: str) -> list[Stage[Any]]:
     return [stage for stage in stages if stage.name in wanted]
 
 
-def decide(stage: Stage[R], inputs: Inputs, workspace: Workspace, force: bool) -> R | str:
+def decide(stage: Stage[Any, R], key: object, workspace: Workspace, force: bool) -> R | str:
     """The stored outcome that still holds, or else the reason to run."""
     folder = workspace.records(stage.name)
     if force:
         return "--force was given"
-    if record := records.find(folder, inputs):
+    if record := records.read(records.file_for(folder, key)):
         outcome = record.outcome_as(stage.outcome)
         if outcome is None:
             return "its record is damaged"
-        return record.damage() or stage.stale(outcome) or outcome
+        return record.damage(workspace.root) or stage.stale(outcome) or outcome
     if not (last := records.latest(folder)):
         return "it hasn't finished before"
-    changed = list(records.changes(last.inputs, records.plain(inputs)))
+    changed = list(records.changes(last.inputs, records.plain(key)))
     more = f", and {len(changed) - 3} more" if len(changed) > 3 else ""
     return "; ".join(changed[:3]) + more or "its record is gone"
 
 
 def plan(
-    stages: Sequence[Stage[Any]],
+    stages: Sequence[Stage[Any, Any]],
     outcomes: Outcomes,
     workspace: Workspace,
     force: Collection[str] = (),
@@ -59,7 +59,7 @@ def plan(
             reason = "it hasn't finished before" if new else f"if {waits[-1]} changes its inputs"
             steps[stage.name] = Step(stage.name, "run", reason)
         else:
-            verdict = decide(stage, stage.inputs(), workspace, stage.name in force)
+            verdict = decide(stage, key_of(stage.inputs()), workspace, stage.name in force)
             if isinstance(verdict, str):
                 steps[stage.name] = Step(stage.name, "run", verdict)
             else:

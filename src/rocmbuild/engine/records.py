@@ -8,7 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from rocmbuild import files
-from rocmbuild.engine.stage import Inputs, Outcome, R
+from rocmbuild.engine import watch
+from rocmbuild.engine.stage import Outcome, R
 
 FORMAT = 1
 
@@ -19,6 +20,7 @@ class Record(Struct, frozen=True):
     outcome: dict[str, Any]
     stamps: dict[str, str]
     seconds: float
+    watched: dict[str, str] = {}
 
     def outcome_as(self, kind: type[R]) -> R | None:
         try:
@@ -26,11 +28,11 @@ class Record(Struct, frozen=True):
         except msgspec.ValidationError:
             return None
 
-    def damage(self) -> str | None:
+    def damage(self, work: Path) -> str | None:
         for name, stamp in self.stamps.items():
             if (now := files.stamp(Path(name))) != stamp:
                 return f"{name} {'was changed' if now else 'is gone'}"
-        return None
+        return watch.first_change(self.watched, work)
 
 
 def plain(value: object) -> Any:
@@ -38,21 +40,20 @@ def plain(value: object) -> Any:
     return msgspec.json.decode(files.to_json(value))
 
 
-def save(folder: Path, inputs: Inputs, outcome: Outcome, seconds: float) -> None:
+def file_for(folder: Path, key: object) -> Path:
+    return folder / f"{files.digest(key)}.json"
+
+
+def save(file: Path, key: object, outcome: Outcome, seconds: float, watched: watch.Stamps) -> None:
     stamps = {str(path): files.stamp(path) for path in outcome.files}
-    record = Record(FORMAT, plain(inputs), plain(outcome), stamps, round(seconds, 2))
-    files.write_json(folder / f"{files.digest(inputs)}.json", record)
-    mark_latest(folder, inputs)
+    record = Record(FORMAT, plain(key), plain(outcome), stamps, round(seconds, 2), dict(watched))
+    files.write_json(file, record)
+    mark_latest(file)
 
 
-def mark_latest(folder: Path, inputs: Inputs) -> None:
-    link, target = folder / "latest", folder / f"{files.digest(inputs)}.json"
-    if link.resolve() != target.resolve():
-        files.point(link, target)
-
-
-def find(folder: Path, inputs: Inputs) -> Record | None:
-    return read(folder / f"{files.digest(inputs)}.json")
+def mark_latest(file: Path) -> None:
+    if (link := file.with_name("latest")).resolve() != file.resolve():
+        files.point(link, file)
 
 
 def latest(folder: Path) -> Record | None:

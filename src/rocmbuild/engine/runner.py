@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from rocmbuild import diagnose, files
-from rocmbuild.engine import records
+from rocmbuild.engine import records, watch
 from rocmbuild.engine.background import Background
 from rocmbuild.engine.plan import decide, plan
-from rocmbuild.engine.stage import Job, Outcomes, R, Stage
+from rocmbuild.engine.stage import In, Job, Means, Outcomes, R, Stage, key_of
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import CompileError, HostError, RocmbuildError
 from rocmbuild.events import Finished, Listener, Note, Planned, Started
+from rocmbuild.packages.download import require_disk
 from rocmbuild.process import Task
 from rocmbuild.settings import Tables
-from rocmbuild.sources.download import require_disk
 
 
 class Runner:
@@ -29,7 +29,11 @@ class Runner:
         self._background = Background()
 
     def run(
-        self, stages: Sequence[Stage[Any]], outcomes: Outcomes, force: Collection[str] = ()
+        self,
+        stages: Sequence[Stage[Any, Any]],
+        outcomes: Outcomes,
+        means: Means,
+        force: Collection[str] = (),
     ) -> None:
         steps = plan(stages, outcomes, self._workspace, force)
         due = [stage for stage, step in zip(stages, steps, strict=True) if step.action == "run"]
@@ -43,12 +47,31 @@ class Runner:
             for stage in stages:
                 if stage.waits_for_downloads:
                     self._await_downloads()
-                self._advance(stage, outcomes, stage.name in force)
-                if stage.outcome in outcomes:
-                    self._start_downloads(stage, outcomes[stage.outcome])
+                if reason := stage.off():
+                    self._emit(Finished(stage.name, "skipped", 0, reason))
+                    continue
+                inputs = stage.inputs()
+                key = key_of(inputs)
+                file = records.file_for(self._workspace.records(stage.name), key)
+                # With nothing due, the plan has just judged every stage.
+                forced = stage.name in force
+                verdict = (
+                    decide(stage, key, self._workspace, forced) if due else outcomes[stage.outcome]
+                )
+                if not isinstance(verdict, str) and any(stage.name in one.needs for one in due):
+                    verdict = stage.damage(verdict) or verdict
+                if isinstance(verdict, str):
+                    outcomes.add(self._do(stage, inputs, file, means, verdict, forced))
+                else:
+                    outcomes.add(verdict)
+                    records.mark_latest(file)
+                    self._emit(Finished(stage.name, "skipped", 0, verdict.summary))
+                for text in stage.warnings(outcomes[stage.outcome]):
+                    self._emit(Note(text, warning=True))
+                self._start_downloads(stage, outcomes[stage.outcome])
             self._await_downloads()
 
-    def _start_downloads(self, stage: Stage[R], outcome: R) -> None:
+    def _start_downloads(self, stage: Stage[Any, R], outcome: R) -> None:
         def download() -> None:
             name, workspace = stage.name, self._workspace
             with self.logged(name, keep_last=True) as task, workspace.scratch(name) as scratch:
@@ -62,30 +85,27 @@ class Runner:
             self._emit(Note("Waiting for the last downloads."))
         self._background.wait()
 
-    def _advance(self, stage: Stage[Any], outcomes: Outcomes, force: bool) -> None:
-        if reason := stage.off():
-            self._emit(Finished(stage.name, "skipped", 0, reason))
-            return
-        folder, inputs = self._workspace.records(stage.name), stage.inputs()
-        verdict = decide(stage, inputs, self._workspace, force)
-        if not isinstance(verdict, str):
-            outcomes.add(verdict)
-            records.mark_latest(folder, inputs)
-            self._emit(Finished(stage.name, "skipped", 0, verdict.summary))
-            return
-        self._emit(Started(stage.name, verdict))
-        started, digest = time.monotonic(), files.digest(inputs)
+    def _do(
+        self, stage: Stage[In, R], inputs: In, file: Path, means: Means, reason: str, force: bool
+    ) -> R:
+        """Run one stage, and write its record to `file` with a copy of its log beside it."""
+        self._emit(Started(stage.name, reason))
+        workspace, started = self._workspace, time.monotonic()
+        read: list[str] = []
         try:
-            with self.logged(stage.name) as task, self._workspace.scratch(stage.name) as scratch:
-                task.log(f"# {stage.name} runs because {verdict}")
-                out = self._workspace.out(stage.name, digest)
-                outcome = stage.run(Job(task, digest, out, scratch))
-                records.save(folder, inputs, outcome, time.monotonic() - started)
+            with self.logged(stage.name) as task, workspace.scratch(stage.name) as scratch:
+                task.log(f"# {stage.name} runs because {reason}")
+                since, out = watch.clock(scratch), workspace.out(stage.name, file.stem)
+                job = Job(task, means, file.stem, out, scratch, force, read.extend)
+                outcome = stage.run(inputs, job)
+                files.copy(workspace.log(stage.name), file.with_suffix(".log"))
+                watched = watch.take(read, workspace.root, since)
+                records.save(file, key_of(inputs), outcome, time.monotonic() - started, watched)
         except BaseException:
             self._emit(Finished(stage.name, "failed", time.monotonic() - started, ""))
             raise
-        outcomes.add(outcome)
         self._emit(Finished(stage.name, "done", time.monotonic() - started, outcome.summary))
+        return outcome
 
     @contextlib.contextmanager
     def logged(self, name: str, *, keep_last: bool = False) -> Iterator[Task]:

@@ -1,16 +1,50 @@
-"""What a stage is: it declares its inputs and does its work."""
+"""What a stage is: it declares its inputs, and does its work from those inputs alone."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
+import msgspec
 from msgspec import Struct
 
+from rocmbuild.engine.workspace import Workspace
+from rocmbuild.packages.supply import Supply
 from rocmbuild.process import Task
+from rocmbuild.sources.git import Git, Pins
 
-Inputs = Mapping[str, object]
+T = TypeVar("T")
+
+
+class Inputs(Struct, frozen=True, kw_only=True, rename=lambda name: name.replace("_", " ")):
+    """All that a stage's work can read. A stage runs again when one of these fields changes."""
+
+
+@dataclass(frozen=True)
+class Keyed(Generic[T]):
+    """An input that is compared by `key`, such as a tree by the hash of its files.
+
+    With no key the input is not compared at all, so the reason has to stand beside it.
+    """
+
+    value: T
+    key: object = ...
+
+
+def key_of(inputs: object) -> Any:
+    """Return what is stored and compared of `inputs`. A field at its default is left out, so that
+    adding a field doesn't void the records that users have."""
+    if isinstance(inputs, Keyed):
+        return inputs.key
+    if not isinstance(inputs, Inputs):
+        return inputs
+    values = ((field, getattr(inputs, field.name)) for field in msgspec.structs.fields(inputs))
+    return {
+        field.encode_name: key_of(value)
+        for field, value in values
+        if value != field.default and not (isinstance(value, Keyed) and value.key is ...)
+    }
 
 
 class Outcome(Struct, frozen=True, kw_only=True):
@@ -22,6 +56,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
 
 
 R = TypeVar("R", bound=Outcome)
+In = TypeVar("In", bound=Inputs)
 
 
 class Outcomes:
@@ -41,29 +76,56 @@ class Outcomes:
 
 
 @dataclass(frozen=True)
+class Means:
+    """How the work is done: where, how fast, and from which mirror. None of it alters a result."""
+
+    workspace: Workspace
+    cache: Path
+    offline: bool
+    upgrade: bool
+    """Whether a git ref that a stage comes across is pinned anew."""
+    jobs: Callable[[], int]
+    supply: Callable[[Task, Path], Supply]
+
+    def git(self, task: Task) -> Git:
+        return Git(task, self.cache, Pins(self.workspace.git_pins), self.offline)
+
+
+@dataclass(frozen=True)
 class Job:
     """One run of a stage."""
 
     task: Task
+    means: Means
     digest: str
-    """Of the inputs."""
+    """The digest of the inputs."""
     out: Path
     """A lasting folder for these inputs. It may hold an earlier run's files, or not exist."""
     scratch: Path
+    force: bool
+    """Whether the stage must reuse nothing of its earlier work."""
+    watch: Callable[[Sequence[str]], None]
+    """Name files and folders of this machine that the work read. If one changes, it is redone."""
+
+    @property
+    def supply(self) -> Supply:
+        return self.means.supply(self.task, self.scratch)
 
 
-class Stage(ABC, Generic[R]):
+class Stage(ABC, Generic[In, R]):
     name: ClassVar[str]
     needs: ClassVar[tuple[str, ...]] = ()
     waits_for_downloads: ClassVar[bool] = False
     outcome: type[R]
 
     @abstractmethod
-    def inputs(self) -> Inputs:
-        """All that the outcome depends on, as JSON. May read files, but starts no process."""
+    def inputs(self) -> In:
+        """Gather the inputs from the settings and the earlier outcomes. Uses no network."""
 
+    @staticmethod
     @abstractmethod
-    def run(self, job: Job) -> R: ...
+    def run(inputs: In, job: Job) -> R:
+        """Do the work. This is static, so that it can't read a setting that it didn't declare."""
 
     def off(self) -> str | None:
         """Why the stage is no part of this build, if it isn't."""
@@ -72,6 +134,14 @@ class Stage(ABC, Generic[R]):
     def stale(self, outcome: R) -> str | None:
         """Why `outcome` won't do although the inputs are the same."""
         return None
+
+    def damage(self, outcome: R) -> str | None:
+        """Like `stale`, but too slow for every run. It is asked when a later stage has to run."""
+        return None
+
+    def warnings(self, outcome: R) -> list[str]:
+        """What to warn of in every build that uses `outcome`, even if the stage is skipped."""
+        return []
 
     def precheck(self, task: Task) -> None:
         """Fail now, before any stage has run, if this one is bound to."""

@@ -16,7 +16,7 @@ from rocmbuild.errors import BusyError, UsageError
 
 FORMAT = 1
 # All that rocmbuild makes in a work folder, and so all that `clean` may delete.
-FOLDERS = ("envs", "logs", "out", "records", "scratch", "trees")
+FOLDERS = ("builds", "envs", "logs", "out", "records", "scratch", "trees")
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,24 @@ class Workspace:
     def current_link(self) -> Path:
         return self.root / "current"
 
+    @property
+    def previous_link(self) -> Path:
+        return self.root / "builds/previous"
+
+    @property
+    def names(self) -> Path:
+        """The folder that has a link to each named build's environment."""
+        return self.root / "builds/names"
+
+    @property
+    def links(self) -> Path:
+        """The folder that has a link to each link that `all --venv` made."""
+        return self.root / "builds/links"
+
+    @property
+    def git_pins(self) -> Path:
+        return self.root / "records/git"
+
     def log(self, stage: str) -> Path:
         return self.root / "logs" / f"{stage}.log"
 
@@ -48,18 +66,18 @@ class Workspace:
     def out(self, stage: str, digest: str) -> Path:
         return self.root / "out" / f"{stage}-{digest}"
 
-    def current(self) -> Path:
-        """The environment of the last good build."""
-        if not self.current_link.exists():
-            raise UsageError(
-                f"There is no finished build in {self.root}.",
-                "Run rocmbuild all first, or pass the --work-dir that you built in.",
-            )
-        return self.current_link.resolve()
+    def links_to(self, venv: Path) -> list[Path]:
+        """Return the links that `all --venv` made and that still lead to `venv`."""
+        made = (entry.readlink() for entry in sorted(self.links.glob("*")))
+        return [link for link in made if link.resolve() == venv]
+
+    def is_pointed_at(self, venv: Path) -> bool:
+        """Whether `venv` is the current, the previous or a named build, or has a --venv link."""
+        ours = (self.current_link, self.previous_link, *self.names.glob("*"))
+        return any(link.resolve() == venv for link in ours) or bool(self.links_to(venv))
 
     def is_needed(self, venv: Path) -> bool:
-        """Whether `venv` is the current environment, or a process runs from it."""
-        return self.current_link.resolve() == venv.resolve() or bool(users_of(venv))
+        return self.is_pointed_at(venv) or bool(users_of(venv))
 
     def require_plain_path(self) -> None:
         if odd := re.search(r"[^\w./+~-]", str(self.root.resolve()), re.ASCII):
@@ -68,6 +86,10 @@ class Workspace:
                 " vLLM's CMake files split paths at spaces and punctuation.",
                 "Pass a --work-dir made of ASCII letters, digits and . _ - + only.",
             )
+
+    def claim(self) -> None:
+        """Write the marker, with the path by which the folder's records know the folder."""
+        files.write_json(self.marker, {"format": FORMAT, "path": self.root})
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[int]:
@@ -78,7 +100,7 @@ class Workspace:
                     f"{self.root} already has a {taken[0]} that rocmbuild didn't make.",
                     "Pass a new or empty --work-dir.",
                 )
-            files.write_json(self.marker, {"format": FORMAT})
+            self.claim()
         lock, holder = FileLock(self.root / ".lock", timeout=0), self.root / ".holder"
         try:
             lock.acquire()

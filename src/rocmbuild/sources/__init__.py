@@ -1,1 +1,1 @@
-"""Where code comes from: uv, indexes, downloads, git and patches."""
+"""Source code: the kinds of vLLM source, what a source says about itself, git and patches."""

@@ -1,12 +1,18 @@
 """Source trees from git, through a bare copy in the cache."""
 
+import contextlib
+import posixpath
 import re
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import msgspec
 from filelock import FileLock
+from msgspec import Struct
+from packaging.version import Version
 
 from rocmbuild import files
 from rocmbuild.credentials import without_credentials
@@ -36,48 +42,129 @@ class GitRef:
         return f"{without_credentials(self.url)}@{self.ref}"
 
 
-@dataclass(frozen=True)
-class Export:
-    commit: str
+class Commit(Struct, frozen=True):
+    hash: str
     version: str | None
+    """The version that the repository's tags give the commit."""
 
 
-def export(task: Task, source: GitRef, cache: Path, target: Path, *, offline: bool) -> Export:
-    """Put the files of `source` in the new folder `target`."""
-    repository = cache / "git" / files.digest(without_credentials(source.url))
-    repository.mkdir(parents=True, exist_ok=True)
-    pointer = f"refs/asked/{files.digest(source.ref)}"
+@dataclass(frozen=True)
+class Pins:
+    """The commit for which each git ref stands in a work folder, until it is upgraded."""
 
-    def git(*argv: str | Path, error: FetchError | None = None) -> Completed:
-        env = inherited(*NETWORK) | {"GIT_TERMINAL_PROMPT": "0", "GIT_DIR": str(repository)}
-        return task.run(["git", *argv], env=env, capture=True, or_raise=error)
+    folder: Path
 
-    def commit_of(name: str) -> str:
-        return git("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}").stdout
+    def get(self, source: GitRef) -> Commit | None:
+        try:
+            return msgspec.json.decode(self._file(source).read_bytes(), type=Commit)
+        except (OSError, msgspec.MsgspecError):
+            return None
 
-    with FileLock(repository.with_suffix(".lock")):
-        git("init", "--quiet", "--bare")
+    def set(self, source: GitRef, commit: Commit) -> None:
+        files.write_json(self._file(source), commit)
+
+    def _file(self, source: GitRef) -> Path:
+        return self.folder / f"{files.digest(str(source))}.json"
+
+
+@dataclass(frozen=True)
+class Git:
+    task: Task
+    cache: Path
+    pins: Pins
+    offline: bool
+
+    def commit(self, source: GitRef, *, newest: bool = False) -> Commit:
+        """Return the commit that `source` is pinned to. The first call, or `newest`, pins it."""
+        if not newest and (pinned := self.pins.get(source)):
+            return pinned
+        with self._copy_of(source.url) as repository:
+            found = repository.find(source, offline=self.offline)
+            described = repository.git("describe", "--tags", "--long", "--match=v[0-9]*", found)
+        self.pins.set(source, commit := Commit(found, _version(described.stdout)))
+        return commit
+
+    def export(self, url: str, commit: str, target: Path) -> None:
+        """Put the files of a commit, and those of its submodules, in the folder `target`."""
+        source, archive = GitRef(url, commit), target.with_name(f".{target.name}.tar")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with self._copy_of(url) as repository:
+            repository.find(source, offline=self.offline)
+            failed = FetchError(f"Can't read {source}.", f"Delete {repository.path} and run again.")
+            repository.git("archive", "--prefix=tree/", "--output", archive, commit, error=failed)
+            submodules = repository.submodules(url, commit)
+        trees.unpack(archive, target)
+        archive.unlink()
+        for path, submodule in submodules.items():
+            if not (target / path).resolve().is_relative_to(target.resolve()):
+                raise FetchError(f"{source} has a submodule outside its tree.", "Check its source.")
+            self.export(submodule.url, submodule.ref, target / path)
+
+    @contextlib.contextmanager
+    def _copy_of(self, url: str) -> Iterator["_BareCopy"]:
+        path = self.cache / "git" / files.digest(without_credentials(url))
+        path.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            repository = _BareCopy(self.task, path)
+            repository.git("init", "--quiet", "--bare")
+            yield repository
+
+
+@dataclass(frozen=True)
+class _BareCopy:
+    task: Task
+    path: Path
+
+    def git(self, *argv: str | Path, error: FetchError | None = None) -> Completed:
+        env = inherited(*NETWORK) | {"GIT_TERMINAL_PROMPT": "0", "GIT_DIR": str(self.path)}
+        return self.task.run(["git", *argv], env=env, capture=True, or_raise=error)
+
+    def find(self, source: GitRef, *, offline: bool) -> str:
+        """Return the hash of the newest commit of `source`, and fetch it if need be."""
+        pointer = f"refs/asked/{files.digest(source.ref)}"
         is_hash = re.fullmatch(r"[0-9a-f]{7,40}", source.ref)
-        if not offline and not (is_hash and commit_of(source.ref)):
+        if not offline and not (is_hash and self._hash_of(source.ref)):
             fetch = ("fetch", "--quiet", "--force", "--tags", source.url)
-            if not git(*fetch, f"{source.ref}:{pointer}").ok:
-                git("update-ref", "-d", pointer)
+            if not self.git(*fetch, f"{source.ref}:{pointer}").ok:
                 # A short hash can't be asked for by name.
-                unreachable = FetchError(f"Can't fetch {source.url}.", "Check the address.")
-                git(*fetch, "refs/heads/*:refs/heads/*", error=unreachable)
-        commit = commit_of(pointer) or (commit_of(source.ref) if is_hash else "")
-        if not commit:
-            raise FetchError(
-                f"{source} is not in the cache." if offline else f"{source} names no commit.",
-                "Run once without --offline." if offline else "Check the branch, tag or commit.",
-            )
-        archive = target.with_suffix(".tar")
-        failed = FetchError(f"Can't read {source}.", f"Delete {repository} and run again.")
-        git("archive", "--prefix=tree/", "--output", archive, commit, error=failed)
-        version = _version(git("describe", "--tags", "--long", "--match=v[0-9]*", commit).stdout)
-    trees.unpack(archive, target)
-    archive.unlink()
-    return Export(commit, version)
+                unreachable = FetchError(
+                    f"Can't fetch {source.url}.", "Check the address, or pass --offline."
+                )
+                self.git(*fetch, "+refs/heads/*:refs/heads/*", error=unreachable)
+                # The server answers, so a branch that it lacks is gone. Else the fault has passed.
+                if not is_hash and not self.git(*fetch, f"{source.ref}:{pointer}").ok:
+                    pointer = ""
+        if found := (pointer and self._hash_of(pointer)) or (is_hash and self._hash_of(source.ref)):
+            return found
+        raise FetchError(
+            f"{source} is not in the cache." if offline else f"{source} names no commit.",
+            "Run once without --offline."
+            if offline
+            else "Check the branch, tag or commit. If it was rewritten, pass --upgrade-source.",
+        )
+
+    def submodules(self, url: str, commit: str) -> dict[str, GitRef]:
+        """Return the address and the commit of each submodule, by its path."""
+        listed = self.git("config", "--list", "--blob", f"{commit}:.gitmodules").stdout
+        paths = re.findall(r"(?m)^submodule\.(.+)\.path=(.+)$", listed)
+        addresses = dict(re.findall(r"(?m)^submodule\.(.+)\.url=(.+)$", listed))
+        found = {}
+        for name, path in paths:
+            entry = self.git("ls-tree", commit, "--", path).stdout.split()
+            if entry[1:2] == ["commit"]:
+                found[path] = GitRef.parse(f"{_address(url, addresses.get(name, ''))}@{entry[2]}")
+        return found
+
+    def _hash_of(self, name: str) -> str:
+        return self.git("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}").stdout
+
+
+def _address(parent: str, submodule: str) -> str:
+    """Return a submodule's address, which may be relative to its parent's."""
+    if not submodule.startswith(("./", "../")):
+        return submodule
+    host, path = re.split(r"(?<![:/])(?=/)|(?<=:)(?!/)|(?<=://)(?=/)", parent, maxsplit=1)
+    return host + posixpath.normpath(f"{path}/{submodule}")
 
 
 def version_of_checkout(task: Task, folder: Path) -> str | None:
@@ -99,6 +186,18 @@ def require_trusted(task: Task, folder: Path) -> None:
 
 
 def _version(described: str) -> str | None:
-    if match := re.fullmatch(r"v(\d+(?:\.\d+)*(?:rc\d+)?)-(\d+)-g\w+", described):
-        return match[1] if match[2] == "0" else f"{match[1]}.post{match[2]}"
-    return None
+    """Return the version for the output of `git describe --long`.
+
+    A commit after a tag sorts after that tag, and before any release that could follow it.
+    """
+    tag, _, rest = described.rpartition("-g")[0].rpartition("-")
+    try:
+        version, later = Version(Version(tag).public), int(rest)
+    except ValueError:
+        return None
+    if not later:
+        return str(version)
+    if version.dev is not None:
+        return f"{str(version).rpartition('.dev')[0]}.dev{version.dev + later}"
+    post = 0 if version.post is None else version.post + 1
+    return f"{str(version).partition('.post')[0]}.post{post}.dev{later}"

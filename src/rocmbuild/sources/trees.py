@@ -1,16 +1,19 @@
-"""Source trees: unpacking, listing, fingerprinting, and copying only what changed."""
+"""Source trees: unpacking, listing, hashing and copying them. Times of files play no part."""
 
-import filecmp
 import hashlib
 import os
 import re
 import shutil
+import stat
 import tarfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from rocmbuild import files
 from rocmbuild.errors import FetchError
+
+Hashes = dict[str, str]
+"""The hash of each file of a tree, by the file's relative path."""
 
 # What builds and tools leave in a checkout.
 _LEFTOVER_NAMES = re.compile(r"\.git|__pycache__|.*\.(egg-info|so|swp)|\..*_cache")
@@ -21,20 +24,21 @@ _LEFTOVER_PATHS = {
 
 
 def unpack(archive: Path, target: Path) -> None:
-    """Make `target` the one folder that the tar file `archive` holds."""
+    """Unpack a tar file as the folder `target`. A single top folder in it is left out."""
     holder = files.fresh(target.with_name(f".{target.name}.unpacking"))
     try:
         with tarfile.open(archive) as tar:
             for member in tar:
                 _extract(tar, member, holder)
-        (top,) = holder.iterdir()
     except (tarfile.TarError, ValueError, KeyError, EOFError) as error:
+        files.remove(holder)
         raise FetchError(
             f"{archive.name} can't be unpacked: {error}.", "Check its source."
         ) from None
+    tops = list(holder.iterdir())
     files.remove(target)
-    top.rename(target)
-    holder.rmdir()
+    (tops[0] if len(tops) == 1 and tops[0].is_dir() else holder).rename(target)
+    files.remove(holder)
 
 
 def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, holder: Path) -> None:
@@ -52,32 +56,53 @@ def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, holder: Path) -> Non
         place.chmod(0o755 if member.mode & 0o100 else 0o644)
 
 
-def sources_in(folder: Path, skip: Collection[Path] = ()) -> list[Path]:
-    """The files of a checkout, relative to it, without leftovers, venvs and the `skip` folders."""
+def sources_in(folder: Path, skip: Collection[Path] = ()) -> list[str]:
+    """List the files of a checkout, without leftovers, venvs and the paths in `skip`.
 
-    skipped = set(map(str, skip))
+    Links are followed. One that leads nowhere, or back to a folder above it, counts as a file.
+    """
+    skipped = {str(path.resolve()) for path in skip}
 
-    def walk(prefix: str) -> Iterator[Path]:
-        for entry in sorted(os.scandir(folder / prefix), key=lambda entry: entry.name):
-            relative = prefix + entry.name
-            left_over = relative in _LEFTOVER_PATHS or _LEFTOVER_NAMES.fullmatch(entry.name)
-            if left_over or entry.path in skipped:
+    def walk(prefix: str, above: tuple[str, ...]) -> Iterator[str]:
+        for entry in sorted(os.scandir(above[-1]), key=lambda entry: entry.name):
+            name = prefix + entry.name
+            real = os.path.realpath(entry) if entry.is_symlink() else entry.path
+            if name in _LEFTOVER_PATHS or _LEFTOVER_NAMES.fullmatch(entry.name) or real in skipped:
                 continue
-            if entry.is_symlink() or entry.is_file():
-                yield Path(relative)
-            elif entry.is_dir() and not Path(entry, "pyvenv.cfg").exists():
-                yield from walk(f"{relative}/")
+            if entry.is_symlink() and _is_dead_end(real, above):
+                yield name
+            elif entry.is_dir():
+                if not Path(real, "pyvenv.cfg").exists():
+                    yield from walk(f"{name}/", (*above, real))
+            elif entry.is_file():
+                yield name
 
-    return list(walk(""))
+    return list(walk("", (str(folder.resolve()),)))
 
 
-def fingerprint(folder: Path, names: Collection[Path]) -> str:
-    digest = hashlib.sha256()
-    for name in names:
-        path = folder / name
-        content = files.sha256(path) if path.is_file() else str(path.readlink())
-        digest.update(os.fsencode(f"{name}\0{content}\0"))
-    return digest.hexdigest()[:16]
+def _is_dead_end(real: str, above: Iterable[str]) -> bool:
+    return not os.path.exists(real) or any(Path(one).is_relative_to(real) for one in above)
+
+
+def hashes(folder: Path, names: Iterable[str] | None = None) -> Hashes:
+    """Hash the files `names`, by default all sources. Whether a file is executable counts too."""
+    return {
+        name: _hash(f"{folder}/{name}") for name in (sources_in(folder) if names is None else names)
+    }
+
+
+def _hash(path: str) -> str:
+    if not os.path.isfile(path):
+        return f"-> {Path(path).readlink()}"
+    with open(path, "rb") as stream:
+        executable = os.fstat(stream.fileno()).st_mode & stat.S_IXUSR
+        return hashlib.sha256(stream.read()).hexdigest()[:32] + ("x" if executable else "")
+
+
+def fingerprint(tree: Path | Hashes) -> str:
+    """Return one hash for a whole tree."""
+    listed = hashes(tree) if isinstance(tree, Path) else tree
+    return hashlib.sha256(ascii(sorted(listed.items())).encode()).hexdigest()[:16]
 
 
 def stamp_each(folder: Path) -> dict[str, str]:
@@ -85,23 +110,21 @@ def stamp_each(folder: Path) -> dict[str, str]:
 
 
 def stamps(folder: Path) -> str:
-    """Tells cheaply whether anything below `folder` has changed."""
-    return files.digest(sorted(f"{folder}/{name} {s}" for name, s in stamp_each(folder).items()))
+    """Return a text that changes when a file below `folder` does, without reading any file."""
+    return fingerprint(stamp_each(folder))
 
 
-def mirror(source: Path, target: Path, names: Collection[Path]) -> None:
-    """Make `target` hold just `names` from `source`. A file that is the same keeps its time, so
-    that Ninja doesn't compile it again."""
-    parents = {
-        parent for folder in {n.parent for n in names} for parent in (folder, *folder.parents)
-    }
-    wanted = {f"{target}/{name}" for name in (*names, *parents)}
-    for parent, folders, others in os.walk(target):
-        for name in (*folders, *others):
-            if f"{parent}/{name}" not in wanted:
-                files.remove(Path(parent, name))
-    _, different, missing = filecmp.cmpfiles(source, target, map(str, names), shallow=False)
-    for name in (*different, *missing):
-        files.remove(target / name)
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source / name, target / name, follow_symlinks=False)
+def copy(source: Path, target: Path, names: Iterable[str] | None = None) -> None:
+    """Copy the files `names`, by default all sources, over those in `target`.
+
+    The copies are writable, whatever the originals are.
+    """
+    for name in sources_in(source) if names is None else names:
+        original, made = source / name, target / name
+        made.parent.mkdir(parents=True, exist_ok=True)
+        made.unlink(missing_ok=True)
+        if original.is_file():
+            shutil.copyfile(original, made)
+            made.chmod(0o755 if original.stat().st_mode & stat.S_IXUSR else 0o644)
+        else:
+            made.symlink_to(original.readlink())

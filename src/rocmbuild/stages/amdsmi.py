@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from rocmbuild import files
-from rocmbuild.engine.stage import Inputs, Job
+from rocmbuild.compile import backend, trial
+from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import CheckError
-from rocmbuild.stages import building
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import AmdsmiWheel, BuildVenv, Compilers
 from rocmbuild.verify.probing import ProbeFailed
@@ -15,40 +15,49 @@ from rocmbuild.wheels import write
 _FIX = "Install amd-smi-lib (Debian: amd-smi and libamd-smi-dev) of the same ROCm release."
 
 
-class Amdsmi(BuildStage[AmdsmiWheel]):
+class _Inputs(Inputs, frozen=True):
+    rocm: str
+    files: Keyed[dict[str, Path | bytes]]
+    venv: Keyed[Path]
+    """Only lends its packages to the trial."""
+
+
+class Amdsmi(BuildStage[_Inputs, AmdsmiWheel]):
     name = "amdsmi"
     needs = ("venv", "torch")
     outcome = AmdsmiWheel
 
-    def inputs(self) -> Inputs:
-        return {
-            "rocm": self.made[Compilers].rocm.version,
-            "files": {
-                name: files.sha256(content)[:12] if isinstance(content, Path) else content.decode()
-                for name, content in self._members().items()
-            },
+    def inputs(self) -> _Inputs:
+        members = self._members()
+        hashes = {
+            name: files.sha256(content)[:12] if isinstance(content, Path) else content.decode()
+            for name, content in members.items()
         }
+        return _Inputs(
+            rocm=self.made[Compilers].rocm.version,
+            files=Keyed(members, hashes),
+            venv=Keyed(self.made[BuildVenv].venv),
+        )
 
-    def run(self, job: Job) -> AmdsmiWheel:
-        rocm, members = self.made[Compilers].rocm, self._members()
-        version = f"{rocm.version}+b{job.digest}"
+    @staticmethod
+    def run(inputs: _Inputs, job: Job) -> AmdsmiWheel:
+        members, version = inputs.files.value, f"{inputs.rocm}+b{job.digest}"
         compiled = any(".so" in name for name in members)
         wheel = write.make(
             job.scratch,
             "amdsmi",
             version,
             members,
-            summary=f"AMD SMI's Python binding, from ROCm {rocm.version}",
+            summary=f"AMD SMI's Python binding, from ROCm {inputs.rocm}",
             tag="py3-none-linux_x86_64" if compiled else "py3-none-any",
         )
-        with building.on_trial(self.supply(job).uv, self.made[BuildVenv].venv, wheel, {}) as prober:
-            try:
-                library = prober.ask("amdsmi_library", str)
-            except ProbeFailed as failure:
-                raise CheckError(
-                    f"ROCm's amdsmi doesn't work: {failure}.", _FIX, output=failure.output
-                ) from None
-        pin = building.keep(job, wheel)
+        try:
+            library = trial.with_wheel(job, inputs.venv.value, wheel).ask("amdsmi_library", str)
+        except ProbeFailed as failure:
+            raise CheckError(
+                f"ROCm's amdsmi doesn't work: {failure}.", _FIX, output=failure.output
+            ) from None
+        pin = backend.keep(job, wheel)
         return AmdsmiWheel(
             summary=f"imports, with {Path(library).name or 'its library'}",
             files=(job.out / wheel.name,),
@@ -57,7 +66,7 @@ class Amdsmi(BuildStage[AmdsmiWheel]):
 
     def _members(self) -> dict[str, Path | bytes]:
         rocm = self.made[Compilers].rocm
-        if self.build.choice.stack.compiler == "sdk":
+        if self.request.sdk_family:
             # A copy would load a second library, and torch would count no GPU (pytorch#186516).
             site = rocm.root.parent
             for folder in site.glob("_rocm_sdk_core*/share/amd_smi"):

@@ -1,13 +1,14 @@
 """`canary`: build and load a tiny HIP extension, so that a broken toolchain shows in seconds."""
 
-from rocmbuild.engine.stage import Inputs, Job
+from rocmbuild.compile import backend, trial
+from rocmbuild.compile.toolchain import Toolchain
+from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import CheckError
+from rocmbuild.host.view import HostView
 from rocmbuild.shipped import shipped
 from rocmbuild.sources import trees
-from rocmbuild.stages import building
 from rocmbuild.stages.context import BuildStage
-from rocmbuild.stages.outcomes import CanarySang
-from rocmbuild.stages.toolchain import Toolchain
+from rocmbuild.stages.outcomes import CanaryResult
 from rocmbuild.verify import devices, gpu
 from rocmbuild.verify import wheel as wheel_rung
 from rocmbuild.verify.probing import ProbeFailed, Prober
@@ -17,40 +18,47 @@ _SOURCE = shipped("build") / "canary"
 _FIX = "The compiler and torch don't work together. Run rocmbuild doctor, or try another --rocm."
 
 
-class Canary(BuildStage[CanarySang]):
+class _Inputs(Inputs, frozen=True):
+    toolchain: Toolchain
+    canary: str
+    view: Keyed[HostView]
+    """Only decides whether the canary also runs, which can't fail the stage."""
+
+
+class Canary(BuildStage[_Inputs, CanaryResult]):
     name = "canary"
     needs = ("resolve", "venv", "torch")
-    outcome = CanarySang
+    outcome = CanaryResult
 
-    def inputs(self) -> Inputs:
-        source = trees.fingerprint(_SOURCE, trees.sources_in(_SOURCE))
-        return {**Toolchain(self.build).inputs(), "canary": source}
+    def inputs(self) -> _Inputs:
+        source, view = trees.fingerprint(_SOURCE), Keyed(self.request.view)
+        return _Inputs(toolchain=self.toolchain(), canary=source, view=view)
 
-    def run(self, job: Job) -> CanarySang:
-        toolchain, archs, project = Toolchain(self.build), self.build.archs, job.scratch / "canary"
-        trees.mirror(_SOURCE, project, trees.sources_in(_SOURCE))
-        toolchain.write_cmake_file(job.scratch)
-        wheel = building.build_wheel(
-            job,
-            "The canary, a tiny HIP extension,",
-            toolchain.venv,
-            project,
-            toolchain.environment(),
+    @staticmethod
+    def run(inputs: _Inputs, job: Job) -> CanaryResult:
+        toolchain, archs, project = (
+            inputs.toolchain,
+            inputs.toolchain.targets,
+            job.scratch / "canary",
         )
+        trees.copy(_SOURCE, project)
+        toolchain.write_cmake_file(job, job.scratch)
+        toolchain.write_launcher_file(job, job.scratch)
+        what, env = "The canary, a tiny HIP extension,", toolchain.environment(job)
+        wheel = backend.build_wheel(job, what, toolchain.venv, project, env)
         check = wheel_rung.judge(contents.of_wheel(wheel), archs, None)
         if check.status != "ok":
             raise CheckError(f"The canary compiled, but {check.detail}.", _FIX)
-        with building.on_trial(self.supply(job).uv, toolchain.venv, wheel, {}) as prober:
-            try:
-                prober.ask("canary_module", list[float], values=[], factor=1)
-            except ProbeFailed as failure:
-                raise CheckError(
-                    f"The canary compiled, but doesn't load: {failure}.",
-                    _FIX,
-                    output=failure.output,
-                ) from None
-            ran = not devices.obstacle(self.build.view, archs) and _runs(prober)
-        return CanarySang(summary=f"compiles and loads; {'runs on' if ran else 'not run on a'} GPU")
+        prober = trial.with_wheel(job, toolchain.venv, wheel)
+        try:
+            prober.ask("canary_module", list[float], values=[], factor=1)
+        except ProbeFailed as failure:
+            raise CheckError(
+                f"The canary compiled, but doesn't load: {failure}.", _FIX, output=failure.output
+            ) from None
+        ran = not devices.obstacle(inputs.view.value, archs) and _runs(prober)
+        where = "runs on" if ran else "not run on a"
+        return CanaryResult(summary=f"compiles and loads; {where} GPU")
 
 
 def _runs(prober: Prober) -> bool:

@@ -2,13 +2,15 @@
 
 from msgspec import Struct
 
-from rocmbuild.engine.stage import Inputs, Job
+from rocmbuild.compile import backend, trial
+from rocmbuild.compile.toolchain import Toolchain
+from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import CheckError
+from rocmbuild.packages.uv import Python
 from rocmbuild.sources import trees
-from rocmbuild.stages import building
+from rocmbuild.stacks.catalogue import Sdist
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import FlashAttnWheel, Resolved
-from rocmbuild.stages.toolchain import Toolchain
 from rocmbuild.verify.probing import ProbeFailed
 from rocmbuild.wheels import write
 
@@ -23,7 +25,15 @@ class _Seen(Struct):
     variable: str | None
 
 
-class FlashAttn(BuildStage[FlashAttnWheel]):
+class _Inputs(Inputs, frozen=True):
+    sdist: Sdist
+    switch: str
+    toolchain: Keyed[Toolchain]
+    """The wheel is pure Python, so of the toolchain only the build packages count."""
+    python: Keyed[Python]
+
+
+class FlashAttn(BuildStage[_Inputs, FlashAttnWheel]):
     name = "flash-attn"
     needs = ("resolve", "venv", "torch")
     outcome = FlashAttnWheel
@@ -31,30 +41,36 @@ class FlashAttn(BuildStage[FlashAttnWheel]):
     def off(self) -> str | None:
         return None if self.settings.flash_attn else "only with --flash-attn"
 
-    def inputs(self) -> Inputs:
-        return {"sdist": self.build.catalogue.pins.flash_attn, "switch": _SWITCH}
+    def inputs(self) -> _Inputs:
+        toolchain, python = self.toolchain(), self.made[Resolved].python
+        return _Inputs(
+            sdist=self.request.catalogue.pins.flash_attn,
+            switch=_SWITCH,
+            toolchain=Keyed(toolchain, toolchain.build_packages),
+            python=Keyed(python, python.version),
+        )
 
-    def run(self, job: Job) -> FlashAttnWheel:
-        pin, supply = self.build.catalogue.pins.flash_attn, self.supply(job)
-        toolchain, python = Toolchain(self.build), self.made[Resolved].python
-        sdist = supply.published(python, "flash-attn", pin.version, pin.sdist_sha256, "sdist")
+    @staticmethod
+    def run(inputs: _Inputs, job: Job) -> FlashAttnWheel:
+        pin, toolchain, python = inputs.sdist, inputs.toolchain.value, inputs.python.value
+        sdist = job.supply.published(python, "flash-attn", pin.version, pin.sdist_sha256, "sdist")
         trees.unpack(sdist, job.scratch / "source")
-        env = toolchain.environment() | {
+        env = toolchain.environment(job) | {
             _VARIABLE: "TRUE",
             "FLASH_ATTENTION_FORCE_BUILD": "TRUE",  # Or it downloads a CUDA wheel.
             "BUILD_TARGET": "rocm",
         }
-        built = building.build_wheel(
+        built = backend.build_wheel(
             job, "FlashAttention", toolchain.venv, job.scratch / "source", env
         )
         site = write.unpack(built, job.scratch / "site")
-        (site / "rocmbuild_flash_attn.pth").write_text(_SWITCH)
+        (site / "rocmbuild_flash_attn.pth").write_text(inputs.switch)
         wheel = write.repack(site, job.scratch, "flash-attn", f"{pin.version}+rocm.b{job.digest}")
-        with building.on_trial(supply.uv, toolchain.venv, wheel, {}) as prober:
-            try:
-                seen: object = prober.ask("flash_attn_backend", _Seen)
-            except ProbeFailed as failure:
-                seen = failure
+        prober = trial.with_wheel(job, toolchain.venv, wheel)
+        try:
+            seen: object = prober.ask("flash_attn_backend", _Seen)
+        except ProbeFailed as failure:
+            seen = failure
         if seen != _Seen(backend=True, variable="TRUE"):
             raise CheckError(
                 f"vLLM wouldn't find FlashAttention's ROCm back end: {seen}.",
@@ -62,6 +78,6 @@ class FlashAttn(BuildStage[FlashAttnWheel]):
             )
         return FlashAttnWheel(
             summary=f"{pin.version}, Triton back end",
-            wheels=(building.keep(job, wheel),),
+            wheels=(backend.keep(job, wheel),),
             files=(job.out / wheel.name,),
         )

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from rocmbuild.engine.stage import Outcomes
 from rocmbuild.stages.amdsmi import Amdsmi
 from rocmbuild.stages.canary import Canary
-from rocmbuild.stages.context import Build, BuildStage
+from rocmbuild.stages.context import BuildStage, Request
 from rocmbuild.stages.flash_attn import FlashAttn
 from rocmbuild.stages.install import Install
 from rocmbuild.stages.resolve import Resolve
@@ -23,5 +24,5 @@ _STAGES = (
 NAMES = tuple(stage.name for stage in _STAGES)
 
 
-def stages_of(build: Build) -> list[BuildStage[Any]]:
-    return [stage(build) for stage in _STAGES]
+def stages_of(request: Request, made: Outcomes) -> list[BuildStage[Any, Any]]:
+    return [stage(request, made) for stage in _STAGES]

@@ -1,9 +1,10 @@
 """`install`: the run-time environment, from our wheels and the lock."""
 
-from rocmbuild.engine.stage import Inputs, Job
+from rocmbuild.engine.stage import Inputs, Job, Keyed, Outcomes
 from rocmbuild.host.resources import GIB
-from rocmbuild.sources import pins
-from rocmbuild.sources.pins import Pin
+from rocmbuild.packages import pins
+from rocmbuild.packages.pins import Pin
+from rocmbuild.packages.uv import Python
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import (
     AmdsmiWheel,
@@ -16,32 +17,44 @@ from rocmbuild.stages.outcomes import (
 from rocmbuild.wheelhouse import environment
 
 
-class Install(BuildStage[Environment]):
+class _Inputs(Inputs, frozen=True):
+    python: Python
+    packages: Keyed[list[Pin]]
+
+
+class Install(BuildStage[_Inputs, Environment]):
     name = "install"
     needs = ("resolve", "triton", "amdsmi", "flash-attn", "vllm")
     waits_for_downloads = True
     outcome = Environment
 
-    def inputs(self) -> Inputs:
-        return {"python": self.made[Resolved].python, "packages": pins.identities(self.packages())}
+    def inputs(self) -> _Inputs:
+        packages = runtime_packages(self.made)
+        listed = Keyed(packages, pins.identities(packages))
+        return _Inputs(python=self.made[Resolved].python, packages=listed)
 
     def disk(self) -> int:
         return GIB
 
-    def run(self, job: Job) -> Environment:
-        packages, venv = self.packages(), environment.place(self.build.workspace, job.digest)
-        marker = environment.make(self.supply(job), self.made[Resolved].python, venv, packages)
+    @staticmethod
+    def run(inputs: _Inputs, job: Job) -> Environment:
+        packages = inputs.packages.value
+        build_id = environment.id_of(inputs.python.version, packages)
+        venv = environment.place(job.means.workspace, build_id)
+        marker = environment.make(job.supply, inputs.python, venv, packages, again=job.force)
         vllm = venv.glob("lib/*/site-packages/vllm/*.so")
         return Environment(
-            summary=f"{len(packages)} packages",
+            summary=f"{len(packages)} packages, as the build {build_id}",
             files=(marker, venv / "bin/python", *vllm),
             venv=venv,
+            build_id=build_id,
         )
 
-    def packages(self) -> list[Pin]:
-        """The lock's, with ours added or in their place."""
-        by_name = {pin.name: pin for pin in self.made[Resolved].lock.runtime}
-        for kind in (TritonWheels, AmdsmiWheel, FlashAttnWheel, VllmWheel):
-            if kind in self.made:
-                by_name |= {pin.name: pin for pin in self.made[kind].wheels}
-        return list(by_name.values())
+
+def runtime_packages(made: Outcomes) -> list[Pin]:
+    """Return the lock's packages, with ours added or in their place."""
+    by_name = {pin.name: pin for pin in made[Resolved].lock.runtime}
+    for kind in (TritonWheels, AmdsmiWheel, FlashAttnWheel, VllmWheel):
+        if kind in made:
+            by_name |= {pin.name: pin for pin in made[kind].wheels}
+    return list(by_name.values())

@@ -2,12 +2,16 @@
 
 from pathlib import Path
 
+import msgspec
+
 from rocmbuild.checks import Check
 from rocmbuild.engine.stage import Outcome
-from rocmbuild.sources.pins import Pin
-from rocmbuild.sources.uv import Python
+from rocmbuild.packages.pins import Pin
+from rocmbuild.packages.uv import Python
+from rocmbuild.sources.trees import Hashes
 from rocmbuild.stacks.layouts import Rocm
 from rocmbuild.wheelhouse.lock import Lock
+from rocmbuild.wheelhouse.manifest import Manifest
 
 
 class SourceTree(Outcome, frozen=True):
@@ -15,15 +19,23 @@ class SourceTree(Outcome, frozen=True):
     version: str
     identity: str
     """The sdist's hash, the commit, or a folder's fingerprint."""
+    contents: str
+    """The fingerprint of the patched tree."""
+    stamps: str
     commit: str | None
     patches: dict[str, str]
-    speed_ups: tuple[str, ...]
+    fixes: tuple[str, ...]
+    """The names of those patches that are our fixes."""
     omitted: tuple[str, ...]
     """The families of kernels that aren't compiled."""
     triton_kernels: Path | None
     triton_kernels_origin: str
+    triton_kernels_contents: str | None
     requirements: tuple[str, ...]
     build_requirements: tuple[str, ...]
+
+    def hashes(self) -> Hashes:
+        return msgspec.json.decode(self.files[0].read_bytes(), type=Hashes)
 
 
 class Resolved(Outcome, frozen=True):
@@ -39,6 +51,7 @@ class Compilers(Outcome, frozen=True):
     rocm: Rocm
     cxx: Path
     versions: dict[str, str]
+    programs: str
 
 
 class Wheels(Outcome, frozen=True):
@@ -64,12 +77,13 @@ class VllmWheel(Wheels, frozen=True):
     pass
 
 
-class CanarySang(Outcome, frozen=True):
+class CanaryResult(Outcome, frozen=True):
     pass
 
 
 class Environment(Outcome, frozen=True):
     venv: Path
+    build_id: str
 
 
 class Proof(Outcome, frozen=True):
@@ -77,5 +91,6 @@ class Proof(Outcome, frozen=True):
 
 
 class Sealed(Outcome, frozen=True):
+    manifest: Manifest
     wheel: Path | None
     """None for an editable build, which has nothing that could travel."""

@@ -1,5 +1,6 @@
 """Make sense of what was asked for, before anything is fetched."""
 
+from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
 
@@ -8,18 +9,20 @@ from packaging.version import InvalidVersion, Version
 
 from rocmbuild.credentials import redact, without_credentials
 from rocmbuild.errors import UsageError, suggest
-from rocmbuild.settings import Settings
-from rocmbuild.sources import vendor
+from rocmbuild.packages import vendor
+from rocmbuild.packages.torch_choice import TorchWanted
+from rocmbuild.settings import FILE_NAME, Settings
 from rocmbuild.sources.git import GitRef
-from rocmbuild.sources.torch_choice import TorchWanted
+from rocmbuild.sources.origins import Folder, Origin, Published, Repository
 from rocmbuild.stacks.catalogue import Catalogue, Release
 from rocmbuild.stacks.choose import Choice
 
 _OURS = ("vllm", "torch", "torchvision", "amdsmi", "flash-attn", *vendor.TRITONS)
 
 
-def check(settings: Settings) -> None:
-    for text in settings.with_:
+def check_extras(requirements: Sequence[str]) -> None:
+    """Refuse what --with can't add."""
+    for text in requirements:
         try:
             name = Requirement(text).name.lower().replace("_", "-")
         except InvalidRequirement:
@@ -36,6 +39,10 @@ def check(settings: Settings) -> None:
                 f"--with can't replace {name}, which is part of the build.",
                 "See --vllm, --torch, --triton and --flash-attn.",
             )
+
+
+def check(settings: Settings) -> None:
+    check_extras(settings.with_)
     if settings.exclude_newer not in (None, "none"):
         try:
             date.fromisoformat(settings.exclude_newer or "")
@@ -49,6 +56,8 @@ def check(settings: Settings) -> None:
     if settings.upgrade and (settings.lock or settings.offline):
         other = "--lock" if settings.lock else "--offline"
         raise UsageError(f"--upgrade and {other} contradict each other.", "Leave one out.")
+    if settings.upgrade_source and settings.offline:
+        raise UsageError("--upgrade-source and --offline contradict each other.", "Leave one out.")
     if settings.editable and (settings.patch or settings.bundle):
         raise UsageError(
             "--editable uses your folder as it is, so it goes with neither --patch nor --bundle.",
@@ -56,7 +65,7 @@ def check(settings: Settings) -> None:
         )
 
 
-def origin(settings: Settings, catalogue: Catalogue) -> Release | GitRef | Path:
+def origin(settings: Settings, catalogue: Catalogue) -> Origin:
     if settings.vllm.startswith("/"):
         folder = Path(settings.vllm)
         if not (folder / "setup.py").is_file() or not (folder / "requirements/rocm.txt").is_file():
@@ -64,12 +73,13 @@ def origin(settings: Settings, catalogue: Catalogue) -> Release | GitRef | Path:
                 f"{folder} is not vLLM's source: it has no setup.py and requirements/rocm.txt.",
                 "Point --vllm at the top of a checkout.",
             )
-        return folder
+        ours = (settings.work_dir, settings.cache_dir, settings.out, folder / FILE_NAME)
+        return Folder(folder.resolve(), ours, settings.editable)
     if settings.editable:
         raise UsageError("--editable needs a folder.", "Clone vLLM, and pass --vllm FOLDER.")
     if GitRef.is_one(settings.vllm):
-        return GitRef.parse(settings.vllm)
-    return catalogue.release(settings.vllm)
+        return Repository(GitRef.parse(settings.vllm))
+    return Published(catalogue.release(settings.vllm))
 
 
 def torch(settings: Settings, choice: Choice, release: Release) -> TorchWanted:

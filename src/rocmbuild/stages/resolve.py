@@ -1,7 +1,11 @@
 """`resolve`: pin every package by version and hash."""
 
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import requires
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -9,18 +13,21 @@ from packaging.version import Version
 from rocmbuild import files
 from rocmbuild.credentials import redact, without_credentials
 from rocmbuild.engine import records
-from rocmbuild.engine.stage import Inputs, Job
+from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import RocmbuildError, UsageError
 from rocmbuild.host.resources import GIB
+from rocmbuild.packages import pins, torch_choice, vendor
+from rocmbuild.packages.pins import Pin
+from rocmbuild.packages.resolver import Resolver
+from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.torch_choice import TorchWanted
+from rocmbuild.packages.uv import Python
+from rocmbuild.packages.vendor import Closure
 from rocmbuild.process import Task
-from rocmbuild.sources import pins, torch_choice, vendor
-from rocmbuild.sources.resolver import Resolver
-from rocmbuild.sources.supply import Supply
-from rocmbuild.sources.uv import Python
-from rocmbuild.sources.vendor import Closure
+from rocmbuild.stacks.choose import Choice
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import Resolved, SourceTree
-from rocmbuild.wheelhouse.lock import Lock
+from rocmbuild.wheelhouse.lock import Lock, Recipe
 
 # FlashAttention's setup.py would fetch this. It is always there, so --flash-attn remakes nothing.
 _ALSO_TO_BUILD = ("psutil",)
@@ -28,24 +35,46 @@ _ALSO_TO_BUILD = ("psutil",)
 _TO_DOWNLOAD, _FAILED = "to-download", "download-failed"
 
 
-class Resolve(BuildStage[Resolved]):
+class _FromLock(Inputs, frozen=True):
+    lock: Keyed[Recipe]
+    python: str
+
+
+class _FromIndexes(Inputs, frozen=True):
+    torch: Keyed[tuple[TorchWanted, Choice]]
+    python: str
+    as_of: str | None
+    requirements: Keyed[tuple[list[str], tuple[str, ...]]]
+    """vLLM's own, and those of --with."""
+    build_requirements: Keyed[tuple[str, ...]]
+    keep: Keyed[Lock | None]
+    """The lock whose pins --upgrade-source keeps. The result is then the lock for these inputs."""
+    torchvision: str = "0.26"
+    local_files: dict[str, str] | None = None
+    """The hash of each file that a requirement names on this machine."""
+
+
+class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
     name = "resolve"
     needs = ("source",)
     outcome = Resolved
 
-    def inputs(self) -> Inputs:
-        if recipe := self.build.recipe:
-            return {"lock": files.digest(recipe.lock), "python": self.settings.python}
-        source = self.made[SourceTree]
-        return {
-            "torch": self._torch_request(),
-            "python": self.settings.python,
-            "as of": self._as_of(),
-            "requirements": dict.fromkeys(
-                map(redact, (*self._runtime(), *self.settings.with_)), True
-            ),
-            "build requirements": dict.fromkeys((*source.build_requirements, *_tools()), True),
-        }
+    def inputs(self) -> _FromLock | _FromIndexes:
+        request, settings = self.request, self.settings
+        if recipe := request.recipe:
+            return _FromLock(lock=Keyed(recipe, files.digest(recipe.lock)), python=settings.python)
+        runtime, to_build = self._runtime(), self.made[SourceTree].build_requirements
+        every = (*runtime, *settings.with_)
+        return _FromIndexes(
+            torch=Keyed((request.torch, request.choice), self._torch_request()),
+            python=settings.python,
+            as_of=self._as_of(),
+            requirements=Keyed((runtime, settings.with_), dict.fromkeys(map(redact, every), True)),
+            build_requirements=Keyed(to_build, dict.fromkeys((*to_build, *_tools()), True)),
+            keep=Keyed(self._lock_to_keep()),
+            torchvision=request.torch.torchvision,
+            local_files=_local_files((*every, *to_build)) or None,
+        )
 
     def stale(self, outcome: Resolved) -> str | None:
         if self.settings.upgrade:
@@ -58,25 +87,27 @@ class Resolve(BuildStage[Resolved]):
 
     def precheck(self, task: Task) -> None:
         """Try the vendor's index before the source is downloaded, unless a lock may do."""
-        stored = records.every(self.build.workspace.records(self.name))
+        stored = records.every(self.request.workspace.records(self.name))
         request = records.plain(self._torch_request())
         locked = any(record.inputs.get("torch") == request for record in stored)
-        if not self.build.recipe and (self.settings.upgrade or not locked):
-            self.build.supply(task, Path()).index(self.build.torch.index).projects()
+        if not self.request.recipe and (self.settings.upgrade or not locked):
+            self.request.supply(task, Path()).index(self.request.torch.index).projects()
 
-    def run(self, job: Job) -> Resolved:
-        supply = self.supply(job)
-        python = supply.uv.find_python(self.settings.python)
-        recipe = self.build.recipe
-        if recipe and recipe.settings["python"] != python.version:
+    @staticmethod
+    def run(inputs: _FromLock | _FromIndexes, job: Job) -> Resolved:
+        supply = job.supply
+        python = supply.uv.find_python(inputs.python)
+        if isinstance(inputs, _FromIndexes):
+            lock = _resolve(inputs, supply, python)
+        elif (locked := inputs.lock.value.settings["python"]) == python.version:
+            lock = inputs.lock.value.lock
+        else:
             raise UsageError(
-                f"The lock is for Python {recipe.settings['python']}, not {python.version}.",
-                "Leave out --python.",
+                f"The lock is for Python {locked}, not {python.version}.", "Leave out --python."
             )
-        lock = recipe.lock if recipe else self._resolve(supply, python)
         supply.installable((*lock.build, *lock.runtime), python)
         # A lock takes the place of another only once all of it has come.
-        if self.settings.offline or (job.out / "pylock.toml").exists():
+        if job.means.offline or (job.out / "pylock.toml").exists():
             _download_public(supply, python, lock)
             for name in (_TO_DOWNLOAD, _FAILED):
                 files.remove(job.out / name)
@@ -97,37 +128,28 @@ class Resolve(BuildStage[Resolved]):
 
     def download(self, outcome: Resolved, task: Task, scratch: Path) -> None:
         try:
-            _download_public(self.build.supply(task, scratch), outcome.python, outcome.lock)
+            _download_public(self.request.supply(task, scratch), outcome.python, outcome.lock)
         except RocmbuildError:
             _mark(outcome, _TO_DOWNLOAD).rename(_mark(outcome, _FAILED))
             raise
         _mark(outcome, _TO_DOWNLOAD).unlink()
 
-    def _resolve(self, supply: Supply, python: Python) -> Lock:
-        stack = self.build.choice.stack
-        pair = torch_choice.choose(self.build.torch, supply, python)
-        devices = [f"device-{arch}" for arch in self.build.archs if stack.device_extras]
-
-        def resolver(*sdk_parts: str) -> Resolver:
-            closure = Closure(pair.index, supply, python, pair.torch)
-            for name, version in (("torch", pair.torch), ("torchvision", pair.torchvision)):
-                closure.add(Requirement(f"{name}[{','.join(devices)}]=={version}"))
-            if stack.compiler == "sdk":
-                closure.add(Requirement(f"rocm[{','.join((*sdk_parts, *devices))}]"))
-            return Resolver(closure, self._as_of(), ours=("amdsmi", *vendor.TRITONS))
-
-        run = resolver("libraries")
-        runtime = run.resolve(self._runtime(), self.settings.with_)
-        source = self.made[SourceTree]
-        build = resolver("libraries", "devel").resolve(source.build_requirements, _tools())
-        return Lock(
-            *_triton_of(run.closure),
-            build=tuple(pin for pin in build if pin.name not in vendor.TRITONS),
-            runtime=tuple(runtime),
+    def _lock_to_keep(self) -> Lock | None:
+        if not self.settings.upgrade_source or self.settings.upgrade:
+            return None
+        folder, torch = (
+            self.request.workspace.records(self.name),
+            records.plain(self._torch_request()),
         )
+        newest = sorted(folder.glob("*.json"), key=lambda file: -file.stat().st_mtime_ns)
+        for record in filter(None, map(records.read, (folder / "latest", *newest))):
+            same = (record.inputs.get("torch"), record.inputs["python"])
+            if same == (torch, self.settings.python) and (made := record.outcome_as(Resolved)):
+                return made.lock
+        return None
 
-    def _torch_request(self) -> Inputs:
-        wanted, choice = self.build.torch, self.build.choice
+    def _torch_request(self) -> dict[str, object]:
+        wanted, choice = self.request.torch, self.request.choice
         return {
             "which": wanted.which,
             "series": wanted.torch,
@@ -139,15 +161,47 @@ class Resolve(BuildStage[Resolved]):
 
     def _runtime(self) -> list[str]:
         wanted = {*self.made[SourceTree].requirements}
-        wanted.add(f"transformers{self.build.catalogue.pins.transformers}")
+        wanted.add(f"transformers{self.request.catalogue.pins.transformers}")
         return sorted(wanted | ({"einops"} if self.settings.flash_attn else set()))
 
     def _as_of(self) -> str | None:
-        # Commits on top of a release's tag, which count as .postN, keep its date.
-        version, matching = self.made[SourceTree].version, self.build.catalogue.matching
+        # Commits on top of a release's tag, whose versions have a .post, keep its date.
+        version, matching = self.made[SourceTree].version, self.request.catalogue.matching
         release = matching(version) or matching(version.partition(".post")[0])
         date = self.settings.exclude_newer or (release.exclude_newer if release else None)
         return None if date == "none" else date
+
+
+def _resolve(inputs: _FromIndexes, supply: Supply, python: Python) -> Lock:
+    (wanted, choice), keep = inputs.torch.value, inputs.keep.value
+    if torch := keep and keep.pin("torch"):
+        wanted = replace(wanted, which=torch.version)
+    pair = torch_choice.choose(wanted, supply, python)
+    devices = [f"device-{arch}" for arch in choice.archs if choice.stack.device_extras]
+
+    def resolver(prefer: Sequence[Pin], *sdk_parts: str) -> Resolver:
+        closure = Closure(pair.index, supply, python, pair.torch)
+        for name, version in (("torch", pair.torch), ("torchvision", pair.torchvision)):
+            closure.add(Requirement(f"{name}[{','.join(devices)}]=={version}"))
+        if choice.stack.compiler == "sdk":
+            closure.add(Requirement(f"rocm[{','.join((*sdk_parts, *devices))}]"))
+        return Resolver(closure, inputs.as_of, ("amdsmi", *vendor.TRITONS), prefer)
+
+    run = resolver(keep.runtime if keep else (), "libraries")
+    runtime = run.resolve(*inputs.requirements.value)
+    tools = resolver(keep.build if keep else (), "libraries", "devel")
+    build = tools.resolve(inputs.build_requirements.value, _tools())
+    return Lock(
+        *_triton_of(run.closure),
+        build=tuple(pin for pin in build if pin.name not in vendor.TRITONS),
+        runtime=tuple(runtime),
+    )
+
+
+def _local_files(requirements: Sequence[str]) -> dict[str, str]:
+    addresses = (Requirement(text).url or "" for text in requirements if "file:" in text)
+    paths = (Path(unquote(urlsplit(url).path)) for url in addresses if url.startswith("file:"))
+    return {path.name: files.sha256(path)[:12] for path in paths if path.is_file()}
 
 
 def _mark(outcome: Resolved, name: str) -> Path:
@@ -161,6 +215,7 @@ def _download_public(supply: Supply, python: Python, lock: Lock) -> None:
     supply.uv.sync(python, trial, [pin for pin in lock.runtime if not pin.vendor])
 
 
+@functools.cache
 def _tools() -> list[str]:
     """CMake, Ninja and scikit-build-core, as our own `toolchain` extra names them."""
     extra = [line for line in requires("rocmbuild") or () if "toolchain" in line]

@@ -4,15 +4,18 @@ import os
 import shutil
 from pathlib import Path
 
+from msgspec import field
+
 from rocmbuild import files, process
-from rocmbuild.engine.stage import Inputs, Job
+from rocmbuild.compile import backend, trial
+from rocmbuild.engine.stage import Inputs, Job, Keyed, Means
 from rocmbuild.errors import CheckError, FetchError, HostError
 from rocmbuild.host.resources import GIB
-from rocmbuild.sources import git, pins, vendor
-from rocmbuild.sources.download import require_disk
+from rocmbuild.packages import pins, vendor
+from rocmbuild.packages.download import require_disk
+from rocmbuild.packages.pins import Pin
+from rocmbuild.packages.uv import Python
 from rocmbuild.sources.git import GitRef
-from rocmbuild.sources.pins import Pin
-from rocmbuild.stages import building
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import BuildVenv, Resolved, TritonWheels
 from rocmbuild.verify.probing import ProbeFailed
@@ -23,122 +26,137 @@ _MACHINES = {"gfx1150": 0x43, "gfx1151": 0x4A}
 _PINNED_SERIES = "3.6"
 
 
-class Triton(BuildStage[TritonWheels]):
+class _Inputs(Inputs, frozen=True):
+    required: Keyed[tuple[str, str]]
+    """The name and the version under which torch requires Triton."""
+    vendors: Keyed[Pin | None] = field(name="vendor's")
+    from_source: bool
+    git: Keyed[GitRef]
+    python: Keyed[Python]
+    targets: tuple[str, ...]
+    git_given: Keyed[bool]
+    """Only allows a build that would otherwise be refused."""
+    venv: Keyed[Path]
+    """Only lends its packages to the trial."""
+
+
+class Triton(BuildStage[_Inputs, TritonWheels]):
     name = "triton"
     needs = ("resolve", "venv")
     outcome = TritonWheels
 
-    def inputs(self) -> Inputs:
-        resolved = self.made[Resolved]
-        lock = resolved.lock
-        vendors = lock.pin(lock.triton_name)
-        return {
-            "required": f"{lock.triton_name} {lock.triton_version}",
-            "vendor's": vendors and vendors.identity,
-            "from source": self._asked_for(),
-            "git": str(self._source()),
-            "python": resolved.python.version,
-            "targets": self.build.archs,
-        }
+    def inputs(self) -> _Inputs:
+        resolved, given = self.made[Resolved], self.settings.triton_git
+        name, version = resolved.lock.triton_name, resolved.lock.triton_version
+        vendors = resolved.lock.pin(name)
+        source = GitRef.parse(given or self.request.catalogue.pins.triton_git)
+        return _Inputs(
+            required=Keyed((name, version), f"{name} {version}"),
+            vendors=Keyed(vendors, vendors and vendors.identity),
+            from_source=self.settings.triton == "source",
+            git=Keyed(source, str(source)),
+            python=Keyed(resolved.python, resolved.python.version),
+            targets=self.request.archs,
+            git_given=Keyed(bool(given)),
+            venv=Keyed(self.made[BuildVenv].venv),
+        )
 
     def stale(self, outcome: TritonWheels) -> str | None:
         return "--upgrade was given" if outcome.built_from and self.settings.upgrade else None
 
-    def run(self, job: Job) -> TritonWheels:
-        resolved = self.made[Resolved]
-        name, version = resolved.lock.triton_name, resolved.lock.triton_version
-        vendors = resolved.lock.pin(name)
-        if self._asked_for():
+    @staticmethod
+    def run(inputs: _Inputs, job: Job) -> TritonWheels:
+        name, version = inputs.required.value
+        if inputs.from_source:
             reason: str | None = "it was asked for"
-        elif vendors is None:
-            reason = f"the index has no {name} {version}"
+        elif vendors := inputs.vendors.value:
+            reason = _fault(inputs, job, job.supply.wheel(vendors, inputs.python.value))
         else:
-            reason = self._fault(job, self.supply(job).wheel(vendors, resolved.python))
+            reason = f"the index has no {name} {version}"
         made: list[Pin] = []
         built_from = None
         if reason:
-            if not (self.settings.triton_git or version.startswith(f"{_PINNED_SERIES}.")):
+            if not (inputs.git_given.value or version.startswith(f"{_PINNED_SERIES}.")):
                 raise CheckError(
                     f"Triton has to be built, since {reason}. But this torch requires {version},"
                     f" and the pinned commit is of {_PINNED_SERIES}.",
                     "Name a commit of that version with --triton-git, or choose another --rocm.",
                 )
-            job.task.note(f"Building Triton from {self._source()}: {reason}.")
-            wheel, built_from = self._build(job, name, version)
-            if fault := self._fault(job, wheel):
+            job.task.note(f"Building Triton from {inputs.git.value}: {reason}.")
+            wheel, built_from = _build(inputs, job)
+            if fault := _fault(inputs, job, wheel):
                 raise CheckError(
                     f"The Triton just built is no use: {fault}.", "Check --triton-git."
                 )
-            made.append(building.keep(job, wheel))
+            made.append(backend.keep(job, wheel))
         if name != "triton":
             made.append(Pin.of_wheel(vendor.triton_alias(job.out, name, version)))
         return TritonWheels(
             summary=f"{name} {version}{', built from git,' if reason else ''} compiles for"
-            f" {', '.join(self.build.archs)}",
+            f" {', '.join(inputs.targets)}",
             files=tuple(pin.path for pin in made if pin.path),
             wheels=tuple(made),
             built_from=built_from,
         )
 
-    def _asked_for(self) -> bool:
-        return self.settings.triton == "source"
 
-    def _source(self) -> GitRef:
-        return GitRef.parse(self.settings.triton_git or self.build.catalogue.pins.triton_git)
+def _fault(inputs: _Inputs, job: Job, wheel: Path) -> str | None:
+    env = {"TRITON_CACHE_DIR": str(files.fresh(job.scratch / "cache"))}
+    prober = trial.with_wheel(job, inputs.venv.value, wheel, env)
+    try:
+        machines = prober.ask("triton_compile", dict[str, int], archs=inputs.targets)
+    except ProbeFailed as failure:
+        return f"{wheel.name} can't compile a kernel ({failure})"
+    for arch, machine in machines.items():
+        if not machine or machine != _MACHINES.get(arch, machine):
+            return f"{wheel.name} gave no code object for {arch}"
+    return None
 
-    def _fault(self, job: Job, wheel: Path) -> str | None:
-        env = {"TRITON_CACHE_DIR": str(files.fresh(job.scratch / "cache"))}
-        with building.on_trial(
-            self.supply(job).uv, self.made[BuildVenv].venv, wheel, env
-        ) as prober:
-            try:
-                machines = prober.ask("triton_compile", dict[str, int], archs=self.build.archs)
-            except ProbeFailed as failure:
-                return f"{wheel.name} can't compile a kernel ({failure})"
-        for arch, machine in machines.items():
-            if not machine or machine != _MACHINES.get(arch, machine):
-                return f"{wheel.name} gave no code object for {arch}"
-        return None
 
-    def _build(self, job: Job, name: str, version: str) -> tuple[Path, str]:
-        settings, uv, python = self.settings, self.supply(job).uv, self.made[Resolved].python
-        export = job.scratch / "triton"
-        found = git.export(
-            job.task, self._source(), settings.cache_dir, export, offline=settings.offline
-        )
-        # Triton builds inside its source tree, so that tree lasts, and Ninja can resume.
-        home = self.build.workspace.trees / f"triton-{files.digest([found.commit, python.version])}"
-        if not (home / "source").exists():
-            require_disk(home, 8 * GIB, "building Triton")
-            home.mkdir(parents=True, exist_ok=True)
-            export.rename(home / "source")
-        self._require_its_needs(home / "source")
-        files.remove(home / "venv")
-        uv.make_venv(python, home / "venv")
-        lock = uv.resolve(python, [f"-r {home / 'source/python/requirements.txt'}"])
-        uv.sync(python, home / "venv", pins.from_pylock(lock, python.version))
-        # No ROCm variable is set: its CMake must not find ROCm's LLVM in place of its own.
-        env = {
-            "PATH": f"{home / 'venv/bin'}:{process.search_path()}",
-            "MAX_JOBS": str(self.build.jobs()),
-            "GIT_CEILING_DIRECTORIES": str(home),
-            "CCACHE_DIR": str(settings.cache_dir / "ccache"),
-            "TRITON_HOME": str(settings.cache_dir / "triton"),
-            "TRITON_BUILD_PROTON": "OFF",
-            "TRITON_APPEND_CMAKE_ARGS": "-DTRITON_BUILD_UT=OFF",
-            "TRITON_BUILD_WITH_CCACHE": str(bool(shutil.which("ccache"))).lower(),
-            **process.inherited(*process.NETWORK, "TRITON_OFFLINE_BUILD", "*_SYSPATH"),
-        }
-        built = building.build_wheel(job, "Triton", home / "venv", home / "source", env)
-        wheel = write.repack(write.unpack(built, job.scratch / "site"), job.scratch, name, version)
-        return wheel, str(GitRef(self._source().url, found.commit))
+def _build(inputs: _Inputs, job: Job) -> tuple[Path, str]:
+    means, uv, python, url = job.means, job.supply.uv, inputs.python.value, inputs.git.value.url
+    git = means.git(job.task)
+    commit = git.commit(inputs.git.value, newest=means.upgrade).hash
+    # Triton builds inside its source tree, so that tree lasts, and Ninja can resume.
+    home = means.workspace.trees / f"triton-{files.digest([commit, python.version])}"
+    if job.force:
+        files.remove(home)
+    if not (home / "source").exists():
+        require_disk(home, 8 * GIB, "building Triton")
+        git.export(url, commit, job.scratch / "triton")
+        home.mkdir(parents=True, exist_ok=True)
+        (job.scratch / "triton").rename(home / "source")
+    _require_its_needs(home / "source", means)
+    files.remove(home / "venv")
+    uv.make_venv(python, home / "venv")
+    lock = uv.resolve(python, [f"-r {home / 'source/python/requirements.txt'}"])
+    uv.sync(python, home / "venv", pins.from_pylock(lock, python.version))
+    # No ROCm variable is set: its CMake must not find ROCm's LLVM in place of its own.
+    env = {
+        "PATH": f"{home / 'venv/bin'}:{process.search_path()}",
+        "MAX_JOBS": str(means.jobs()),
+        "GIT_CEILING_DIRECTORIES": str(home),
+        "CCACHE_DIR": str(means.cache / "ccache"),
+        "TRITON_HOME": str(means.cache / "triton"),
+        "TRITON_BUILD_PROTON": "OFF",
+        "TRITON_APPEND_CMAKE_ARGS": "-DTRITON_BUILD_UT=OFF",
+        "TRITON_BUILD_WITH_CCACHE": str(bool(shutil.which("ccache"))).lower(),
+        **({"CCACHE_RECACHE": "1"} if job.force else {}),
+        **process.inherited(*process.NETWORK, "TRITON_OFFLINE_BUILD", "*_SYSPATH"),
+    }
+    built = backend.build_wheel(job, "Triton", home / "venv", home / "source", env)
+    wheel = write.repack(
+        write.unpack(built, job.scratch / "site"), job.scratch, *inputs.required.value
+    )
+    return wheel, str(GitRef(url, commit))
 
-    def _require_its_needs(self, source: Path) -> None:
-        """Triton would miss these only after its download, or at its last link."""
-        cmake = source / "CMakeLists.txt"
-        text = cmake.read_text() if cmake.exists() else ""
-        if "PRIVATE z)" in text and not Path("/usr/include/zlib.h").exists():
-            raise HostError("Building Triton needs zlib.", "Install zlib1g-dev, or zlib-devel.")
-        llvm = os.environ.get("LLVM_SYSPATH") or any(self.settings.cache_dir.glob("triton/*/llvm"))
-        if text and self.settings.offline and not llvm:
-            raise FetchError("Triton's LLVM is not in the cache.", "Run once without --offline.")
+
+def _require_its_needs(source: Path, means: Means) -> None:
+    """Triton would miss these only after its download, or at its last link."""
+    cmake = source / "CMakeLists.txt"
+    text = cmake.read_text() if cmake.exists() else ""
+    if "PRIVATE z)" in text and not Path("/usr/include/zlib.h").exists():
+        raise HostError("Building Triton needs zlib.", "Install zlib1g-dev, or zlib-devel.")
+    llvm = os.environ.get("LLVM_SYSPATH") or any(means.cache.glob("triton/*/llvm"))
+    if text and means.offline and not llvm:
+        raise FetchError("Triton's LLVM is not in the cache.", "Run once without --offline.")

@@ -1,36 +1,45 @@
 """`venv`: the build environment, with CMake, Ninja and vLLM's own build requirements."""
 
 from rocmbuild import files
-from rocmbuild.engine.stage import Inputs, Job
-from rocmbuild.sources import pins
+from rocmbuild.engine.stage import Inputs, Job, Keyed
+from rocmbuild.packages import pins
+from rocmbuild.packages.pins import Pin
+from rocmbuild.packages.uv import Python
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import BuildVenv, Resolved
 
 
-class Venv(BuildStage[BuildVenv]):
+class _Inputs(Inputs, frozen=True):
+    python: Python
+    packages: Keyed[tuple[Pin, ...]]
+    family: str | None
+
+
+class Venv(BuildStage[_Inputs, BuildVenv]):
     name = "venv"
     needs = ("resolve",)
     outcome = BuildVenv
 
-    def inputs(self) -> Inputs:
+    def inputs(self) -> _Inputs:
         resolved = self.made[Resolved]
-        return {
-            "python": resolved.python.version,
-            "packages": pins.identities(resolved.lock.build),
-            "family": self.build.choice.family if resolved.lock.pin("rocm") else None,
-        }
+        return _Inputs(
+            python=resolved.python,
+            packages=Keyed(resolved.lock.build, pins.identities(resolved.lock.build)),
+            family=self.request.sdk_family,
+        )
 
-    def run(self, job: Job) -> BuildVenv:
-        resolved, uv = self.made[Resolved], self.supply(job).uv
-        venv = self.build.workspace.envs / f"build-{job.digest}"
+    @staticmethod
+    def run(inputs: _Inputs, job: Job) -> BuildVenv:
+        python, packages, uv = inputs.python, inputs.packages.value, job.supply.uv
+        venv = job.means.workspace.envs / f"build-{job.digest}"
         files.remove(venv)
-        uv.make_venv(resolved.python, venv)
-        uv.sync(resolved.python, venv, [pin for pin in resolved.lock.build if not pin.vendor])
+        uv.make_venv(python, venv)
+        uv.sync(python, venv, [pin for pin in packages if not pin.vendor], again=job.force)
         (venv / "complete").touch()
-        tools = [pin for pin in resolved.lock.build if pin.name in ("cmake", "ninja")]
+        tools = [pin for pin in packages if pin.name in ("cmake", "ninja")]
         versions = ", ".join(f"{pin.name} {pin.version}" for pin in tools)
         return BuildVenv(
-            summary=f"Python {resolved.python.version}, {versions}",
+            summary=f"Python {python.version}, {versions}",
             files=(venv / "complete", venv / "bin/python"),
             venv=venv,
         )

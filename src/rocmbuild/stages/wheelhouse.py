@@ -1,22 +1,23 @@
-"""`wheelhouse`: seal the wheels with their lock and proof, and make this build the current one."""
+"""`wheelhouse`: seal the wheels with their lock and the results of their checks."""
 
 import os
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from rocmbuild import files
 from rocmbuild.credentials import without_credentials
-from rocmbuild.engine.stage import Inputs, Job
+from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import UsageError
 from rocmbuild.host.resources import GIB, nearest_existing
+from rocmbuild.packages import pins, vendor
+from rocmbuild.packages.download import require_disk
+from rocmbuild.packages.pins import Pin
+from rocmbuild.packages.uv import Python
 from rocmbuild.process import Task
-from rocmbuild.sources import vendor
-from rocmbuild.sources.download import require_disk
-from rocmbuild.sources.git import GitRef
-from rocmbuild.sources.pins import Pin
 from rocmbuild.stages.context import BuildStage
-from rocmbuild.stages.install import Install
+from rocmbuild.stages.install import runtime_packages
 from rocmbuild.stages.outcomes import (
     Compilers,
     Environment,
@@ -26,67 +27,35 @@ from rocmbuild.stages.outcomes import (
     SourceTree,
     TritonWheels,
 )
-from rocmbuild.wheelhouse import environment, lock, seal
+from rocmbuild.wheelhouse import environment, lock, seal, tool
 from rocmbuild.wheelhouse.lock import Recipe
 from rocmbuild.wheelhouse.manifest import Manifest, Wheelhouse
 
 
-class Seal(BuildStage[Sealed]):
+class _Inputs(Inputs, frozen=True):
+    manifest: Keyed[Manifest]
+    lock: Keyed[Recipe]
+    packages: Keyed[list[Pin]]
+    python: Python
+    out: Path | None
+    """None for an editable build, which has nothing that could travel."""
+    bundled_rocmbuild: str | None
+    name: str | None
+
+
+class Seal(BuildStage[_Inputs, Sealed]):
     name = "wheelhouse"
     needs = ("source", "resolve", "torch", "triton", "install", "verify")
     outcome = Sealed
 
-    def inputs(self) -> Inputs:
-        return {
-            "environment": self.made[Environment].venv.name,
-            "checks": {check.id: check.status for check in self.made[Proof].checks},
-            "lock": files.digest(self._recipe()),
-            "out": self.settings.out,
-            "bundle": self.settings.bundle,
-        }
-
-    def stale(self, outcome: Sealed) -> str | None:
-        venv = self.made[Environment].venv
-        for link in self._links():
-            if link.resolve() != venv.resolve():
-                return f"{link} doesn't lead to this build"
-        if outcome.wheel and (venv / environment.WHEEL_LINK).resolve() != outcome.wheel.resolve():
-            return "the environment was made again"
-        return None
-
-    def precheck(self, task: Task) -> None:
-        folder = nearest_existing(self.settings.out)
-        if not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise UsageError(f"Can't write a wheelhouse in {folder}.", "Pass another --out.")
-        seal.require_ours(Wheelhouse(self.settings.out))
-        require_disk(folder, (10 if self.settings.bundle else 1) * GIB // 2, "the wheelhouse")
-        if self.settings.venv:
-            environment.require_free_for_link(self.settings.venv)
-
-    def run(self, job: Job) -> Sealed:
-        venv = self.made[Environment].venv
-        if self.settings.editable:
-            outcome = Sealed(summary="nothing to seal for an editable build", wheel=None)
-        else:
-            outcome = self._seal(job)
-            files.point(venv / environment.WHEEL_LINK, outcome.wheel or Path())
-        for link in self._links():
-            files.point(link, venv)
-        return outcome
-
-    def _links(self) -> list[Path]:
-        return [*filter(None, [self.settings.venv]), self.build.workspace.current_link]
-
-    def _seal(self, job: Job) -> Sealed:
-        source, python, supply = self.made[SourceTree], self.made[Resolved].python, self.supply(job)
-        house, recipe = Wheelhouse(self.settings.out), self._recipe()
-        packages = [
-            supply.local(pin, python) if self._is_kept(pin) else pin
-            for pin in Install(self.build).packages()
-        ]
+    def inputs(self) -> _Inputs:
+        source, python, recipe = self.made[SourceTree], self.made[Resolved].python, self._recipe()
+        packages, made = runtime_packages(self.made), self.made[Environment]
         manifest = Manifest(
+            id=made.build_id,
             vllm=next(pin.version for pin in packages if pin.name == "vllm"),
-            archs=self.build.archs,
+            commit=source.commit,
+            archs=self.request.archs,
             python=python.version,
             bundled=self.settings.bundle,
             inputs={
@@ -99,33 +68,74 @@ class Seal(BuildStage[Sealed]):
             toolchain=self.made[Compilers].versions,
             checks=self.made[Proof].checks,
         )
-        name, placed = seal.seal(house, manifest, recipe, packages)
+        key = {
+            "id": manifest.id,
+            "environment": f"{made.venv.name} ({files.stamp(made.venv / environment.MARKER)})",
+            "bundle": manifest.bundled,
+            "checks": {check.id: check.status for check in manifest.checks},
+            "the rest": files.digest(replace(manifest, checks=())),
+        }
+        return _Inputs(
+            manifest=Keyed(manifest, key),
+            lock=Keyed(recipe, files.digest(recipe)),
+            packages=Keyed(packages, files.digest(pins.identities(packages))),
+            python=python,
+            out=None if self.settings.editable else self.settings.out,
+            bundled_rocmbuild=tool.identity() if self.settings.bundle else None,
+            name=self.request.name,
+        )
+
+    def precheck(self, task: Task) -> None:
+        folder = nearest_existing(self.settings.out)
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise UsageError(f"Can't write a wheelhouse in {folder}.", "Pass another --out.")
+        seal.require_ours(Wheelhouse(self.settings.out))
+        require_disk(folder, (10 if self.settings.bundle else 1) * GIB // 2, "the wheelhouse")
+        if self.settings.venv:
+            environment.require_free_for_link(self.settings.venv)
+
+    @staticmethod
+    def run(inputs: _Inputs, job: Job) -> Sealed:
+        manifest, recipe, python = inputs.manifest.value, inputs.lock.value, inputs.python
+        if inputs.out is None:
+            summary = "nothing to seal for an editable build"
+            return Sealed(summary=summary, manifest=manifest, wheel=None)
+        house, supply, torch = Wheelhouse(inputs.out), job.supply, recipe.lock.pin("torch")
+        nightly = torch and vendor.night_of(torch.version)
+        # Nightlies vanish from their index, and an sdist can't be installed offline.
+        packages = [
+            supply.local(pin, python)
+            if manifest.bundled or (pin.vendor and (nightly or not pin.is_wheel))
+            else pin
+            for pin in inputs.packages.value
+        ]
+        own = tool.wheels(supply, python, job.means.cache) if manifest.bundled else []
+        manifest, placed = seal.seal(
+            house, manifest, recipe, packages, tool=own, given_name=inputs.name
+        )
+        if not inputs.name and house.choices().marked not in (None, manifest.name):
+            job.task.note(
+                f"Another build is marked as the default of {house.root}, and stays so. To change"
+                f" that, run: rocmbuild wheelhouse --default {manifest.id}"
+            )
         wheels = {pin.name: house.root / pin.path for pin in placed if pin.path}
         return Sealed(
-            summary=f"{len(wheels)} wheels in {house.root}",
-            files=(*wheels.values(), house.pylock(name), house.manifest(name), house.sums_file),
+            summary=f"the build {manifest.id}, with {len(wheels)} wheels, in {house.root}",
+            files=(*wheels.values(), *house.documents(manifest.name), house.sums_file),
+            manifest=manifest,
             wheel=wheels["vllm"],
         )
 
-    def _is_kept(self, pin: Pin) -> bool:
-        """Nightlies vanish from their index, and an sdist can't be installed offline."""
-        torch = self.made[Resolved].lock.pin("torch")
-        nightly = torch and vendor.night_of(torch.version)
-        return self.settings.bundle or bool(pin.vendor and (nightly or not pin.is_wheel))
-
     def _recipe(self) -> Recipe:
-        source, resolved, origin = self.made[SourceTree], self.made[Resolved], self.build.origin
+        source, resolved = self.made[SourceTree], self.made[Resolved]
         values = msgspec.to_builtins(self.settings, enc_hook=os.fspath) | {
-            "arch": self.build.archs,
-            "rocm": self.build.choice.stack.rocm,
+            "vllm": self.request.origin.address,
+            "arch": self.request.archs,
+            "rocm": self.request.choice.stack.rocm,
             "python": resolved.python.version,
             "with": [without_credentials(text) for text in self.settings.with_],
             "triton-git": self.made[TritonWheels].built_from,
         }
-        if isinstance(origin, GitRef):
-            values["vllm"] = str(GitRef(origin.url, source.commit or origin.ref))
-        elif isinstance(origin, Path):
-            values["vllm"] = None
         kept = {name: values[name] for name in (*lock.PINNED, *lock.REPEATED)}
         settings = {name: value for name, value in kept.items() if value is not None}
         return Recipe(lock.FORMAT, settings, source.patches, resolved.lock)

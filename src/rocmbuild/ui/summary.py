@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from rocmbuild.builds.store import Build
 from rocmbuild.checks import Check
 from rocmbuild.ui.messages import say, show_checks
 
@@ -19,10 +20,32 @@ def show_proof(checks: Sequence[Check]) -> None:
             show_checks(group)
 
 
-def show_result(wheel: Path | None, venv: Path, checks: Sequence[Check]) -> None:
+def show_result(
+    wheel: Path | None,
+    venv: Path,
+    checks: Sequence[Check],
+    build: Build | None,
+    replaced: Build | None,
+) -> None:
     say()
     show_proof(checks)
     say()
+    if build:
+        say(f"{build.title}, with vLLM {build.record.release}", "Build:     ")
     if wheel:
         say(str(wheel), "Wheel:     ")
     say(f"source {shlex.quote(str(venv / 'bin/activate'))}", "Activate:  ")
+    if build and build.names and not build.current:
+        say(f"rocmbuild use {build.names[0]}", "Switch:    ")
+    if build:
+        show_replaced(build, replaced)
+
+
+def show_replaced(build: Build, replaced: Build | None) -> None:
+    if replaced:
+        differences = build.record.differences(replaced.record)
+        how = "These differ:" if differences else "The settings are the same."
+        say(f"the build {replaced.title}. {how}", "Replaces:  ")
+        for difference in differences:
+            say(difference, " " * 13)
+        say("rocmbuild use previous", "Go back:   ")

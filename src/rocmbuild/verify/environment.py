@@ -3,8 +3,8 @@
 import re
 
 from rocmbuild.checks import Check
-from rocmbuild.sources.resolver import is_cuda_package
-from rocmbuild.sources.uv import Uv
+from rocmbuild.packages.resolver import is_cuda_package
+from rocmbuild.packages.uv import Uv
 from rocmbuild.verify.probing import ProbeFailed
 from rocmbuild.verify.subject import Findings, Subject, TorchBuild
 from rocmbuild.wheels.bundles import covers

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from rocmbuild.checks import Check
-from rocmbuild.engine.cleaning import claim_cache
+from rocmbuild.engine.cache import claim_cache
 from rocmbuild.errors import CheckError, UsageError
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView

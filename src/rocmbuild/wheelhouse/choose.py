@@ -1,17 +1,19 @@
 """The build in a wheelhouse that suits this machine, and its packages, checked."""
 
+import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from msgspec.structs import replace
 from packaging.version import Version
 
-from rocmbuild.errors import CheckError, HostError, UsageError, suggest
-from rocmbuild.sources import pins, vendor
-from rocmbuild.sources.pins import Pin
-from rocmbuild.wheelhouse.manifest import Manifest, Wheelhouse
+from rocmbuild.checks import passed
+from rocmbuild.errors import CheckError, HostError, RocmbuildError
+from rocmbuild.packages import pins, vendor
+from rocmbuild.packages.pins import Pin
+from rocmbuild.process import Task
+from rocmbuild.wheelhouse.manifest import Entry, Manifest, Wheelhouse
 
 
 @dataclass(frozen=True)
@@ -31,37 +33,62 @@ class Machine:
         return None
 
 
-def build_for(house: Wheelhouse, machine: Machine, name: str | None = None) -> Manifest:
-    builds = house.builds()
-    if not builds:
-        raise UsageError(
-            f"{house.root} is not a wheelhouse: its SHA256SUMS is missing or lists no build.",
-            "Name the folder that rocmbuild all left.",
-        )
-    if name:
-        names = [build.name for build in builds]
-        if name not in names:
-            raise UsageError(f"{house.root} has no build {name}.", suggest(name, names))
-        builds = [builds[names.index(name)]]
-    for build in builds:
-        if not machine.objection(build):
-            return build
+def build_for(
+    house: Wheelhouse, machine: Machine, wanted: str | None = None, task: Task | None = None
+) -> tuple[Manifest, list[Pin]]:
+    """Return the best intact build that suits `machine`, and its packages."""
+    task, choices = task or Task(), house.choices()
+
+    def preference(one: Entry) -> tuple[bool, bool, bool]:
+        failed = bool(one.manifest and not passed(one.manifest.checks))
+        return one.name != choices.marked, one.name in choices.aside, failed
+
+    entries = house.named(wanted) if wanted else house.entries()
+    faults: dict[str, RocmbuildError] = {}
+    objections = []
+    for entry in sorted(entries, key=preference):
+        if not (build := entry.manifest):
+            faults[entry.id] = entry.fault or CheckError("")
+        elif objection := machine.objection(build):
+            objections.append(f"The build {entry.id} {objection}.")
+        else:
+            try:
+                packages = _packages_of(house, build)
+            except CheckError as fault:
+                faults[entry.id] = fault
+                continue
+            for other, error in faults.items():
+                task.note(f"The build {other} is passed over: {error.message}", warning=True)
+            for text in _doubts(
+                entry, entries, machine, not wanted and entry.name in choices.aside
+            ):
+                task.note(text, warning=True)
+            return build, packages
+    for error in faults.values():
+        raise error
     raise HostError(
-        " ".join(f"The build {build.name} {machine.objection(build)}." for build in builds),
+        " ".join(objections),
         "Build for this machine with rocmbuild all. For glibc, build on the oldest system that"
         " you serve on.",
     )
 
 
-def packages_of(house: Wheelhouse, build: Manifest) -> list[Pin]:
-    lock = house.pylock(build.name)
-    house.require_unchanged(lock.name, house.sums().get(lock.name, ""))
-    packages = pins.from_pylock(lock, build.python)
+def _doubts(taken: Entry, every: list[Entry], machine: Machine, aside: bool) -> Iterator[str]:
+    for entry in every[: every.index(taken) + 1]:
+        checks = entry.manifest.checks if entry.manifest else ()
+        failed = ", ".join(check.id for check in checks if check.status == "fail")
+        if failed and entry is taken:
+            yield f"The build {entry.id} failed these checks where it was made: {failed}."
+        elif failed and entry.manifest and not machine.objection(entry.manifest):
+            yield f"The newer build {entry.id} is passed over, since it failed: {failed}."
+    if aside:
+        yield f"The build {taken.id} was made with --name, but no other suits this machine."
+
+
+def _packages_of(house: Wheelhouse, build: Manifest) -> list[Pin]:
+    packages = pins.from_pylock(house.pylock(build.name), build.python)
     for pin in packages:
         if pin.path:
-            if not pin.path.resolve().is_relative_to(house.root.resolve()):
-                raise CheckError(
-                    f"{lock} names {pin.path}, outside the wheelhouse.", "Don't use it."
-                )
-            house.require_unchanged(str(Path(pin.path).relative_to(house.root)), pin.sha256)
+            name = os.path.relpath(pin.path, house.root)
+            house.require_unchanged(name, {name: pin.sha256})
     return [replace(pin, vendor=vendor.is_vendors(pin.name)) for pin in packages]

@@ -1,60 +1,133 @@
 """Run-time environments: made from pins alone, each in its final folder."""
 
+import contextlib
 import itertools
-import json
-from collections.abc import Sequence
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import msgspec
+from msgspec import Struct
 
 from rocmbuild import files
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
-from rocmbuild.sources import pins
-from rocmbuild.sources.pins import Pin
-from rocmbuild.sources.supply import Supply
-from rocmbuild.sources.uv import Python
+from rocmbuild.packages import pins
+from rocmbuild.packages.pins import Pin
+from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.uv import Python
+from rocmbuild.wheels.label import Label
 
 FORMAT = 1
 MARKER = "rocmbuild.json"
 _UNFINISHED = "rocmbuild-unfinished"
 # A link to the vLLM wheel in the wheelhouse, by which `verify` finds that file.
 WHEEL_LINK = "rocmbuild-wheel"
+_BEFORE = ".rocmbuild-before"
+_PART = re.compile(r"bin|lib|lib64|include|share|etc|pyvenv\.cfg|CACHEDIR\.TAG|rocmbuild[.-].*")
 
 
-def place(workspace: Workspace, digest: str) -> Path:
-    """A folder for a new environment that takes nothing from under anyone's feet."""
-    names = (f"run-{digest}" + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
+class Marker(Struct, frozen=True):
+    format: int
+    packages: dict[str, str]
+    recorded: bool = False
+    """Whether the rocmbuild that made the environment keeps records of builds and their links."""
+
+
+def id_of(python: str, packages: Sequence[Pin]) -> str:
+    """Return the id of the build that has these packages. It is the same on every machine."""
+    return files.digest([python, pins.identities(packages)])
+
+
+def place(workspace: Workspace, build_id: str) -> Path:
+    """Return a folder for a new environment that no link leads to and no process runs from."""
+    names = (f"run-{build_id}" + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
     folders = (workspace.envs / name for name in names)
     return next(f for f in folders if not (f.exists() and workspace.is_needed(f)))
 
 
-def make(supply: Supply, python: Python, venv: Path, packages: Sequence[Pin]) -> Path:
-    """Returns the marker, which is written last."""
+def make(
+    supply: Supply, python: Python, venv: Path, packages: Sequence[Pin], *, again: bool = False
+) -> Path:
+    """Make a new environment, and return its marker, which is written last."""
     wanted = supply.installable(packages, python)
-    for leftover in venv.glob("*"):  # The folder itself may be a mount point.
+    for leftover in _parts(venv):  # The folder itself may be a mount point.
         files.remove(leftover)
+    files.write(venv / _UNFINISHED, "")
     supply.uv.make_venv(python, venv)
-    (venv / _UNFINISHED).touch()
-    supply.uv.sync(python, venv, wanted)
-    files.write_json(venv / MARKER, _marker(packages))
+    # Each rebuild gives another vLLM wheel, and uv's cache would keep every one of them.
+    own = [pin for pin in wanted if pin.name == "vllm" and pin.path and Label.of(pin.version)]
+    supply.uv.sync(python, venv, [pin for pin in wanted if pin not in own], again=again)
+    if own:
+        supply.uv.add_uncached(python, venv, own)
+    files.write_json(venv / MARKER, Marker(FORMAT, pins.identities(packages), recorded=True))
     (venv / _UNFINISHED).unlink()
     return venv / MARKER
 
 
-def is_there(venv: Path, packages: Sequence[Pin]) -> bool:
-    """Whether the user's folder has these packages already. Refuses one that has anything else."""
-    marker = venv / MARKER
-    if marker.exists() and json.loads(marker.read_bytes()) == _marker(packages):
-        return True
+def marker_of(venv: Path) -> Marker | None:
+    try:
+        return msgspec.json.decode((venv / MARKER).read_bytes(), type=Marker)
+    except (OSError, msgspec.MsgspecError):
+        return None
+
+
+def require_ours(venv: Path) -> None:
+    """Refuse a folder that has something in it, unless rocmbuild made an environment there."""
     free = not venv.exists() or (venv.is_dir() and not any(venv.iterdir()))
-    if not (free or (venv / _UNFINISHED).exists()):
+    if not (free or any((venv / name).exists() for name in (MARKER, _UNFINISHED, _BEFORE))):
         raise UsageError(
             f"{venv} isn't empty.", "Name a new folder with --venv, or delete that one."
         )
-    return False
 
 
-def _marker(packages: Sequence[Pin]) -> dict[str, object]:
-    return {"format": FORMAT, "packages": pins.identities(packages)}
+@contextlib.contextmanager
+def set_aside(venv: Path) -> Iterator[None]:
+    """Move an environment out of the way of a new one, and put it back if the body fails."""
+    before = venv / _BEFORE
+    whole = before / MARKER
+    if not whole.exists():  # Otherwise a killed run has moved all of it, the marker last.
+        before.mkdir(parents=True, exist_ok=True)
+        for part in sorted(_parts(venv), key=lambda part: part.name == MARKER):
+            files.remove(before / part.name)
+            part.rename(before / part.name)
+    try:
+        yield
+    except BaseException:
+        if whole.exists():
+            for part in _parts(venv):
+                files.remove(part)
+            for part in _parts(before):
+                part.rename(venv / part.name)
+        files.remove(before)
+        raise
+    whole.unlink(missing_ok=True)
+    files.remove(before)
+
+
+def _parts(venv: Path) -> list[Path]:
+    """Return what an environment consists of. Other files in its folder are the user's."""
+    return [path for path in venv.glob("*") if _PART.fullmatch(path.name)]
+
+
+def follow_move(venv: Path) -> None:
+    """Make the scripts of an environment that was moved or copied name its new folder."""
+    script = venv / "bin/activate"
+    found = re.search(r"(?m)^VIRTUAL_ENV='(/.+)'$", script.read_text() if script.exists() else "")
+    if not found or (old := Path(found[1])) == venv:
+        return
+    link = venv / WHEEL_LINK
+    if link.is_symlink() and not link.exists():
+        files.point(link, Path(os.path.normpath(old / link.readlink())))
+    for file in sorted(venv.glob("bin/*"), key=lambda file: file == script):
+        if file.is_file() and not file.is_symlink() and file.stat().st_size < files.MOST_TEXT:
+            text = file.read_bytes()
+            if bytes(old) in text and b"\0" not in text:
+                with files.replacing(file) as draft:
+                    draft.write_bytes(text.replace(bytes(old), bytes(venv)))
+                    shutil.copymode(file, draft)
 
 
 def require_free_for_link(link: Path) -> None:

@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from rocmbuild import files
 from rocmbuild.errors import UsageError
+from rocmbuild.packages import pins
+from rocmbuild.packages.pins import Pin
 from rocmbuild.settings import Settings
-from rocmbuild.sources import pins
-from rocmbuild.sources.pins import Pin
 
 T = TypeVar("T")
 FORMAT = 1

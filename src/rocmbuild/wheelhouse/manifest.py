@@ -1,23 +1,34 @@
 """What a wheelhouse says about its builds, and the checksums over all of it."""
 
 import json
+import re
+import tomllib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from rocmbuild import files
 from rocmbuild.checks import Check
-from rocmbuild.errors import CheckError
+from rocmbuild.errors import CheckError, RocmbuildError, UsageError, suggest
 from rocmbuild.wheelhouse.lock import convert
 
 FORMAT = 1
+DEPENDENCIES = "deps"
+TOOL = "rocmbuild-tool"
+"""The folder for rocmbuild's own wheels, in a bundle."""
+SETUP_SCRIPT = "rocmbuild-setup.py"
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     name: str = ""
+    id: str = ""
+    contents: str = ""
+    """A digest of all that was sealed. One build can be sealed twice, as with other checks."""
     sealed: str = ""
     vllm: str
     archs: tuple[str, ...]
@@ -29,13 +40,49 @@ class Manifest(Struct, frozen=True, kw_only=True):
     omitted_kernels: tuple[str, ...] = ()
     toolchain: dict[str, str]
     checks: tuple[Check, ...]
+    commit: str | None = None
+
+    @property
+    def build_id(self) -> str:
+        """The build's id. An earlier rocmbuild stored none, and ended the name with a digest."""
+        return self.id or self.name[-10:]
+
+
+class Choices(Struct):
+    """What a wheelhouse's owner has said about its builds, each by its full name."""
+
+    format: int = FORMAT
+    order: list[str] = []
+    """The builds in the order in which they were last sealed."""
+    names: dict[str, str] = {}
+    aside: list[str] = []
+    """The builds that were only made with --name, and so aren't given by default."""
+    marked: str | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One build of a wheelhouse. A damaged one has a fault and no manifest."""
+
+    name: str
+    manifest: Manifest | None
+    fault: RocmbuildError | None
+    names: list[str]
+
+    @property
+    def id(self) -> str:
+        return (
+            self.manifest.build_id if self.manifest else re.sub(r"-\d{1,3}$", "", self.name)[-10:]
+        )
 
 
 @dataclass(frozen=True)
 class Wheelhouse:
-    """Each build has its own three documents. The plain names are copies of the last one's."""
+    """Each build has its own three documents. The plain names are copies of the default one's."""
 
     root: Path
+    fetch: Callable[[str, str], None] | None = None
+    """For a wheelhouse on a server: brings a file, by its name and hash, into `root`."""
 
     def pylock(self, build: str = "") -> Path:
         return self._document("pylock", build, "toml")
@@ -50,6 +97,17 @@ class Wheelhouse:
     def sums_file(self) -> Path:
         return self.root / "SHA256SUMS"
 
+    @property
+    def choices_file(self) -> Path:
+        return self.root / "rocmbuild-builds.json"
+
+    def choices(self) -> Choices:
+        """Return the owner's choices. If they are damaged, the builds themselves still serve."""
+        try:
+            return msgspec.json.decode(self.choices_file.read_bytes(), type=Choices)
+        except (OSError, msgspec.MsgspecError):
+            return Choices()
+
     def sums(self) -> dict[str, str]:
         """The hash of each sealed file, by its relative path."""
         if not self.sums_file.exists():
@@ -57,25 +115,72 @@ class Wheelhouse:
         lines = files.read_text(self.sums_file, "checksum list").splitlines()
         return {line[66:]: line[:64] for line in lines if line}
 
-    def builds(self) -> list[Manifest]:
-        """The sealed builds, the last one first. One that isn't in the sums never finished."""
-        sums = self.sums()
-        found: list[Manifest] = []
-        for name, sha256 in sums.items():
-            if name.startswith("manifest.") and name != self.manifest().name:
-                file = self.require_unchanged(name, sha256)
-                found.append(convert(json.loads(file.read_bytes()), Manifest, file, FORMAT))
-        last = sums.get(self.manifest().name)
-        return sorted(found, key=lambda m: (sums[self.manifest(m.name).name] == last, m.sealed))[
-            ::-1
-        ]
+    def default(self, sums: Mapping[str, str]) -> str | None:
+        """Return the name of the build of which the plain documents are copies."""
+        plain = sums.get(self.manifest().name)
+        return next((n for n in _names(sums) if sums[self.manifest(n).name] == plain), None)
 
-    def require_unchanged(self, name: str, sha256: str) -> Path:
+    def entries(self) -> list[Entry]:
+        """Return the builds: the default, then the others from the newest to the oldest.
+
+        A build that isn't in the sums never finished.
+        """
+        sums, choices = self.sums(), self.choices()
+        default, places = self.default(sums), {name: n for n, name in enumerate(choices.order)}
+
+        def entry(name: str) -> Entry:
+            names = [given for given, full in choices.names.items() if full == name]
+            try:
+                file = self.require_unchanged(self.manifest(name).name, sums)
+                manifest = convert(json.loads(file.read_bytes()), Manifest, file, FORMAT)
+                self.require_unchanged(self.pylock(name).name, sums)
+            except RocmbuildError as fault:
+                return Entry(name, None, fault, names)
+            return Entry(name, manifest, None, names)
+
+        def rank(one: Entry) -> tuple[bool, int, str]:
+            sealed = one.manifest.sealed if one.manifest else ""
+            return one.name == default, places.get(one.name, -1), sealed
+
+        found = sorted(map(entry, _names(sums)), key=rank, reverse=True)
+        if not found:
+            raise UsageError(
+                f"{self.root} is not a wheelhouse: its SHA256SUMS is missing or lists no build.",
+                "Name the folder that rocmbuild all left.",
+            )
+        return found
+
+    def named(self, word: str) -> list[Entry]:
+        """Return the entries of the build with that id, given name or full name."""
+        every = self.entries()
+        if found := [one for one in every if word in (one.id, one.name, *one.names)]:
+            return found
+        known = dict.fromkeys(name for one in every for name in (*one.names, one.id))
+        raise UsageError(f"{self.root} has no build {word}.", suggest(word, known))
+
+    def files_of(self, name: str) -> set[str]:
+        """Return the packages that a build keeps here, by their relative paths."""
+        packages = tomllib.loads(self.pylock(name).read_text())["packages"]
+        listed = (file for one in packages for file in one.get("wheels") or [one["sdist"]])
+        return {file["path"] for file in listed if "path" in file}
+
+    def documents(self, name: str = "") -> tuple[Path, Path, Path]:
+        return self.pylock(name), self.sbom(name), self.manifest(name)
+
+    def require_unchanged(self, name: str, sums: Mapping[str, str]) -> Path:
         file = self.root / name
-        if not file.is_file() or files.sha256(file) != sha256:
+        if not file.resolve().is_relative_to(self.root.resolve()):
+            raise CheckError(f"{name} lies outside the wheelhouse {self.root}.", "Don't use it.")
+        if self.fetch and name in sums:
+            self.fetch(name, sums[name])
+        elif not file.is_file() or files.sha256(file) != sums.get(name):
             state = "has changed since it was sealed" if file.exists() else "is missing"
             raise CheckError(f"{file} {state}.", "Copy the wheelhouse again, or build it again.")
         return file
 
     def _document(self, stem: str, build: str, suffix: str) -> Path:
         return self.root / ".".join(filter(None, (stem, build, suffix)))
+
+
+def _names(sums: Mapping[str, str]) -> list[str]:
+    return [match[1] for name in sums if (match := re.fullmatch(r"manifest\.(.+)\.json", name))]

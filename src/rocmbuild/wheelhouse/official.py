@@ -4,12 +4,12 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from rocmbuild.errors import FetchError, UsageError
-from rocmbuild.sources import vendor
-from rocmbuild.sources.pins import Pin
-from rocmbuild.sources.resolver import Resolver
-from rocmbuild.sources.supply import Supply
-from rocmbuild.sources.uv import Python
-from rocmbuild.sources.vendor import Closure
+from rocmbuild.packages import vendor
+from rocmbuild.packages.pins import Pin
+from rocmbuild.packages.resolver import Resolver
+from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.uv import Python
+from rocmbuild.packages.vendor import Closure
 from rocmbuild.stacks.catalogue import Catalogue, Release
 
 # What vLLM builds for that index itself, besides the vendor's usual packages.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from importlib.metadata import version
 from urllib.parse import quote
 
-from rocmbuild.sources.pins import Pin
+from rocmbuild.packages.pins import Pin
 from rocmbuild.wheelhouse.manifest import Manifest
 
 

@@ -1,31 +1,31 @@
 """Add one build to a wheelhouse, leaving the others in it as they are."""
 
+import itertools
+import json
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
-from filelock import FileLock
 from msgspec.structs import replace
 from packaging.version import Version
 
 from rocmbuild import files
 from rocmbuild.errors import UsageError
-from rocmbuild.sources import pins
-from rocmbuild.sources.download import require_disk
-from rocmbuild.sources.pins import Pin
-from rocmbuild.wheelhouse import sbom, simple_index
+from rocmbuild.packages import pins
+from rocmbuild.packages.download import require_disk
+from rocmbuild.packages.pins import Pin
+from rocmbuild.shipped import shipped
+from rocmbuild.wheelhouse import sbom, upkeep
 from rocmbuild.wheelhouse.lock import Recipe
-from rocmbuild.wheelhouse.manifest import Manifest, Wheelhouse
+from rocmbuild.wheelhouse.manifest import DEPENDENCIES, SETUP_SCRIPT, TOOL, Manifest, Wheelhouse
 from rocmbuild.wheels import contents
-
-DEPENDENCIES = "deps"
 
 
 def require_ours(house: Wheelhouse) -> None:
     """Sealing writes files with common names, which somebody else's folder may have."""
-    if not any(house.root.glob(house.manifest("vllm-*").name)):
+    if not (house.choices_file.exists() or any(house.root.glob(house.manifest("vllm-*").name))):
         for file in (
             house.pylock(),
             house.manifest(),
@@ -40,38 +40,74 @@ def require_ours(house: Wheelhouse) -> None:
 
 
 def seal(
-    house: Wheelhouse, manifest: Manifest, recipe: Recipe, packages: Sequence[Pin]
-) -> tuple[str, list[Pin]]:
-    """Copy in each package that has a path. Returns the build's name, and the packages with
-    paths that are relative to the wheelhouse.
+    house: Wheelhouse,
+    manifest: Manifest,
+    recipe: Recipe,
+    packages: Sequence[Pin],
+    *,
+    tool: Sequence[Path] = (),
+    given_name: str | None = None,
+) -> tuple[Manifest, list[Pin]]:
+    """Copy in each package that has a path, and rocmbuild's own wheels `tool`.
 
-    The name comes from the contents, so no sealed file is ever given other contents, and the
-    build counts only once it is in the sums.
+    Return the manifest with its name, and the packages with paths that are relative to the
+    wheelhouse. No sealed file is ever given other contents, and the build counts only once it is
+    in the sums.
     """
     house.root.mkdir(parents=True, exist_ok=True)
-    with FileLock(house.root / ".lock"):
-        sums = house.sums()
+    with upkeep.changing(house) as draft:
+        sums, choices = draft.sums, draft.choices
         placed = [_place(house, pin, sums) for pin in packages]
-        stem = f"vllm-{Version(manifest.vllm).public}-rocm{recipe.settings['rocm']}"
-        words = [stem, *manifest.archs, files.digest([manifest, recipe, placed])]
-        name = "-".join(words).replace(".", "_")  # A pylock's name can't have dots.
-        documents = (house.pylock, house.sbom, house.manifest)
-        if not all(_is_sealed(document(name), sums) for document in documents):
+        manifest = replace(manifest, contents=files.digest([manifest, recipe, placed]))
+        name = _name_for(house, manifest, recipe.settings["rocm"], sums)
+        manifest, is_new = replace(manifest, name=name), house.manifest(name).name not in sums
+        if not all(_is_sealed(document, sums) for document in house.documents(name)):
             now = datetime.now(UTC).isoformat(timespec="seconds")
-            manifest = replace(manifest, name=name, sealed=now, glibc=_glibc_needed(packages))
-            tool = msgspec.to_builtins(recipe)
-            files.write(house.pylock(name), pins.to_pylock(placed, manifest.python, tool))
+            manifest = replace(manifest, sealed=now, glibc=_glibc_needed(packages))
+            table = msgspec.to_builtins(recipe)
+            files.write(house.pylock(name), pins.to_pylock(placed, manifest.python, table))
             files.write_json(house.sbom(name), sbom.describe(manifest, placed))
             files.write_json(house.manifest(name), manifest)
-        for document in documents:
-            files.copy(document(name), document(""))
-            sums[document(name).name] = sums[document("").name] = files.sha256(document(name))
-        for page, text in simple_index.pages(sums).items():
-            if not (house.root / page).exists() or (house.root / page).read_text() != text:
-                files.write(house.root / page, text)
-            sums[page] = files.sha256(house.root / page)
-        files.write(house.sums_file, "".join(f"{sums[path]}  {path}\n" for path in sorted(sums)))
-    return name, placed
+        sums |= {document.name: files.sha256(document) for document in house.documents(name)}
+        if tool:
+            _place_tool(house, manifest.python, tool, sums)
+        if is_new or not given_name:
+            choices.order = [*(other for other in choices.order if other != name), name]
+        if given_name:
+            choices.names[given_name] = name
+            choices.aside += [name] * is_new
+        else:
+            choices.aside = [other for other in choices.aside if other != name]
+            draft.default = choices.marked or name
+    return manifest, placed
+
+
+def _name_for(house: Wheelhouse, manifest: Manifest, rocm: str, sums: dict[str, str]) -> str:
+    """Return a name that ends with the build's id, or with a number after it if that is taken."""
+    words = [f"vllm-{Version(manifest.vllm).public}-rocm{rocm}", *manifest.archs, manifest.id]
+    stem = "-".join(words).replace(".", "_")  # A pylock's name can't have dots.
+    for name in (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1)):
+        file = house.manifest(name)
+        if (
+            not _is_sealed(file, sums)
+            or json.loads(file.read_bytes())["contents"] == manifest.contents
+        ):
+            break
+    return name
+
+
+def _place_tool(
+    house: Wheelhouse, python: str, wheels: Sequence[Path], sums: dict[str, str]
+) -> None:
+    """Replace the copy of rocmbuild for this Python. It reads every earlier build too."""
+    folder = f"{TOOL}/{python}/"
+    for name in [name for name in sums if name.startswith(folder)]:
+        del sums[name]
+    wanted = {f"{folder}{files.sha256(wheel)[:12]}/{wheel.name}": wheel for wheel in wheels}
+    for name, file in (wanted | {SETUP_SCRIPT: shipped("build") / SETUP_SCRIPT}).items():
+        sums[name] = files.sha256(file)
+        if not ((house.root / name).exists() and files.sha256(house.root / name) == sums[name]):
+            files.copy(file, house.root / name)
 
 
 def _is_sealed(file: Path, sums: dict[str, str]) -> bool:

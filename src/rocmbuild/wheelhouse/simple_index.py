@@ -2,31 +2,42 @@
 
 import html
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
 from urllib.parse import quote
 
 from packaging.utils import canonicalize_name
 
+_YANKED = ' data-yanked="This file is not of the default build."'
 
-def pages(hashes: Mapping[str, str]) -> dict[str, str]:
-    """The text of each page. All paths are relative to the folder that holds `simple/`."""
-    links: dict[str, dict[str, str]] = defaultdict(dict)
-    for path, sha256 in hashes.items():
+
+def pages(hashes: Mapping[str, str], preferred: Collection[str] = ()) -> dict[str, str]:
+    """Return the text of each page. All paths are relative to the folder that holds `simple/`.
+
+    Where a project has a file in `preferred`, its other files are marked as yanked (PEP 592). An
+    installer then takes those only when it is asked for their exact version.
+    """
+    projects: dict[str, dict[str, str]] = defaultdict(dict)
+    for path in sorted(hashes, key=lambda path: path in preferred):
         name = PurePosixPath(path).name
         if name.endswith((".whl", ".tar.gz")):
-            links[canonicalize_name(name.split("-")[0])][name] = (
-                f"../../{quote(path)}#sha256={sha256}"
-            )
+            projects[canonicalize_name(name.split("-")[0])][name] = path
+
+    def anchors(paths: Mapping[str, str]) -> Iterator[str]:
+        has_preferred = any(path in preferred for path in paths.values())
+        for name, path in sorted(paths.items()):
+            yanked = _YANKED if has_preferred and path not in preferred else ""
+            yield _anchor(name, f"../../{quote(path)}#sha256={hashes[path]}", yanked)
+
     return {
-        "simple/index.html": _page({project: f"{quote(project)}/" for project in links}),
-        **{f"simple/{project}/index.html": _page(found) for project, found in links.items()},
+        "simple/index.html": _page(_anchor(name, f"{quote(name)}/") for name in sorted(projects)),
+        **{f"simple/{name}/index.html": _page(anchors(paths)) for name, paths in projects.items()},
     }
 
 
-def _page(links: Mapping[str, str]) -> str:
-    anchors = "".join(
-        f'<a href="{html.escape(target)}">{html.escape(text)}</a><br>\n'
-        for text, target in sorted(links.items())
-    )
-    return f"<!DOCTYPE html>\n<html><body>\n{anchors}</body></html>\n"
+def _anchor(text: str, target: str, more: str = "") -> str:
+    return f'<a href="{html.escape(target)}"{more}>{html.escape(text)}</a><br>\n'
+
+
+def _page(anchors: Iterable[str]) -> str:
+    return f"<!DOCTYPE html>\n<html><body>\n{''.join(anchors)}</body></html>\n"

@@ -125,6 +125,10 @@ def repack(site: Path, folder: Path, name: str, version: str, *, compress: bool 
 def filename(site: Path) -> str:
     """The name for the unpacked wheel in `site`."""
     (info,) = site.glob("*.dist-info")
-    tags = re.findall(r"(?m)^Tag: (\w+)-(\w+)-(\w+)", (info / "WHEEL").read_text())
-    tag = "-".join(".".join(sorted(set(part))) for part in zip(*tags, strict=True))
-    return f"{info.stem}-{tag}.whl"
+    return f"{info.stem}-{tag_of((info / 'WHEEL').read_text())}.whl"
+
+
+def tag_of(wheel_file: str) -> str:
+    """Return the tag for a wheel's name, from the text of its WHEEL file."""
+    tags = re.findall(r"(?m)^Tag: (\w+)-(\w+)-([\w.]+)", wheel_file)
+    return "-".join(".".join(sorted(set(part))) for part in zip(*tags, strict=True))

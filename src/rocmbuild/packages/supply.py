@@ -6,12 +6,12 @@ from pathlib import Path
 from msgspec.structs import replace
 from packaging.version import Version
 
+from rocmbuild.packages.download import Downloads
+from rocmbuild.packages.index import Index
+from rocmbuild.packages.pins import Pin
+from rocmbuild.packages.uv import Python, Uv
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
-from rocmbuild.sources.download import Downloads
-from rocmbuild.sources.index import Index
-from rocmbuild.sources.pins import Pin
-from rocmbuild.sources.uv import Python, Uv
 
 
 class Supply:

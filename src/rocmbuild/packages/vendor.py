@@ -15,10 +15,10 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from rocmbuild.errors import FetchError
-from rocmbuild.sources.index import Index
-from rocmbuild.sources.pins import Pin
-from rocmbuild.sources.supply import Supply
-from rocmbuild.sources.uv import Python
+from rocmbuild.packages.index import Index
+from rocmbuild.packages.pins import Pin
+from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.uv import Python
 from rocmbuild.wheels import metadata, write
 
 TRITONS = ("triton", "triton-rocm", "pytorch-triton-rocm")

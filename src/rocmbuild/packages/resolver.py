@@ -8,10 +8,12 @@ from msgspec.structs import replace
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from rocmbuild import files
 from rocmbuild.errors import FetchError
-from rocmbuild.sources import pins, vendor
-from rocmbuild.sources.pins import Pin
-from rocmbuild.sources.vendor import Closure
+from rocmbuild.packages import pins, vendor
+from rocmbuild.packages.pins import Pin
+from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.vendor import Closure
 from rocmbuild.wheels import write
 
 # What a CUDA torch brings. Pure-Python tools such as nvidia-ml-py are harmless.
@@ -22,6 +24,15 @@ def is_cuda_package(name: str) -> bool:
     return bool(_CUDA.fullmatch(canonicalize_name(name)))
 
 
+def refuse_cuda(found: Sequence[Pin]) -> None:
+    if cuda := [pin.name for pin in found if is_cuda_package(pin.name)]:
+        raise FetchError(
+            f"The packages asked for need CUDA's: {', '.join(cuda)}.",
+            "Leave out the --with package that needs them, and check that --torch-index is"
+            " an index of ROCm builds.",
+        )
+
+
 @dataclass(frozen=True)
 class Resolver:
     closure: Closure
@@ -29,6 +40,8 @@ class Resolver:
     """Packages uploaded after this date are left out."""
     ours: Sequence[str] = ()
     """Vendor names for which rocmbuild makes the wheel later."""
+    prefer: Sequence[Pin] = ()
+    """Versions to keep wherever the requirements allow."""
 
     def resolve(self, requirements: Sequence[str], undated: Sequence[str] = ()) -> list[Pin]:
         """`undated` are requirements too, to which `as_of` doesn't apply."""
@@ -47,13 +60,8 @@ class Resolver:
                 break
             for name in sorted(missing):
                 closure.add(Requirement(name))
-        if cuda := [pin.name for pin in found if is_cuda_package(pin.name)]:
-            raise FetchError(
-                f"The packages asked for need CUDA's: {', '.join(cuda)}.",
-                "Leave out the --with package that needs them, and check that --torch-index is"
-                " an index of ROCm builds.",
-            )
-        chosen = [self._hashed(pin) for pin in found if pin.name not in reached]
+        refuse_cuda(found)
+        chosen = [hashed(pin, closure.supply) for pin in found if pin.name not in reached]
         return sorted([*chosen, *(t.pin for t in closure.taken.values())], key=lambda p: p.name)
 
     def _compile(self, public: list[str], barred: set[str], undated: Sequence[str]) -> list[Pin]:
@@ -68,7 +76,7 @@ class Resolver:
         dated = [f"--exclude-newer={self.as_of}"] if self.as_of else []
         dated += [f"--exclude-newer-package={Requirement(r).name}=false" for r in undated if dated]
         try:
-            lock = uv.resolve(closure.python, wanted, [*options, *dated])
+            lock = uv.resolve(closure.python, wanted, [*options, *dated], self.prefer)
         except FetchError as error:
             if not (dated and re.search("upload date|publish time", error.output)):
                 raise
@@ -76,12 +84,13 @@ class Resolver:
                 f"Your index gives no upload dates, so packages newer than {self.as_of} are used.",
                 warning=True,
             )
-            lock = uv.resolve(closure.python, wanted, options)
+            lock = uv.resolve(closure.python, wanted, options, self.prefer)
         return pins.from_pylock(lock, closure.python.version, ignore=closure.taken)
 
-    def _hashed(self, pin: Pin) -> Pin:
-        if pin.path:
-            pin = replace(pin, url=pin.path.resolve().as_uri(), path=None)
-        if pin.sha256:
-            return pin
-        return replace(pin, sha256=self.closure.supply.downloads.fetch(pin.url).parent.name)
+
+def hashed(pin: Pin, supply: Supply) -> Pin:
+    """Return `pin` with an address and a hash, which an index or a local file may have lacked."""
+    if pin.path:
+        sha256 = files.sha256(pin.path)
+        return replace(pin, url=pin.path.resolve().as_uri(), path=None, sha256=sha256)
+    return pin if pin.sha256 else replace(pin, sha256=supply.downloads.fetch(pin.url).parent.name)

@@ -1,5 +1,6 @@
 """Downloads: resumed when cut, checked by hash, and kept under that hash."""
 
+import contextlib
 import os
 import shutil
 import time
@@ -15,8 +16,8 @@ from rocmbuild.credentials import without_credentials
 from rocmbuild.errors import FetchError, HostError
 from rocmbuild.events import Progress
 from rocmbuild.host.resources import GIB, free_disk
+from rocmbuild.packages.pins import Pin, filename_of
 from rocmbuild.process import Task, inherited
-from rocmbuild.sources.pins import Pin, filename_of
 
 if TYPE_CHECKING:  # A run with nothing to do would spend a sixth of its time loading it.
     import requests
@@ -106,6 +107,25 @@ class Downloads:
             files.write(target.with_name(".checked"), files.stamp(target))
             files.write(learnt, actual)
             return target
+
+    def refresh(self, url: str, target: Path) -> None:
+        """Make `target` a copy of a file that may change on its server, so has no known hash."""
+        import requests
+
+        mark, version = target.with_name(f".{target.name}.version"), ""
+        if self.offline and target.exists():
+            return
+        if not self.offline:  # If this fails, the download below reports the trouble.
+            with (
+                contextlib.suppress(requests.RequestException),
+                self.get(url, _TIMEOUT, {}) as head,
+            ):
+                version = head.headers.get("ETag", "") if head.ok else ""
+        if not (version and target.exists() and mark.exists() and mark.read_text() == version):
+            mark.unlink(missing_ok=True)
+            with files.replacing(target) as draft:
+                self._obtain(url, filename_of(url), "", draft)
+            files.write(mark, version)
 
     def _obtain(self, url: str, name: str, sha256: str, part: Path) -> None:
         import requests

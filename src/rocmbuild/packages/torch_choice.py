@@ -8,10 +8,10 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from rocmbuild.errors import FetchError
-from rocmbuild.sources.index import Index
-from rocmbuild.sources.supply import Supply
-from rocmbuild.sources.uv import Python
-from rocmbuild.sources.vendor import night_of
+from rocmbuild.packages.index import Index
+from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.uv import Python
+from rocmbuild.packages.vendor import night_of
 from rocmbuild.wheels import metadata
 
 

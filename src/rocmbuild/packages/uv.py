@@ -10,9 +10,9 @@ from uv import find_uv_bin
 
 from rocmbuild import files
 from rocmbuild.errors import CompileError, FetchError, HostError, RocmbuildError
+from rocmbuild.packages import pins
+from rocmbuild.packages.pins import Pin
 from rocmbuild.process import NETWORK, Argv, Completed, Task, inherited
-from rocmbuild.sources import pins
-from rocmbuild.sources.pins import Pin
 
 # The earliest time that a zip file can hold.
 SOURCE_DATE_EPOCH = "315532800"
@@ -88,11 +88,17 @@ class Uv:
             or_raise=error,
         )
 
-    def resolve(self, python: Python, requirements: Iterable[str], options: Argv = ()) -> Path:
-        """The pylock.toml for `requirements`."""
+    def resolve(
+        self,
+        python: Python,
+        requirements: Iterable[str],
+        options: Argv = (),
+        prefer: Sequence[Pin] = (),
+    ) -> Path:
+        """Return the pylock.toml for `requirements`, with the versions in `prefer` that fit."""
         listed, lock = self.scratch / "requirements.in", self.scratch / "pylock.toml"
         listed.write_text("".join(f"{line}\n" for line in requirements))
-        lock.unlink(missing_ok=True)
+        lock.write_text(pins.to_pylock(prefer, python.version))  # uv keeps what its output has.
         self.run(
             *("pip", "compile", listed, "--quiet", "--python", python.path, "--no-sources"),
             *("--format", "pylock.toml", "--output-file", lock, *options),
@@ -116,17 +122,38 @@ class Uv:
             _NETWORK_FIX,
         )
 
-    def sync(self, python: Python, venv: Path, wanted: Sequence[Pin]) -> None:
-        """Make `venv` hold exactly `wanted`, each file checked by its hash."""
+    def sync(
+        self, python: Python, venv: Path, wanted: Sequence[Pin], *, again: bool = False
+    ) -> None:
+        """Make `venv` hold exactly `wanted`, each file checked by its hash.
+
+        With `again`, even the packages that are there are installed anew.
+        """
+        self._from_lock(python, venv, wanted, "sync", *["--reinstall"] * again)
+
+    def add_uncached(self, python: Python, venv: Path, wanted: Sequence[Pin]) -> None:
+        """Install local wheels, and leave no copy of them in uv's cache."""
+        cache = self.scratch / "uncached"
+        self._from_lock(
+            python, venv, wanted, "install", "--cache-dir", cache, "--link-mode=hardlink", "-r"
+        )
+        files.remove(cache)
+
+    def _from_lock(
+        self, python: Python, venv: Path, wanted: Sequence[Pin], verb: str, *options: str | Path
+    ) -> None:
         lock = self.scratch / "pylock.sync.toml"
         files.write(lock, pins.to_pylock(wanted, python.version))
         self.run(
-            *("pip", "sync", "--python", venv, "--preview-features", "pylock", lock),
+            *("pip", verb, "--python", venv, "--preview-features", "pylock", *options, lock),
             or_raise=FetchError(
                 "uv couldn't install the locked packages.",
                 "Run once without --offline." if self.offline else _NETWORK_FIX,
             ),
         )
+
+    def cache_folder(self) -> Path:
+        return Path(self.run("cache", "dir", capture=True).stdout)
 
     def install(self, venv: Path, *argv: str | Path) -> None:
         error = FetchError(f"uv couldn't install into {venv}.", _NETWORK_FIX)

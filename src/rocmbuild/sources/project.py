@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from rocmbuild import files
 from rocmbuild.errors import CheckError, UsageError
-from rocmbuild.sources import vendor
+from rocmbuild.packages import vendor
 
 REQUIREMENTS = "requirements/rocm.txt"
 UNKNOWN_VERSION = "0.0.0"

@@ -9,13 +9,13 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from rocmbuild.engine.stage import Job
 from rocmbuild.errors import PatchError
+from rocmbuild.process import Task
+from rocmbuild.settings import Settings
 from rocmbuild.shipped import shipped
 from rocmbuild.sources import patches, reach
 from rocmbuild.sources.patches import Patch
 from rocmbuild.stacks.catalogue import Release
-from rocmbuild.stages.context import Build
 
 
 class Omission(Struct, frozen=True, forbid_unknown_fields=True):
@@ -38,13 +38,14 @@ def omissions() -> dict[str, Omission]:
     return msgspec.convert(table, dict[str, Omission])
 
 
-def wanted(build: Build) -> list[SpeedUp]:
-    release, settings, known = build.origin, build.settings, omissions()
-    if settings.stock or not isinstance(release, Release):
+def wanted(release: Release | None, settings: Settings, archs: Sequence[str]) -> list[SpeedUp]:
+    """Return the speed-ups for a build. A source that is no release gets none."""
+    known = omissions()
+    if settings.stock or release is None:
         return []
 
     def allowed(omission: Omission) -> bool:
-        everywhere = all(re.fullmatch(omission.targets, arch) for arch in build.archs)
+        everywhere = all(re.fullmatch(omission.targets, arch) for arch in archs)
         return everywhere and not settings.all_kernels and release.version in omission.places
 
     # A release of the user's own may bear a number that we know, and be another source.
@@ -59,7 +60,8 @@ def wanted(build: Build) -> list[SpeedUp]:
 
 
 def apply(
-    job: Job,
+    task: Task,
+    scratch: Path,
     speed_ups: Sequence[SpeedUp],
     tree: Path,
     version: str,
@@ -74,13 +76,13 @@ def apply(
     for one, doubt in [(one, doubt_of(one.omission, tree, version, patched)) for one in speed_ups]:
         if not doubt:
             try:
-                patches.apply(job.task, one.patch, tree, job.scratch)
+                patches.apply(task, one.patch, tree, scratch)
                 applied.append(one)
                 continue
             except PatchError:
                 doubt = "it doesn't fit on top of your patches"
         name = one.patch.name.removesuffix(".patch")
-        job.task.note(f"The speed-up {name} is off, so this takes longer: {doubt}.", warning=True)
+        task.note(f"The speed-up {name} is off, so this takes longer: {doubt}.", warning=True)
     return applied
 
 

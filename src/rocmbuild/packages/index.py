@@ -14,8 +14,8 @@ from packaging.version import Version
 from rocmbuild import files
 from rocmbuild.credentials import without_credentials
 from rocmbuild.errors import FetchError
-from rocmbuild.sources.download import PASSING_TROUBLE, Downloads, trouble
-from rocmbuild.sources.pins import Pin, best_wheel, filename_of
+from rocmbuild.packages.download import PASSING_TROUBLE, Downloads, trouble
+from rocmbuild.packages.pins import Pin, best_wheel, filename_of
 
 # The whole answer, name look-up included, so that a dead index is reported quickly.
 _SECONDS = 10

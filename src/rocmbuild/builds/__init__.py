@@ -1,0 +1,1 @@
+"""Builds: making one, its record, switching between them, and cleaning up."""

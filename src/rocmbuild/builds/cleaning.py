@@ -1,0 +1,86 @@
+"""What can be deleted from a work folder and from uv's cache: only what rocmbuild made there."""
+
+import os
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rocmbuild.builds.store import Store
+from rocmbuild.engine import records
+from rocmbuild.engine.workspace import FOLDERS, Workspace, users_of
+from rocmbuild.wheelhouse import environment
+from rocmbuild.wheels.label import Label
+
+
+@dataclass(frozen=True)
+class Sweep:
+    doomed: list[Path]
+    in_use: list[Path]
+    """Environments that are kept because a process runs from them."""
+    unknown_links: list[Path]
+    """Environments that are kept because an earlier rocmbuild didn't note their --venv links."""
+
+
+def in_workspace(workspace: Workspace, *, everything: bool) -> Sweep:
+    """Unless `everything`, keep the builds that a link points at, the locks, and what the last run
+    of each stage made, so that the next run has nothing to do."""
+    root = workspace.root
+    folders = FOLDERS if everything else ("envs", "out", "scratch", "trees")
+    found = [
+        entry
+        for folder in (root / name for name in folders)
+        if folder.is_dir() and not folder.is_symlink()
+        for entry in sorted(folder.iterdir())
+    ]
+    unknown: list[Path] = []
+    if not everything:
+        latest = filter(None, map(records.latest, (root / "records").glob("*")))
+        kept = [Path(name) for record in latest for name in record.stamps]
+        kept += [*filter(workspace.is_pointed_at, workspace.envs.glob("run-*"))]
+        kept += root.glob("out/resolve-*")
+        found = [entry for entry in found if not any(k.is_relative_to(entry) for k in kept)]
+        builds = {build.venv: environment.marker_of(build.venv) for build in Store(workspace).all()}
+        unknown = [e for e in found if (marker := builds.get(e)) and not marker.recorded]
+    in_use = [entry for entry in found if entry.parent == workspace.envs and users_of(entry)]
+    doomed = [entry for entry in found if entry not in (*in_use, *unknown)]
+    link = workspace.current_link
+    if link.is_symlink() and link.resolve() in (entry.resolve() for entry in doomed):
+        doomed.insert(0, link)
+    return Sweep(doomed + ([] if everything else _old_records(root)), in_use, unknown)
+
+
+def _old_records(root: Path) -> list[Path]:
+    """Return the records and logs of stages' earlier runs. Those of `resolve` are the locks, and
+    those of `wheelhouse` describe an earlier rocmbuild's builds."""
+    folders = (link.parent for link in root.glob("records/*/latest"))
+    return [
+        file
+        for folder in sorted(folders)
+        if folder.name not in ("resolve", "wheelhouse")
+        for file in sorted(folder.glob("*.*"))
+        if file.stem != (folder / "latest").resolve().stem
+    ]
+
+
+def in_uvs_cache(cache: Path, kept: Collection[str]) -> list[Path]:
+    """Return the unpacked vLLM wheels that an earlier rocmbuild left there, but for the versions
+    `kept`. `uv cache clean vllm` would delete everyone else's too."""
+    versions = {
+        info.parent: info.stem.removeprefix("vllm-")
+        for info in sorted(cache.glob("archive-v*/*/vllm-*.dist-info"))
+    }
+    return [path for path, version in versions.items() if Label.of(version) and version not in kept]
+
+
+def size(paths: Iterable[Path]) -> int:
+    """Return the bytes that deleting frees. A file that is also linked elsewhere frees none."""
+    seen: Counter[tuple[int, int]] = Counter()
+    total = 0
+    for path in paths:
+        inside = (Path(top, name) for top, _, names in os.walk(path) for name in names)
+        for file in [path] if path.is_symlink() or path.is_file() else inside:
+            status = file.lstat()
+            seen[status.st_dev, status.st_ino] += 1
+            total += status.st_size if seen[status.st_dev, status.st_ino] == status.st_nlink else 0
+    return total

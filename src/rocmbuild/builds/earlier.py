@@ -1,0 +1,84 @@
+"""Open a work folder that was moved, or made by a rocmbuild that kept no records of builds."""
+
+import contextlib
+import json
+import re
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+
+from rocmbuild import files
+from rocmbuild.builds.records import Record
+from rocmbuild.engine import records
+from rocmbuild.engine.workspace import FORMAT, Workspace
+from rocmbuild.errors import UsageError
+from rocmbuild.sources.git import Commit, GitRef, Pins
+from rocmbuild.wheelhouse import environment
+from rocmbuild.wheelhouse.manifest import Manifest
+
+
+def record_of(workspace: Workspace, venv: Path) -> Record | None:
+    """Piece together the record of an environment that has none. Changes nothing."""
+    marker, wheel = environment.marker_of(venv), venv / environment.WHEEL_LINK
+    finished = workspace.is_pointed_at(venv) or (
+        marker and not marker.recorded and (wheel.is_symlink() or _sealed_files(workspace, venv))
+    )
+    if not (marker and finished):
+        return None
+    vllm, torch = (marker.packages.get(name, "0").partition(" ")[0] for name in ("vllm", "torch"))
+    record = Record.of_versions(venv.name.split("-")[1], vllm, torch)
+    beside = sorted(wheel.resolve().parent.glob("manifest.*.json"))
+    for file in (*_sealed_files(workspace, venv), *beside):
+        if (found := _manifest_in(file)) and found.vllm == vllm:
+            record = Record.of_manifest(found)
+            break
+    made = datetime.fromtimestamp((venv / environment.MARKER).stat().st_mtime, UTC)
+    return msgspec.structs.replace(record, date=made.isoformat(timespec="seconds"))
+
+
+def _manifest_in(file: Path) -> Manifest | None:
+    with contextlib.suppress(OSError, msgspec.MsgspecError):
+        if file.name.startswith("manifest."):
+            return msgspec.json.decode(file.read_bytes(), type=Manifest)
+    return None
+
+
+def _sealed_files(workspace: Workspace, venv: Path) -> list[Path]:
+    stored = records.every(workspace.records("wheelhouse"))
+    sealed = [record for record in stored if record.inputs.get("environment") == venv.name]
+    return [Path(name) for record in sealed for name in ("", *record.stamps)]
+
+
+def bring_up_to_date(workspace: Workspace) -> None:
+    """Migrate the work folder, whose lock the caller holds. A second call does nothing."""
+    marker = json.loads(workspace.marker.read_bytes() or "{}")
+    if marker.get("format", FORMAT) != FORMAT:
+        raise UsageError(f"{workspace.root} has format {marker['format']}.", "Upgrade rocmbuild.")
+    if marker.get("path") == str(workspace.root):
+        return
+    stored = {file: file.read_text() for file in workspace.root.glob("records/*/*.json")}
+    named = re.search(
+        r'"(/[^"]*)/(?:out/[\w-]+|envs/build)-[0-9a-f]{10}/', "".join(stored.values())
+    )
+    if "path" not in marker:
+        _keep_pinned_commits(workspace)
+    if (old := marker.get("path") or (named and named[1])) and old != str(workspace.root):
+        for file, text in stored.items():
+            files.write(file, text.replace(f'"{old}/', f'"{workspace.root}/'))
+        # The SDK in a build environment has links with the old path. Making it anew is quick.
+        for made in (workspace.records("venv"), *workspace.envs.glob("build-*")):
+            files.remove(made)
+        for venv in workspace.envs.glob("run-*"):
+            environment.follow_move(venv)
+    with contextlib.suppress(OSError):  # On a full disk, `clean` still has to work.
+        workspace.claim()
+
+
+def _keep_pinned_commits(workspace: Workspace) -> None:
+    """Before refs had pins, the newest `source` record of a ref was all that held its commit."""
+    folder = workspace.records("source")
+    for file in sorted(folder.glob("*.json"), key=lambda file: file.stat().st_mtime_ns):
+        if (record := records.read(file)) and (ref := record.inputs["vllm"].get("git")):
+            commit = Commit(record.outcome["commit"], record.outcome["version"])
+            Pins(workspace.git_pins).set(GitRef.parse(ref), commit)

@@ -1,0 +1,108 @@
+"""Make a build from a wheelhouse, or from vLLM's own published wheel."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from rocmbuild import files
+from rocmbuild.builds import records
+from rocmbuild.builds.records import Record
+from rocmbuild.builds.store import Store
+from rocmbuild.engine.workspace import users_of
+from rocmbuild.errors import BusyError
+from rocmbuild.host.gpus import find_gpus
+from rocmbuild.host.view import HostView
+from rocmbuild.packages import extras, pins
+from rocmbuild.packages.pins import Pin
+from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.uv import Python
+from rocmbuild.settings import Settings
+from rocmbuild.stacks import catalogue
+from rocmbuild.wheelhouse import choose, environment, integrity, official
+from rocmbuild.wheelhouse.locations import open_wheelhouse
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A build that is ready to be installed."""
+
+    supply: Supply
+    python: Python
+    packages: list[Pin]
+    record: Record
+    bundled: bool = False
+
+    def is_in(self, venv: Path) -> bool:
+        marker, record = environment.marker_of(venv), records.read(venv)
+        same = marker and marker.packages == pins.identities(self.packages)
+        return bool(record.id == self.record.id if record else same)
+
+
+def from_wheelhouse(settings: Settings, supply: Supply, location: str, name: str | None) -> Offer:
+    task = supply.uv.task
+    house = open_wheelhouse(location, task, settings)
+    asked = supply.uv.find_python(settings.python) if "python" in settings.given else None
+    gpus = settings.arch or [found.arch for found in find_gpus(HostView())]
+    machine = choose.Machine(gpus, asked.version if asked else None)
+    manifest, packages = choose.build_for(house, machine, name, task)
+    record, python = Record.of_manifest(manifest), asked or supply.uv.find_python(manifest.python)
+    task.note(f"Taking the build {record.id}: vLLM {record.release}.")
+    had = manifest.inputs.get("with", [])
+    wanted = [text for text in settings.with_ if text not in had]
+    if more := extras.resolve(supply, python, packages, wanted) if wanted else []:
+        build_id = files.digest([record.id, pins.identities(more)])
+        record = replace(record, id=build_id, settings=record.settings | {"with": [*had, *wanted]})
+        task.note(f"With {', '.join(pin.name for pin in more)}, it is the build {build_id}.")
+    elif manifest.bundled:
+        supply = Supply(task, replace(settings, offline=True), supply.uv.scratch)
+    return Offer(supply, python, [*packages, *more], record, manifest.bundled)
+
+
+def from_vllm(settings: Settings, supply: Supply) -> Offer:
+    python, known = supply.uv.find_python(settings.python), catalogue.load(settings)
+    packages = official.resolve(supply, python, known.release(settings.vllm), known, settings.with_)
+    versions = {pin.name: pin.version for pin in packages}
+    build_id = environment.id_of(python.version, packages)
+    record = Record.of_versions(build_id, versions["vllm"], versions["torch"])
+    return Offer(supply, python, packages, record)
+
+
+def place_in(store: Store, offer: Offer) -> Path:
+    """Return the work folder's environment for this build: the one that it has, or a free one."""
+    for build in sorted(store.all(), key=lambda one: not one.current):
+        if offer.is_in(build.venv):
+            environment.follow_move(build.venv)
+            return build.venv
+    return environment.place(store.workspace, offer.record.id)
+
+
+@contextlib.contextmanager
+def installed(offer: Offer, venv: Path) -> Iterator[bool]:
+    """Install, upgrade or repair `venv`, and yield whether anything had to be done.
+
+    If the body raises, an environment that was there before is put back.
+    """
+    task, same = offer.supply.uv.task, offer.is_in(venv)
+    damage = integrity.damage_of(venv)
+    if same and not damage.names:
+        yield False
+        return
+    if same:
+        task.note(f"Repairing {venv}, where these are damaged: {', '.join(damage.names)}.")
+    else:
+        task.note(f"Installing {len(offer.packages)} packages into {venv}.")
+    if venv.exists() and (users := users_of(venv)):
+        raise BusyError(
+            f"The process {users[0]} is running from {venv}.",
+            "Stop it first, or install into another --venv.",
+        )
+    if spoilt := sorted(damage.changed - {"vllm"}):
+        offer.supply.uv.run("cache", "clean", *spoilt)
+    with environment.set_aside(venv):
+        environment.make(offer.supply, offer.python, venv, offer.packages)
+        if wheel := next(pin.path for pin in offer.packages if pin.name == "vllm"):
+            files.point(venv / environment.WHEEL_LINK, wheel)
+        yield True

@@ -1,0 +1,90 @@
+"""`build(request)`: run the stages, record the result, and make it current or give it its name."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from rocmbuild import files
+from rocmbuild.builds import earlier, records
+from rocmbuild.builds.records import Record, Value
+from rocmbuild.builds.store import Build, Store
+from rocmbuild.checks import Check
+from rocmbuild.credentials import without_credentials
+from rocmbuild.engine.cache import claim_cache
+from rocmbuild.engine.plan import up_to
+from rocmbuild.engine.runner import Runner
+from rocmbuild.engine.stage import Outcomes
+from rocmbuild.events import Listener, Note
+from rocmbuild.stages import flow
+from rocmbuild.stages.context import Request
+from rocmbuild.stages.outcomes import Environment, Proof, Sealed
+from rocmbuild.wheelhouse import environment
+
+
+@dataclass(frozen=True)
+class Result:
+    """What the stages made. A run that stops at an early stage has less of it."""
+
+    venv: Path | None = None
+    checks: tuple[Check, ...] = ()
+    wheel: Path | None = None
+    build: Build | None = None
+    replaced: Build | None = None
+    """The build that was current before."""
+
+
+def build(
+    request: Request, emit: Listener, *, last: str = flow.NAMES[-1], force: bool = False
+) -> Result:
+    """Run the stage `last` and those that it needs. With `force`, redo `last` in any case."""
+    workspace, settings, made = request.workspace, request.settings, Outcomes()
+    claim_cache(settings.cache_dir)
+    with workspace.locked() as left:
+        if left:
+            emit(Note(f"Ended {left} processes that a killed run had left behind."))
+        earlier.bring_up_to_date(workspace)
+        runner = Runner(workspace, emit, settings.signature)
+        with runner.logged("source", keep_last=True) as task:
+            request = request.pinned(task)
+        stages = up_to(flow.stages_of(request, made), last)
+        runner.run(stages, made, request.means, [last] if force else [])
+        if Sealed in made:
+            return _finish(request, made, [stage.name for stage in stages if not stage.off()])
+    return Result(made[Environment].venv, made[Proof].checks) if Proof in made else Result()
+
+
+def _finish(request: Request, made: Outcomes, stages: list[str]) -> Result:
+    store, venv, sealed = Store(request.workspace), made[Environment].venv, made[Sealed]
+    if sealed.wheel and (venv / environment.WHEEL_LINK).resolve() != sealed.wheel.resolve():
+        files.point(venv / environment.WHEEL_LINK, sealed.wheel)
+    for stage in stages:
+        log = (request.workspace.records(stage) / "latest").resolve().with_suffix(".log")
+        copy = venv / records.LOGS / f"{stage}.log"
+        if log.exists() and files.stamp(copy) != files.stamp(log):
+            copy.parent.mkdir(exist_ok=True)
+            copy.unlink(missing_ok=True)
+            files.link_or_copy(log, copy)
+    record = Record.of_manifest(sealed.manifest)
+    settings = record.settings | _as_typed(request)
+    records.write(venv, replace(record, settings=settings, checks=made[Proof].checks))
+    with store.switching():
+        if request.settings.venv:
+            store.link(venv, request.settings.venv)
+        if request.name:
+            store.give_name(venv, request.name)
+        replaced = None if request.name else store.make_current(venv)
+    return Result(venv, made[Proof].checks, sealed.wheel, store.at(venv), replaced)
+
+
+def _as_typed(request: Request) -> dict[str, Value]:
+    """Return the settings that a wheelhouse leaves out or pins, as the user gave them."""
+    settings = request.settings
+    return {
+        "vllm": without_credentials(settings.vllm),
+        "torch": settings.torch,
+        "triton-git": settings.triton_git and without_credentials(settings.triton_git),
+        "editable": settings.editable,
+        "exclude-newer": settings.exclude_newer,
+        "lock": str(settings.lock) if settings.lock else None,
+    }

@@ -1,0 +1,133 @@
+"""The record of a finished build. It lies in the build's environment, with the build's logs."""
+
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Self
+
+import msgspec
+from msgspec import Struct
+from packaging.version import Version
+
+from rocmbuild import files
+from rocmbuild.checks import Check
+from rocmbuild.errors import UsageError
+from rocmbuild.shipped import shipped
+from rocmbuild.wheelhouse.manifest import Manifest
+from rocmbuild.wheels.label import Label
+
+FORMAT = 1
+FILE = "rocmbuild-build.json"
+LOGS = "rocmbuild-logs"
+Value = str | bool | list[str] | None
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    id: str
+    date: str
+    vllm: str
+    """The wheel's whole version."""
+    commit: str | None = None
+    rocm: str | None = None
+    torch: str
+    arch: tuple[str, ...] = ()
+    patches: dict[str, str] = {}
+    settings: dict[str, Value] = {}
+    """The settings that made the build what it is, by the names of their flags."""
+    checks: tuple[Check, ...] = ()
+    checked_with: str = ""
+    """For an install, a digest of the settings and the GPU with which the checks ran."""
+    size: int = 0
+
+    @classmethod
+    def of_manifest(cls, manifest: Manifest) -> Self:
+        settings = {k: v for k, v in manifest.inputs.items() if k not in _NO_SETTINGS}
+        return cls(
+            id=manifest.build_id,
+            date=now(),
+            vllm=manifest.vllm,
+            commit=manifest.commit or _commit_in(settings.get("vllm")),
+            rocm=manifest.toolchain.get("rocm"),
+            torch=manifest.toolchain.get("torch", ""),
+            arch=manifest.archs,
+            patches=manifest.patches,
+            settings=msgspec.convert(msgspec.to_builtins(settings), dict[str, Value]),
+            checks=manifest.checks,
+        )
+
+    @classmethod
+    def of_versions(cls, build_id: str, vllm: str, torch: str) -> Self:
+        """Return the record of a build of which only the packages are known."""
+        label = Label.of(vllm)
+        rocm, arch = (label.rocm, label.archs) if label else (None, ())
+        return cls(id=build_id, date=now(), vllm=vllm, torch=torch, rocm=rocm, arch=arch)
+
+    @property
+    def release(self) -> str:
+        """vLLM's version, with its commit if the source was git."""
+        return Version(self.vllm).public + (f" (commit {self.commit[:12]})" if self.commit else "")
+
+    @property
+    def own_patches(self) -> list[str]:
+        """The names of the patches that aren't rocmbuild's."""
+        ours = {path.name for path in shipped("patches").glob("vllm/*/*.patch")}
+        return [name for name in self.patches if name not in ours]
+
+    def differences(self, old: "Record") -> list[str]:
+        """Say how this build differs from `old`, in one phrase for each setting."""
+
+        def facts(one: Record, other: Record) -> dict[str, Value]:
+            unshared = [
+                f"{name} ({sha256[:8]})" if name in other.patches else name
+                for name, sha256 in one.patches.items()
+                if other.patches.get(name) != sha256
+            ]
+            versions = {"vLLM": one.release, "ROCm": one.rocm, "torch": one.torch}
+            # What only one of the two records knows is no difference.
+            settings = {f"--{k}": v for k, v in one.settings.items() if k in other.settings}
+            return {**settings, "--patch": unshared, **versions}
+
+        before, after = facts(old, self), facts(self, old)
+        changed = (name for name in after if before[name] != after[name])
+        return [f"{name}: {_shown(before[name])} -> {_shown(after[name])}" for name in changed]
+
+
+_NO_SETTINGS = ("source", "triton_kernels")
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def read(venv: Path) -> Record | None:
+    try:
+        record = msgspec.json.decode((venv / FILE).read_bytes(), type=Record)
+    except (OSError, msgspec.MsgspecError):
+        return None
+    if record.format != FORMAT:
+        raise UsageError(f"{venv / FILE} has format {record.format}.", "Upgrade rocmbuild.")
+    return record
+
+
+def write(venv: Path, record: Record) -> Record:
+    """Store `record`. An environment that has one already keeps its date and its size."""
+    old = read(venv)
+    date, size = (old.date, old.size) if old else (record.date, size_of(venv))
+    if (record := msgspec.structs.replace(record, date=date, size=size)) != old:
+        files.write_json(venv / FILE, record)
+    return record
+
+
+def size_of(venv: Path) -> int:
+    return sum(os.lstat(f"{venv}/{name}").st_size for name in files.below(venv))
+
+
+def _commit_in(source: object) -> str | None:
+    return source.rpartition("@")[2] if isinstance(source, str) and "@" in source else None
+
+
+def _shown(value: Value) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return (", ".join(value) if isinstance(value, list) else value) or "none"

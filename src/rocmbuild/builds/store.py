@@ -1,0 +1,166 @@
+"""The builds in a work folder, and the links that point at them: current, previous and names."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from rocmbuild import files
+from rocmbuild.builds import earlier, records
+from rocmbuild.builds.records import Record
+from rocmbuild.engine.workspace import Workspace, users_of
+from rocmbuild.errors import BusyError, UsageError, suggest
+from rocmbuild.wheelhouse import environment
+
+
+@dataclass(frozen=True)
+class Build:
+    venv: Path
+    record: Record
+    names: list[str]
+    current: bool
+    previous: bool
+    links: list[Path]
+    """The links that `all --venv` made to this build."""
+
+    @property
+    def title(self) -> str:
+        return self.record.id + (f" ({', '.join(self.names)})" if self.names else "")
+
+    @property
+    def words(self) -> list[str]:
+        """Each word by which the user can name this build."""
+        roles = ["current"] * self.current + ["previous"] * self.previous
+        return [*self.names, self.record.id, *roles]
+
+
+def require_valid_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][\w.+-]{0,63}", name, re.ASCII):
+        raise UsageError(
+            f"{name!r} can't be a build's name.",
+            "Use up to 64 ASCII letters, digits and . _ + -, and start with a letter or a digit.",
+        )
+    if re.fullmatch(r"current|previous|[0-9a-f]{10}", name, re.IGNORECASE):
+        raise UsageError(
+            f"{name} would be taken for another build's name or id.", "Choose another."
+        )
+
+
+@dataclass(frozen=True)
+class Store:
+    workspace: Workspace
+
+    def all(self) -> list[Build]:
+        """Return the builds, the newest first."""
+        found = list(filter(None, map(self.at, self.workspace.envs.glob("run-*"))))
+        # `--force` can make a build again in a second folder. The first then counts only if needed.
+        needed = {one.record.id for one in found if self.workspace.is_pointed_at(one.venv)}
+        shown = [
+            b for b in found if b.record.id not in needed or self.workspace.is_pointed_at(b.venv)
+        ]
+        return sorted(shown, key=_age, reverse=True)
+
+    def at(self, venv: Path) -> Build | None:
+        """Return the build whose environment is `venv`, if that is a finished one."""
+        workspace, venv = self.workspace, venv.resolve()
+        if not (record := records.read(venv) or earlier.record_of(workspace, venv)):
+            return None
+        return Build(
+            venv,
+            record,
+            sorted(link.name for link in workspace.names.glob("*") if link.resolve() == venv),
+            workspace.current_link.resolve() == venv,
+            workspace.previous_link.resolve() == venv,
+            workspace.links_to(venv),
+        )
+
+    def find(self, word: str) -> Build:
+        """Return the build with that name, id or start of an id, or `current` or `previous`."""
+        word, builds = word.strip(), sorted(self.all(), key=lambda one: not one.current)
+        found = [one for one in builds if word in one.words]
+        found = found or [one for one in builds if word.lower() in map(str.lower, one.words)]
+        found = found or [
+            b for b in builds if len(word) >= 4 and b.record.id.startswith(word.lower())
+        ]
+        if len(ids := {one.record.id for one in found}) > 1:
+            raise UsageError(f"{word} could be {' or '.join(sorted(ids))}.", "Give the whole id.")
+        if found:
+            with contextlib.suppress(PermissionError):  # The folder may be another user's.
+                environment.follow_move(found[0].venv)
+            return found[0]
+        root = self.workspace.root
+        if not builds:
+            raise UsageError(
+                f"There is no finished build in {root}.",
+                "Run rocmbuild all first, or pass the --work-dir that you built in.",
+            )
+        known = dict.fromkeys(name for one in builds for name in one.words)
+        if word in ("current", "previous"):
+            raise UsageError(
+                f"There is no {word} build in {root}.",
+                f"Choose a build with rocmbuild use. Known: {', '.join(known)}.",
+            )
+        raise UsageError(f"There is no build {word} in {root}.", suggest(word, known))
+
+    @contextlib.contextmanager
+    def switching(self) -> Iterator[None]:
+        """Hold the links still. This is not the work folder's lock, so `use` needn't wait for a
+        compile."""
+        with FileLock(self.workspace.root / ".links.lock"):
+            yield
+
+    def make_current(self, venv: Path) -> Build | None:
+        """Return the build that this replaces, which becomes the previous one."""
+        workspace = self.workspace
+        if workspace.current_link.resolve() == venv:
+            return None
+        old, new = self.at(workspace.current_link), self.at(venv)
+        replaced = old if old and new and old.record.id != new.record.id else None
+        if replaced:
+            files.point(workspace.previous_link, replaced.venv)
+        files.point(workspace.current_link, venv)
+        return replaced
+
+    def give_name(self, venv: Path, name: str) -> None:
+        files.point(self.workspace.names / name, venv)
+
+    def link(self, venv: Path, link: Path) -> None:
+        """Point the user's `link` at `venv`. It is noted first, so that `clean` always knows."""
+        note = self.workspace.links / files.digest(link)
+        if not note.is_symlink():
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.symlink_to(link)
+        if link.resolve() != venv:
+            files.point(link, venv)
+
+    def remove(self, build: Build) -> None:
+        if build.current:
+            raise UsageError(
+                f"{build.title} is the current build.",
+                "Switch to another first: rocmbuild use NAME",
+            )
+        if build.links:
+            raise UsageError(
+                f"{build.links[0]} leads to the build {build.title}.",
+                "Delete that link first, or point it at another build with rocmbuild all --venv.",
+            )
+        if users := users_of(build.venv):
+            raise BusyError(
+                f"The process {users[0]} is running from the build {build.title}.", "Stop it first."
+            )
+        links = [self.workspace.names / name for name in build.names]
+        markers = [build.venv / name for name in (environment.MARKER, records.FILE)]
+        for path in (
+            *links,
+            *[self.workspace.previous_link] * build.previous,
+            *markers,
+            build.venv,
+        ):
+            files.remove(path)
+
+
+def _age(build: Build) -> tuple[str, str]:
+    return build.record.date, files.stamp(build.venv / environment.MARKER).partition(":")[2]

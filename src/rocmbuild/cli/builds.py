@@ -1,0 +1,46 @@
+"""`rocmbuild builds`."""
+
+import click
+from rich import filesize
+
+from rocmbuild.builds import records
+from rocmbuild.builds.store import Store
+from rocmbuild.cli.common import Call, subcommand
+from rocmbuild.engine.workspace import Workspace
+from rocmbuild.ui import listing
+from rocmbuild.ui.messages import say
+
+
+@subcommand("builds", ("work-dir",))
+@click.option(
+    "--remove", metavar="NAME", multiple=True, help="Delete the build with this name or id."
+)
+def command(call: Call, remove: tuple[str, ...]) -> None:
+    """List the builds in the work folder, the newest first.
+
+    \b
+    Examples:
+      rocmbuild builds
+      rocmbuild builds --remove my-patch
+    """
+    store = Store(Workspace(call.settings.work_dir))
+    doomed = {build.venv: build for build in map(store.find, remove)}
+    if doomed:
+        with store.workspace.locked(), store.switching():
+            for build in filter(None, map(store.at, doomed)):
+                store.remove(build)
+                say(f"Removed the build {build.title}.")
+    builds = store.all()
+    sizes = [build.record.size or records.size_of(build.venv) for build in builds]
+    call.answer["builds"] = [
+        listing.as_json(build) | {"size": size} for build, size in zip(builds, sizes, strict=True)
+    ]
+    call.answer["removed"] = [build.record.id for build in doomed.values()]
+    if call.as_json:
+        return
+    for build, size in zip(builds, sizes, strict=True):
+        roles = ["current"] * build.current + ["previous"] * build.previous
+        notes = [*roles, *(f"linked from {link}" for link in build.links)]
+        listing.show(build.record, build.names, notes, filesize.decimal(size), build.current)
+    if not builds:
+        say(f"There is no build in {store.workspace.root}. rocmbuild all makes one.")

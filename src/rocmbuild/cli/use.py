@@ -1,0 +1,46 @@
+"""`rocmbuild use`."""
+
+import click
+
+from rocmbuild.builds.store import Store
+from rocmbuild.cli.common import Call, subcommand
+from rocmbuild.engine.workspace import Workspace
+from rocmbuild.errors import CheckError
+from rocmbuild.events import Note
+from rocmbuild.ui import listing, summary
+from rocmbuild.ui.messages import say, show_note
+
+
+@subcommand("use", ("work-dir",))
+@click.argument("name")
+def command(call: Call, name: str) -> None:
+    """Make a build the current one. NAME is its name, its id, or `previous`.
+
+    Nothing is installed or downloaded. A running server keeps its build until it is restarted.
+
+    \b
+    Examples:
+      rocmbuild use my-patch
+      rocmbuild use previous
+    """
+    store = Store(Workspace(call.settings.work_dir))
+    store.find(name)  # A folder with no build gets no lock file.
+    with store.switching():
+        build = store.find(name)
+        if not (build.venv / "bin/python").exists():
+            raise CheckError(
+                f"The build {build.title} has lost its Python, {build.venv / 'bin/python'}.",
+                "Build or install it again.",
+            )
+        replaced = store.make_current(build.venv)
+    call.answer.update(
+        build=listing.as_json(store.find("current")),
+        replaced=replaced and replaced.record.id,
+        venv=build.venv,
+    )
+    say(f"{build.title}, with vLLM {build.record.release}", "Current:   ")
+    if failed := ", ".join(check.id for check in build.record.checks if check.status == "fail"):
+        show_note(Note(f"This build failed these checks: {failed}.", warning=True))
+    if build.record.settings.get("editable"):
+        show_note(Note("This build is editable, so it runs what its folder holds now."))
+    summary.show_replaced(build, replaced)

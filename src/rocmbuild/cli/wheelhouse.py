@@ -1,0 +1,107 @@
+"""`rocmbuild wheelhouse`."""
+
+from pathlib import Path
+
+import click
+from msgspec.structs import replace
+from rich import filesize
+
+from rocmbuild.builds.records import Record
+from rocmbuild.cli.common import Call, subcommand
+from rocmbuild.errors import UsageError
+from rocmbuild.ui import listing
+from rocmbuild.ui.messages import say
+from rocmbuild.wheelhouse import upkeep
+from rocmbuild.wheelhouse.manifest import Entry, Wheelhouse
+
+
+@subcommand("wheelhouse", ("out",))
+@click.argument("folder", type=Path, required=False)
+@click.option(
+    "--default", metavar="NAME", help="Give this build by default, until another is marked."
+)
+@click.option("--unmark", is_flag=True, help="Give the newest build by default again.")
+@click.option(
+    "--remove", metavar="NAME", multiple=True, help="Delete the build with this name or id."
+)
+@click.option("--prune", is_flag=True, help="Delete the damaged and the superseded builds.")
+@click.option("--keep", type=click.IntRange(min=1), metavar="N", help="For --prune. Default: 1.")
+@click.option("--dry-run", is_flag=True, help="Only say which builds would be deleted.")
+def command(
+    call: Call,
+    folder: Path | None,
+    default: str | None,
+    unmark: bool,
+    remove: tuple[str, ...],
+    prune: bool,
+    keep: int | None,
+    dry_run: bool,
+) -> None:
+    """List the builds in a wheelhouse, delete some, or choose the one that it gives by default.
+
+    --prune keeps the default, the named builds, and the newest N for each GPU and Python.
+
+    \b
+    Examples:
+      rocmbuild wheelhouse /mnt/share/wheelhouse
+      rocmbuild wheelhouse --default 0123456789
+      rocmbuild wheelhouse --prune --keep 3
+    """
+    if default and unmark:
+        raise UsageError("--default and --unmark contradict each other.", "Leave one out.")
+    if (keep and not prune) or (dry_run and (default or unmark)):
+        raise UsageError(
+            "--keep goes with --prune, and --dry-run with --prune or --remove.",
+            "See rocmbuild wheelhouse --help.",
+        )
+    house = Wheelhouse((folder or call.settings.out).expanduser().resolve())
+    doomed = {entry.name: entry for word in remove for entry in house.named(word)}
+    if default or unmark:
+        upkeep.mark_default(house, default)
+    if prune:
+        doomed |= {entry.name: entry for entry in upkeep.superseded(house, keep or 1)}
+    entries = [entry for entry in house.entries() if dry_run or entry.name not in doomed]
+    freed = _size(house, upkeep.files_freed(house, doomed)) if doomed else 0
+    for entry in doomed.values():
+        say(f"the build {entry.id}", "would delete " if dry_run else "deleting ", "dim")
+    if doomed and not dry_run:
+        upkeep.remove(house, doomed)
+    if prune or remove:
+        say(f"{'Would free' if dry_run else 'Freed'} {filesize.decimal(freed)}.")
+    call.answer.update(
+        wheelhouse=house.root,
+        builds=[_describe(house, entry, shown=not call.as_json) for entry in entries],
+        removed=[entry.id for entry in doomed.values()],
+        bytes=freed,
+        dry_run=dry_run,
+    )
+
+
+def _describe(house: Wheelhouse, entry: Entry, *, shown: bool) -> dict[str, object]:
+    fault, manifest = upkeep.fault_of(house, entry), entry.manifest
+    is_default = house.default(house.sums()) == entry.name
+    about: dict[str, object] = {
+        "id": entry.id,
+        "name": next(iter(entry.names), entry.id),
+        "names": entry.names,
+        "full_name": entry.name,
+        "default": is_default,
+        "marked": (marked := house.choices().marked == entry.name),
+        "damage": fault and fault.message,
+    }
+    notes = ["marked as the default" if marked else "default"] * is_default
+    notes += [f"damaged: {fault.message}"] if fault else []
+    if not manifest:
+        if shown:
+            click.echo(f"  {entry.id}  {', '.join(notes)}")
+        return about
+    record = replace(Record.of_manifest(manifest), date=manifest.sealed)
+    size = _size(house, house.files_of(entry.name))
+    if shown:
+        notes += [f"Python {manifest.python}", *["bundled"] * manifest.bundled]
+        listing.show(record, entry.names, notes, filesize.decimal(size), is_default)
+    return listing.facts(record) | about | {"bundled": manifest.bundled, "size": size}
+
+
+def _size(house: Wheelhouse, names: set[str]) -> int:
+    return sum(file.stat().st_size for name in names if (file := house.root / name).is_file())

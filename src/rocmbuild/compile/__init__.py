@@ -1,0 +1,1 @@
+"""Compiling: the toolchain, the lasting compile tree, and calling a build backend."""

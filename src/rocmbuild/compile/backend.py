@@ -1,0 +1,66 @@
+"""Run a project's build backend or Ninja, with fewer jobs if memory runs out."""
+
+import tomllib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from rocmbuild import files
+from rocmbuild.compile.progress import NinjaProgress
+from rocmbuild.engine.stage import Job
+from rocmbuild.errors import CompileError
+from rocmbuild.packages.pins import Pin
+from rocmbuild.process import Argv
+from rocmbuild.shipped import shipped
+
+Heavy = Callable[[], dict[str, int]]
+
+
+def build_wheel(
+    job: Job,
+    what: str,
+    venv: Path,
+    project: Path,
+    env: Mapping[str, str],
+    *,
+    editable: bool = False,
+    heavy: Heavy = dict,
+    trace: Path | None = None,
+) -> Path:
+    """Build `project` by its own backend, with the packages of `venv`. The wheel is in scratch."""
+    config = project / "pyproject.toml"
+    system = tomllib.loads(config.read_text()).get("build-system", {}) if config.exists() else {}
+    backend = system.get("build-backend", "setuptools.build_meta:__legacy__")
+    hook, out = "build_editable" if editable else "build_wheel", files.fresh(job.scratch / "dist")
+    argv = [venv / "bin/python", shipped("build") / "call_backend.py", backend, hook, out]
+    run(job, what, lambda jobs: [*argv, *filter(None, [trace])], project, env, heavy)
+    return next(out.glob("*.whl"))
+
+
+def run(
+    job: Job,
+    what: str,
+    command: Callable[[int], Argv],
+    folder: Path,
+    env: Mapping[str, str],
+    heavy: Heavy = dict,
+) -> None:
+    """Run `command(jobs)`. Halve the jobs each time that a compiler is killed for memory."""
+    jobs = int(env["MAX_JOBS"])
+    while True:
+        progress, limited = NinjaProgress(job.task, heavy), {**env, "MAX_JOBS": str(jobs)}
+        result = job.task.run(command(jobs), env=limited, cwd=folder, on_line=progress)
+        if result.ok:
+            return
+        if jobs == 1 or not progress.ran_out_of_memory():
+            raise CompileError(
+                f"{what} didn't compile.",
+                "Fix the error above and run the same command again: what is compiled is kept.",
+                output=result.tail,
+            )
+        jobs //= 2
+        job.task.note(f"A compiler ran out of memory. Going on with {jobs} jobs.", warning=True)
+
+
+def keep(job: Job, wheel: Path) -> Pin:
+    """Move a finished wheel out of scratch."""
+    return Pin.of_wheel(files.copy(wheel, job.out / wheel.name))

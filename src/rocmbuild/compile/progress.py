@@ -1,0 +1,49 @@
+"""Follow a compile's output: its progress, and the troubles that show only in passing."""
+
+import functools
+import io
+import re
+import time
+from collections.abc import Callable
+
+from rocmbuild import diagnose
+from rocmbuild.events import Progress
+from rocmbuild.process import Task
+
+_NINJA_LINE = re.compile(r"\[(\d+)/(\d+)\] (.*)")
+_MAYBE_MEMORY = re.compile(r"(?i)killed|memory|alloc|signal 9|code=137")
+_CCACHE_FAILED = "rocmbuild: ccache doesn't work: "
+_ENOUGH_TO_TELL = 12
+
+
+class NinjaProgress:
+    """Turns Ninja's status lines into events. `heavy` is asked, once CMake has run, which objects
+    take how many times as long as a usual one."""
+
+    def __init__(self, task: Task, heavy: Callable[[], dict[str, int]] = dict) -> None:
+        self._task, self._heavy = task, functools.cache(heavy)
+        self._started, self._weight_done = time.monotonic(), 0
+        self._about_memory: list[str] = []
+        self._warned = False
+
+    def __call__(self, line: str) -> None:
+        if match := _NINJA_LINE.match(line):
+            self._advance(int(match[1]), int(match[2]), match[3])
+        elif line.startswith(_CCACHE_FAILED) and not self._warned:
+            self._warned, reason = True, line.removeprefix(_CCACHE_FAILED)
+            self._task.note(f"Compiling without ccache, which fails: {reason}", warning=True)
+        elif _MAYBE_MEMORY.search(line):
+            self._about_memory.append(line)
+
+    def ran_out_of_memory(self) -> bool:
+        """Whether a compiler was killed for memory, however much the others printed after that."""
+        findings = diagnose.explain(io.BytesIO("\n".join(self._about_memory).encode()))
+        return any(finding.kind == "compiler-oom" for finding in findings)
+
+    def _advance(self, done: int, total: int, step: str) -> None:
+        heavy, left = self._heavy(), None
+        self._weight_done += heavy.pop(step.rpartition("/")[2], 1)
+        if step.startswith("Building") and self._weight_done >= _ENOUGH_TO_TELL:
+            weight_left = total - done + sum(weight - 1 for weight in heavy.values())
+            left = (time.monotonic() - self._started) / self._weight_done * weight_left
+        self._task.emit(Progress("compiling", done, total, "objects", left))

@@ -1,0 +1,165 @@
+"""How HIP code is compiled here: the variables and the CMake settings, for every layout."""
+
+import functools
+import shlex
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from rocmbuild import files, process
+from rocmbuild.engine.stage import Inputs, Job
+from rocmbuild.packages.uv import SOURCE_DATE_EPOCH
+from rocmbuild.shipped import shipped
+from rocmbuild.sources import trees
+from rocmbuild.stacks.layouts import Rocm
+
+_HELPERS = ("cmake", "launcher")
+
+
+@functools.cache
+def _helpers() -> str:
+    return files.digest([trees.fingerprint(shipped("build") / name) for name in _HELPERS])
+
+
+@functools.cache
+def own_code() -> str:
+    """Return a hash of the parts of rocmbuild that shape a wheel, so that an upgrade is noticed."""
+    package = Path(__file__).parent.parent
+    folders = (package / name for name in ("compile", "sources", "stages", "wheels"))
+    backend = files.sha256(shipped("build") / "call_backend.py")
+    return files.digest([_helpers(), backend, *map(trees.fingerprint, folders)])
+
+
+def find_ccache() -> str | None:
+    return shutil.which("ccache", path=process.search_path())
+
+
+class Toolchain(Inputs, frozen=True):
+    versions: dict[str, str]
+    programs: str
+    """The hash of the compilers, the linkers and the device libraries."""
+    targets: tuple[str, ...]
+    python: str
+    build_packages: dict[str, str]
+    debug: bool
+    stock: bool
+    sdk_family: str | None
+    rocm: Rocm
+    cxx: Path
+    venv: Path
+    rocmbuild: str
+
+    @property
+    def portable(self) -> object:
+        """The fields that are the same on another machine with the same compilers."""
+        about_code = [self.targets, self.debug, self.stock]
+        return [self.versions, self.programs, self.python, self.build_packages, *about_code]
+
+    def environment(self, job: Job) -> dict[str, str]:
+        rocm = self.rocm
+        # ROCm's bin comes first: the SDK puts a shim named hipcc in the venv's.
+        path = [rocm.root / "bin"] if rocm.layout == "amd" else []
+        env = {
+            "PATH": ":".join(map(str, [*path, self.venv / "bin", process.search_path()])),
+            "PYTHONUNBUFFERED": "1",
+            "CXX": str(self.cxx),
+            "MAX_JOBS": str(job.means.jobs()),
+            "NINJA_STATUS": "[%f/%t] ",
+            "SOURCE_DATE_EPOCH": SOURCE_DATE_EPOCH,
+            "PYTORCH_ROCM_ARCH": ";".join(self.targets),
+            "HIP_PLATFORM": "amd",
+            "HIP_CLANG_PATH": str((rocm.clang or Path()).parent),
+            "HIP_DEVICE_LIB_PATH": str(rocm.bitcode),
+            # torch's CMake reads the first of these, and vLLM's setup.py the second.
+            **dict.fromkeys(("ROCM_PATH", "ROCM_HOME", "HIP_PATH"), str(rocm.root)),
+            # The usual tools may fetch nothing, and no enclosing repository is looked at.
+            "GIT_ALLOW_PROTOCOL": "none",
+            "GIT_CEILING_DIRECTORIES": str(job.means.workspace.root),
+            "PIP_NO_INDEX": "1",
+            "UV_OFFLINE": "1",
+            "CARGO": "false",
+            "CARGO_NET_OFFLINE": "true",
+            "RUSTC": "false",
+            "CCACHE_DIR": str(job.means.cache / "ccache"),
+            "CCACHE_NOHASHDIR": "1",
+            # Our copies are always new. The launcher notices a file that is saved during a compile.
+            "CCACHE_SLOPPINESS": "include_file_ctime,include_file_mtime",
+            **({"CCACHE_RECACHE": "1"} if job.force else {}),
+            **process.inherited(
+                "CCACHE_DIR", "CCACHE_MAXSIZE", "CCACHE_DISABLE", "CCACHE_REMOTE_*"
+            ),
+        }
+        if rocm.layout == "amd":
+            env["CMAKE_PREFIX_PATH"] = f"{rocm.root}:{rocm.lib / 'cmake'}"
+        if self.sdk_family:
+            system_libraries = rocm.lib / "rocm_sysdeps/lib"
+            env["ROCM_SDK_TARGET_FAMILY"] = self.sdk_family
+            env["PKG_CONFIG_PATH"] = str(system_libraries / "pkgconfig")
+            env["LD_LIBRARY_PATH"] = f"{rocm.lib}:{system_libraries}"
+        return env
+
+    def write_cmake_file(self, job: Job, home: Path, more: Mapping[str, str] | None = None) -> None:
+        """Write `home`/toolchain.cmake, a script for `cmake -C`, and all that it refers to."""
+        rocm = self.rocm
+        for name in _HELPERS:
+            source, copy = shipped("build") / name, home / name
+            # clang refuses a precompiled header once the time of one of these files has changed.
+            if not copy.exists() or trees.hashes(copy) != trees.hashes(source):
+                trees.copy(source, files.fresh(copy))
+        start = [str(self.venv / "bin/python"), "-ES", str(home / "launcher/launch.py")]
+        start.append(str(home / "launcher.json"))
+        files.write(home / "real", f'#!/bin/sh\nexec {shlex.join(start)} real "$@"\n')
+        (home / "real").chmod(0o755)
+        # The optimisation level is CMake's own for vLLM's build type; only -g is left out.
+        flags = f"-O2 {'-g ' if self.debug else ''}-DNDEBUG"
+        values = {
+            "CMAKE_PROJECT_INCLUDE": str(home / "cmake/project.cmake"),
+            "ROCMBUILD_LAUNCHER": ";".join([*start, "cached"]),
+            "ROCMBUILD_SPEED_UPS": "OFF" if self.stock else "ON",
+            # Ninja would judge by the times of files when CMake has to run again.
+            "CMAKE_SUPPRESS_REGENERATION": "ON",
+            "CMAKE_LINK_DEPENDS_USE_LINKER": "OFF",
+            "CMAKE_HIP_COMPILER": str(rocm.clang),
+            "CMAKE_HIP_ARCHITECTURES": ";".join(self.targets),
+            "CMAKE_HIP_FLAGS_RELWITHDEBINFO": flags,
+            "CMAKE_CXX_FLAGS_RELWITHDEBINFO": flags,
+            "CMAKE_CXX_SCAN_FOR_MODULES": "OFF",
+            "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
+            "CMAKE_INSTALL_RPATH": ";".join(self._runpath()),
+            "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
+            "FETCHCONTENT_FULLY_DISCONNECTED": "ON",
+            "HIP_ROOT_DIR": str(rocm.root),
+            "CMAKE_HIP_COMPILER_ROCM_ROOT": str(rocm.root),
+            # torch and CMake look for these in lib/ only, where a distribution doesn't have them.
+            "CMAKE_MODULE_PATH": str(rocm.lib / "cmake/hip"),
+            "CMAKE_HIP_COMPILER_ROCM_LIB": str(rocm.lib),
+            **(more or {}),
+        }
+        text = "".join(
+            f'set({name} [==[{value}]==] CACHE STRING "" FORCE)\n' for name, value in values.items()
+        )
+        files.write(home / "toolchain.cmake", text)
+
+    def write_launcher_file(
+        self, job: Job, home: Path, *, in_place: Path | None = None, only_edits: bool = False
+    ) -> None:
+        """Write the settings that build/launcher/command.py describes."""
+        files.write_json(
+            home / "launcher.json",
+            {
+                "work": job.means.workspace.root,
+                "names": {str(home / "source"): "/vllm", str(self.venv): "/venv"},
+                "identity": files.digest([self.versions, self.programs, self.stock, _helpers()]),
+                "ccache": find_ccache(),
+                "real": home / "real",
+                "project": [home, *filter(None, [in_place])],
+                "precompile": not self.stock,
+                "only_edits": only_edits,
+            },
+        )
+
+    def _runpath(self) -> list[str]:
+        packages = ["torch"]
+        for library in sorted(self.venv.glob("lib/*/site-packages/_rocm_sdk_*/lib")):
+            packages += [] if "devel" in library.parent.name else [library.parent.name]
+        return [f"$ORIGIN/../{package}/lib" for package in packages]

@@ -1,0 +1,110 @@
+"""Which files a build read, from CMake's trace, the backend's, the launcher's and the linker's."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+EVERYTHING = "."
+_PATH = re.compile(r"[\w./+~@-]+")
+_READS_A_FILE = re.compile(
+    r"open|configure_file|try_compile|try_run"
+    r"|file (READ|STRINGS|SIZE|MD5|SHA\w+|COPY\w*|INSTALL|GENERATE|CREATE_LINK|ARCHIVE_\w+)"
+)
+_RUNS_A_PROGRAM = ("execute_process", "add_custom_command", "add_custom_target")
+# These are given the source's folder. What they read of it is in the other traces, or is no code.
+_ACCOUNTED_FOR = re.compile(r"hipify\w*|cmake|ninja|git")
+
+
+class _Line(Struct):
+    cmd: str = ""
+    args: list[str] = []
+    file: str = ""
+
+
+class _Compiled(Struct):
+    """The part of a launcher's record that is needed here."""
+
+    files: list[str]
+    folders: list[str]
+
+
+@dataclass
+class Reads:
+    source: Path
+    home: Path
+    """The compile tree. What else lies in it was made by the build, and is no input."""
+    by_backend: set[str] = field(default_factory=set)
+    """The source's files and folders that were read other than by hipify and the compiler."""
+    by_compiler: set[str] = field(default_factory=set)
+    outside: set[str] = field(default_factory=set)
+    """Paths elsewhere on the machine. Some name a file that was looked for and is missing."""
+
+    def add_trace(self, trace: Path) -> None:
+        if not trace.exists():  # The project didn't pass our options on to CMake.
+            self.by_backend.add(EVERYTHING)
+            return
+        scripts = set()
+        for text in trace.read_text(errors="replace").splitlines():
+            line = msgspec.json.decode(text, type=_Line)
+            scripts.add(line.file)
+            if not line.file.startswith(f"{self.home}/cmake/"):  # These scripts are rocmbuild's.
+                self._add_line(line)
+        for script in scripts - {""}:
+            self._add(script, self.by_backend)
+
+    def add_objects(self, objects: Path) -> None:
+        paths: set[str] = set()
+        for record in objects.rglob("*.o.inputs"):
+            compiled = msgspec.json.decode(record.read_bytes(), type=_Compiled)
+            paths.update(compiled.files, compiled.folders)
+        for listing in objects.glob("*.linked"):
+            paths.update(re.findall(r"(?m)^(\S+):$", listing.read_text(errors="replace")))
+        for path in paths:
+            # Only the launcher's own relative paths are free of links, and safe to shorten.
+            whole = path if path.startswith("/") else os.path.normpath(f"{objects}/{path}")
+            self._add(whole, self.by_compiler)
+
+    def _add_line(self, line: _Line) -> None:
+        command, first = line.cmd.lower(), (line.args or [""])[0]
+        if command in ("if", "elseif"):
+            for word, path in zip(line.args, line.args[1:], strict=False):
+                if word == "EXISTS" and path.startswith("/") and not os.path.isdir(path):
+                    self._add(path, set())
+        elif _READS_A_FILE.fullmatch(f"file {first}" if command == "file" else command):
+            # Python's own modules are as fixed as the interpreter, and their caches come and go.
+            if command != "open" or self._is_source(first) or not first.endswith((".py", ".pyc")):
+                for path in self._paths(line):
+                    self._add(path, self.by_backend)
+            if command == "open" and first.startswith(f"{self.home}/objects/"):
+                self.by_backend.add("csrc")
+        elif command in _RUNS_A_PROGRAM and not _ACCOUNTED_FOR.fullmatch(os.path.basename(first)):
+            given: set[str] = set()
+            for path in self._paths(line):
+                self._add(path, given)
+            if given:  # There is no telling what one of the project's own scripts reads.
+                self.by_backend.add(EVERYTHING)
+
+    def _paths(self, line: _Line) -> Iterator[str]:
+        """Yield the words of a command that name a file, or a folder of the source."""
+        folders = (
+            {str(self.source), os.path.dirname(line.file)} if self._is_source(line.file) else ()
+        )
+        words = line.args if line.cmd == "open" else _PATH.findall(" ".join(line.args))
+        for word in words:
+            for path in [word] if word.startswith("/") else (f"{one}/{word}" for one in folders):
+                if os.path.isfile(path) or (self._is_source(path) and os.path.isdir(path)):
+                    yield path
+
+    def _add(self, path: str, of_source: set[str]) -> None:
+        if self._is_source(path):
+            of_source.add(os.path.relpath(path, self.source))
+        elif not f"{path}/".startswith((f"{self.home}/", "/proc/", "/sys/", "/dev/")):
+            self.outside.add(path)
+
+    def _is_source(self, path: str) -> bool:
+        return f"{path}/".startswith(f"{self.source}/")

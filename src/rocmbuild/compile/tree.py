@@ -1,0 +1,149 @@
+"""The lasting folder in which vLLM is compiled.
+
+Before each build the folder is made what a new one would be, except that it keeps its objects. The
+launcher reuses an object only if the contents of all its inputs are the same.
+
+vLLM's build backend configures CMake and copies the whole package on every call. That is skipped
+when the only changes are edits to files that the backend was seen not to read.
+"""
+
+import filecmp
+import json
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from rocmbuild import files
+from rocmbuild.sources import trees
+from rocmbuild.sources.trees import Hashes
+
+_KEPT = re.compile(r"precompiled/.*|(.*/)?CMakeFiles/[^/]+\.dir/.*\.o(\.inputs)?")
+
+
+class State(Struct, frozen=True):
+    """What the last finished build in a compile tree was made from."""
+
+    settings: str
+    sources: Hashes
+    packaged: frozenset[str]
+    """The sources that the backend put into the wheel unchanged."""
+    read: frozenset[str]
+    """The files and folders whose edits only the backend can carry into the wheel."""
+    watched: dict[str, str]
+
+    def edits_to(self, sources: Hashes) -> list[str] | None:
+        """Return the files that differ in `sources`, or None if the backend has to run for them."""
+        if sources.keys() != self.sources.keys():
+            return None
+        edited = [name for name, now in sources.items() if now != self.sources[name]]
+        return edited if all(map(self._is_plain, edited)) else None
+
+    def _is_plain(self, name: str) -> bool:
+        if not self.read.isdisjoint((name, *map(str, Path(name).parents))):
+            return False
+        return name.startswith("csrc/") or (name in self.packaged and name.endswith(".py"))
+
+
+@dataclass(frozen=True)
+class CompileTree:
+    home: Path
+
+    @property
+    def source(self) -> Path:
+        return self.home / "source"
+
+    @property
+    def objects(self) -> Path:
+        return self.home / "objects"
+
+    @property
+    def site(self) -> Path:
+        """The last wheel that the backend made, unpacked."""
+        return self.home / "site"
+
+    @property
+    def traces(self) -> tuple[Path, Path]:
+        """The files in which CMake and the backend note what they do."""
+        return self.home / "cmake.trace", self.home / "backend.trace"
+
+    @property
+    def libraries(self) -> list[str]:
+        return [name for name in files.below(self.site) if name.endswith(".so")]
+
+    def start_afresh(self) -> None:
+        """Delete all that an earlier build left, but for the objects and precompiled headers."""
+        for made in (self.source, self.site, self.home / "fetched", *self.traces):
+            files.remove(made)
+        for path in sorted(self.objects.rglob("*"), reverse=True):
+            if path.is_dir() and not path.is_symlink():
+                if not any(path.iterdir()):
+                    path.rmdir()
+            elif not _KEPT.fullmatch(str(path.relative_to(self.objects))):
+                path.unlink()
+
+    def forget_ninja(self) -> None:
+        """Have Ninja run every step, since it would choose them by the times of files."""
+        for made in ("csrc", ".ninja_log"):  # hipify adds to its copy, and never deletes from it.
+            files.remove(self.objects / made)
+
+    def drop_unused_objects(self) -> None:
+        """Delete the objects of sources that the project no longer compiles."""
+        used = set(self._outputs())
+        for record in self.objects.rglob("*.o.inputs"):
+            if record.with_suffix("") not in used:
+                files.remove(record.with_suffix(""))
+                record.unlink()
+
+    def objects_left(self, weights: Mapping[str, int]) -> dict[str, int]:
+        """Return the weights of the long objects that have never been compiled, by their names."""
+        left = {out.name: out.name.partition(".")[0] for out in self._outputs() if not out.exists()}
+        return {name: weights[stem] for name, stem in left.items() if stem in weights}
+
+    def compare_site(self, sources: Hashes) -> tuple[set[str], set[str]]:
+        """Return the sources that are in the wheel as they are, and those in it in another form."""
+        site = trees.hashes(self.site, files.below(self.site))
+        packaged = {name for name, content in site.items() if sources.get(name) == content}
+        made = {name: content for name, content in site.items() if name not in packaged}
+        contents, libraries = set(made.values()), set(self.libraries)
+        others = {name for name, content in sources.items() if name in made or content in contents}
+        products = {Path(name).name: self.objects / name for name in files.below(self.objects)}
+        for name in made:
+            product = products.get(Path(name).name)
+            is_copy = bool(product and filecmp.cmp(product, self.site / name, shallow=False))
+            # After Ninja alone, just the libraries at the top of the build folder are carried over.
+            carried = is_copy and product == self.objects / Path(name).name
+            if not carried if name in libraries else is_copy:
+                others.add("csrc")
+        return packaged, others
+
+    def take_state(self) -> State | None:
+        """Return the last finished build's state and delete its file, so that the build after an
+        interrupted one is a full one."""
+        file = self.home / "state.json"
+        try:
+            state, stamps = msgspec.json.decode(file.read_bytes(), type=tuple[State, str])
+        except (OSError, msgspec.MsgspecError):
+            return None
+        file.unlink()
+        return state if stamps == self._stamps() else None
+
+    def save_state(self, state: State) -> None:
+        files.write_json(self.home / "state.json", [state, self._stamps()])
+
+    def parts_markers(self, names: Collection[str]) -> list[str]:
+        """Return the lines by which build/cmake/parts.cmake splits the sources `names`."""
+        texts = ((self.source / name).read_bytes() for name in names if name.endswith(".cu"))
+        lines = (line for text in texts for line in text.splitlines())
+        return [line.decode(errors="replace") for line in lines if b"rocmbuild-parts:" in line]
+
+    def _outputs(self) -> list[Path]:
+        listing = self.objects / "compile_commands.json"
+        commands = json.loads(listing.read_bytes()) if listing.exists() else []
+        return [self.objects / command["output"] for command in commands]
+
+    def _stamps(self) -> str:
+        return files.digest([trees.stamps(one) for one in (self.site, self.source, self.objects)])

@@ -1,0 +1,168 @@
+"""Compile a vLLM source in its compile tree, and pack the wheel."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from rocmbuild import files
+from rocmbuild.compile import backend
+from rocmbuild.compile.toolchain import Toolchain, find_ccache
+from rocmbuild.compile.trace import Reads
+from rocmbuild.compile.tree import CompileTree, State
+from rocmbuild.engine import watch
+from rocmbuild.engine.stage import Job
+from rocmbuild.sources import patches, project, trees
+from rocmbuild.sources.trees import Hashes
+from rocmbuild.wheels import write
+
+# The backend builds under this digest. The real one covers the wheel's contents, so it comes last.
+PLACEHOLDER = "0123456789"
+_NO_CCACHE = (
+    "ccache is not installed. With it, a build in a new work folder, after a clean, or with a patch"
+    " taken out again would compile nothing twice. Install your distribution's ccache package."
+)
+
+
+@dataclass(frozen=True)
+class Compilation:
+    job: Job
+    toolchain: Toolchain
+    tree: CompileTree
+    version: str
+    """The version for the backend, with its label."""
+    triton_kernels: Path | None
+    weights: dict[str, int]
+    """The relative compile time of each slow source, where 1 is typical. They are started first."""
+
+    def in_place(self, folder: Path) -> Path:
+        """Compile the user's own folder, and return the editable wheel."""
+        wheel, reads = self._call_backend(folder, editable=True)
+        read = (f"{folder}/{name}" for name in reads.by_backend if name.startswith("vllm/"))
+        self.job.watch([*reads.outside, *filter(lambda path: Path(path).is_file(), read)])
+        commands = folder / "compile_commands.json"
+        if commands.is_symlink() or not commands.exists():
+            files.point(commands, self.tree.objects / "compile_commands.json")
+        return wheel
+
+    def copy_of(self, source: Path, hashes: Hashes, requires: list[str], settings: str) -> State:
+        """Bring the tree up to date with `source`. `settings` is a hash of every other input."""
+        tree, work = self.tree, self.job.means.workspace.root
+        started, last = watch.clock(self.job.scratch), tree.take_state()
+        usable = last and last.settings == settings and not watch.first_change(last.watched, work)
+        if last and usable and (edits := last.edits_to(hashes)) is not None:
+            markers = tree.parts_markers(edits)
+            trees.copy(source, tree.source, edits)
+            if tree.parts_markers(edits) == markers:
+                state = self._after_edits(replace(last, sources=hashes), edits, started)
+                return self._finish(state)
+        return self._finish(self._in_full(source, hashes, requires, settings, started))
+
+    def pack(self, state: State, inputs: object, fixes: list[str]) -> Path:
+        """Pack the backend's wheel with today's modules, under a digest of its inputs and files."""
+        site = write.members_of(self.tree.site)
+        made = trees.hashes(self.tree.site, site.keys() - state.packaged)
+        del made[next(name for name in made if name.endswith(".dist-info/RECORD"))]
+        old, new = f"b{PLACEHOLDER}", f"b{files.digest([inputs, made])}"
+        members: dict[str, Path | bytes] = {}
+        for name, path in site.items():
+            content: Path | bytes = self.tree.source / name if name in state.packaged else path
+            is_text = name in made and name.endswith((".py", "-info/METADATA"))
+            if is_text and old.encode() in (text := path.read_bytes()):
+                content = text.replace(old.encode(), new.encode())
+            members[name.replace(old, new)] = content
+        if fixes:
+            info = next(self.tree.site.glob("*.dist-info")).name.replace(old, new)
+            members[f"{info}/{patches.LIST_IN_WHEEL}"] = "".join(f"{n}\n" for n in fixes).encode()
+        name = write.filename(self.tree.site).replace(old, new)
+        return write.pack(self.job.out / name, members)
+
+    def _finish(self, state: State) -> State:
+        self.tree.save_state(state)
+        self.job.watch(list(state.watched))
+        return state
+
+    def _in_full(
+        self, source: Path, hashes: Hashes, requires: list[str], settings: str, started: int
+    ) -> State:
+        tree = self.tree
+        tree.start_afresh()
+        trees.copy(source, tree.source, hashes)
+        with (tree.source / project.REQUIREMENTS).open("a") as file:
+            file.writelines(f"\n{line}" for line in requires)
+        # Without git's file list, setuptools would leave out the package's data files.
+        with (tree.source / "MANIFEST.in").open("a") as file:
+            file.write("\ngraft vllm\nglobal-exclude *.pyc\n")
+        before = trees.stamp_each(tree.source)
+        wheel, reads = self._call_backend(tree.source, editable=False)
+        write.unpack(wheel, files.fresh(tree.site))
+        files.remove(tree.source / "build")  # setuptools' copy of the package
+        written = {name for name, _ in before.items() - trees.stamp_each(tree.source).items()}
+        packaged, transformed = tree.compare_site(hashes)
+        read = reads.by_backend | written | transformed | (reads.by_compiler & packaged)
+        watched = watch.take(reads.outside, self.job.means.workspace.root, started)
+        return State(
+            settings, hashes, frozenset(packaged - written), frozenset(read), dict(watched)
+        )
+
+    def _after_edits(self, state: State, edits: list[str], started: int) -> State:
+        if not any(name.startswith("csrc/") for name in edits):
+            return state
+        tree, ninja = self.tree, self.toolchain.venv / "bin/ninja"
+        env = self._prepare(only_edits=True)
+        tree.forget_ninja()
+        targets = [Path(name).name for name in tree.libraries if name not in state.packaged]
+        backend.run(self.job, "vLLM", lambda n: [ninja, f"-j{n}", *targets], tree.objects, env)
+        for name in tree.libraries:
+            (tree.site / name).write_bytes((tree.objects / Path(name).name).read_bytes())
+        reads = Reads(tree.source, tree.home)
+        reads.add_objects(tree.objects)
+        more = watch.take(reads.outside, self.job.means.workspace.root, started)
+        read = state.read | (reads.by_compiler & state.packaged)
+        return replace(state, read=read, watched={**more, **state.watched})
+
+    def _call_backend(self, folder: Path, *, editable: bool) -> tuple[Path, Reads]:
+        job, tree = self.job, self.tree
+        if editable:
+            tree.start_afresh()
+        env = self._prepare(in_place=folder if editable else None)
+        wheel = backend.build_wheel(
+            *(job, "vLLM", self.toolchain.venv, folder, env),
+            editable=editable,
+            heavy=lambda: tree.objects_left(self.weights),
+            trace=tree.traces[1],
+        )
+        tree.drop_unused_objects()
+        reads = Reads(folder, tree.home)
+        for trace in tree.traces:
+            reads.add_trace(trace)
+        reads.add_objects(tree.objects)
+        if (rocm := self.toolchain.rocm).layout == "amd":  # CMake would find a new library there.
+            reads.outside.update((str(rocm.lib), str(rocm.lib / "cmake")))
+        return wheel, reads
+
+    def _prepare(self, *, in_place: Path | None = None, only_edits: bool = False) -> dict[str, str]:
+        job, home, toolchain = self.job, self.tree.home, self.toolchain
+        toolchain.write_cmake_file(job, home, {"ROCMBUILD_LONG_OBJECTS": ";".join(self.weights)})
+        toolchain.write_launcher_file(job, home, in_place=in_place, only_edits=only_edits)
+        config = f"[build_ext]\nbuild_temp = {self.tree.objects}\n"
+        files.write(home / "setup.cfg", f"{config}[bdist_wheel]\ncompression = stored\n")
+        trace = f"--trace-expand --trace-format=json-v1 --trace-redirect={self.tree.traces[0]}"
+        env = toolchain.environment(job) | {
+            "VLLM_TARGET_DEVICE": "rocm",
+            "VLLM_VERSION_OVERRIDE": self.version,
+            "VLLM_DISABLE_SCCACHE": "1",
+            "CMAKE_ARGS": f"-C{home / 'toolchain.cmake'} {trace}",
+            "DIST_EXTRA_CONFIG": str(home / "setup.cfg"),
+            "FETCHCONTENT_BASE_DIR": str(home / "fetched"),
+        }
+        if self.triton_kernels:
+            if not only_edits:
+                trees.copy(self.triton_kernels, files.fresh(home / "triton_kernels"))
+            env["TRITON_KERNELS_SRC_DIR"] = str(home / "triton_kernels")
+        targets, told = ", ".join(toolchain.targets), job.means.workspace.root / "records/no-ccache"
+        job.task.note(f"Compiling for {targets} with {env['MAX_JOBS']} jobs.")
+        if not (find_ccache() or told.exists()):
+            job.task.note(_NO_CCACHE)
+            files.write(told, "")
+        return env

@@ -1,0 +1,1 @@
+"""Python packages: uv, indexes, downloads, and the resolver that pins them."""

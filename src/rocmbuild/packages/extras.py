@@ -1,0 +1,40 @@
+"""Add packages to a finished build, whose own pins all stay as they are."""
+
+from collections.abc import Sequence
+
+from rocmbuild.errors import FetchError
+from rocmbuild.packages import pins, vendor
+from rocmbuild.packages.pins import Pin
+from rocmbuild.packages.resolver import hashed, refuse_cuda
+from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.uv import Python
+from rocmbuild.wheels import write
+
+
+def resolve(
+    supply: Supply, python: Python, have: Sequence[Pin], requirements: Sequence[str]
+) -> list[Pin]:
+    """Return the packages that `requirements` need besides those in `have`."""
+    scratch, names = supply.uv.scratch, {pin.name for pin in have}
+
+    def empty(name: str, version: str) -> str:
+        # It stands for a vendor's package, for which the public index must never be asked.
+        return write.make(scratch / "empty", name, version).as_uri()
+
+    def held(pin: Pin) -> str:
+        address = empty(pin.name, pin.version) if pin.vendor else pin.path and pin.path.as_uri()
+        return f"{pin.name} @ {address or pin.url}"
+
+    absent = sorted(set(vendor.KNOWN_NAMES) - names)
+    (scratch / "held.txt").write_text("".join(f"{held(pin)}\n" for pin in have))
+    (scratch / "absent.txt").write_text("".join(f"{n} @ {empty(n, '0')}\n" for n in absent))
+    options = ["--constraints", scratch / "held.txt", "--overrides", scratch / "absent.txt"]
+    lock = supply.uv.resolve(python, requirements, list(map(str, options)))
+    found = pins.from_pylock(lock, python.version, ignore=names)
+    refuse_cuda(found)
+    if vendors := [pin.name for pin in found if vendor.is_vendors(pin.name)]:
+        raise FetchError(
+            f"--with needs {', '.join(vendors)}, which only the vendor's index may give.",
+            "Give the same --with to rocmbuild all, and install that build.",
+        )
+    return [hashed(pin, supply) for pin in found]

@@ -1,0 +1,204 @@
+"""The kinds of vLLM source. Each knows what identifies it, and how to fetch itself."""
+
+import functools
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rocmbuild import files
+from rocmbuild.packages.supply import Supply
+from rocmbuild.process import Task
+from rocmbuild.sources import git, project, trees
+from rocmbuild.sources.git import Commit, Git, GitRef, Pins
+from rocmbuild.stacks.catalogue import Release
+
+
+@dataclass(frozen=True)
+class Fetching:
+    """The means with which a source is fetched."""
+
+    supply: Supply
+    git: Git
+    python: str
+    """uv needs an interpreter to ask an index, but any interpreter finds the same files."""
+    keep: Path
+    """The folder in which unpacked sdists are kept, so that trying a patch is quick."""
+    force: bool
+    upgrade: bool
+
+    def published(self, release: Release, sha256: str, kind: str) -> Path:
+        if cached := self.supply.downloads.cached(sha256):
+            return cached
+        python = self.supply.uv.find_python(self.python)
+        return self.supply.published(python, "vllm", release.version, sha256, kind)
+
+
+@dataclass(frozen=True)
+class Fetched:
+    version: str
+    identity: str
+    """The sdist's hash, the commit, or the fingerprint of a folder's files."""
+    commit: str | None = None
+
+
+class Origin(ABC):
+    @property
+    def release(self) -> Release | None:
+        """The catalogue's entry, for a source that is a published release."""
+        return None
+
+    @property
+    def in_place(self) -> Path | None:
+        """The user's own folder, for a source that is built where it lies."""
+        return None
+
+    @property
+    def pinned_commit(self) -> str | None:
+        return None
+
+    @property
+    @abstractmethod
+    def place(self) -> str:
+        """Where the source comes from. Sources from one place differ in few files."""
+
+    @property
+    @abstractmethod
+    def key(self) -> Mapping[str, object]:
+        """All that decides the source's files, as JSON."""
+
+    @property
+    @abstractmethod
+    def address(self) -> str | None:
+        """The value of --vllm that gives the same source on another machine, if there is one."""
+
+    @abstractmethod
+    def fetch(self, means: Fetching, tree: Path) -> Fetched:
+        """Put the source in the new folder `tree`, unless it is built in place."""
+
+    def as_pinned(self, pins: Pins) -> "Origin":
+        """Return this source at the commit that the work folder has pinned. Uses no network."""
+        return self
+
+    def pin(self, client: Git, *, newest: bool) -> "Origin":
+        """Return this source at one commit, which is fetched if none is pinned yet."""
+        return self
+
+    def gave(self, identity: str) -> bool:
+        """Whether a fetch that reported `identity` copied the files that `key` describes."""
+        return True
+
+
+@dataclass(frozen=True)
+class Published(Origin):
+    entry: Release
+
+    @property
+    def release(self) -> Release:
+        return self.entry
+
+    @property
+    def place(self) -> str:
+        return self.entry.version
+
+    @property
+    def key(self) -> Mapping[str, object]:
+        entry = self.entry
+        return {"release": entry.version, "sdist": entry.sdist_sha256, "wheel": entry.wheel_sha256}
+
+    @property
+    def address(self) -> str:
+        return self.entry.version
+
+    def fetch(self, means: Fetching, tree: Path) -> Fetched:
+        sha256 = self.entry.sdist_sha256
+        folder = means.keep / f"sdist-{sha256[:10]}"
+        pristine, seal = folder / "vllm", folder / "stamps"
+        if means.force or not (seal.exists() and seal.read_text() == trees.stamps(pristine)):
+            trees.unpack(means.published(self.entry, sha256, "sdist"), pristine)
+            files.write(seal, trees.stamps(pristine))
+        # git apply replaces the files that it changes, so the links can share the others.
+        shutil.copytree(pristine, tree, symlinks=True, copy_function=files.link_or_copy)
+        return Fetched(self.entry.version, sha256)
+
+
+@dataclass(frozen=True)
+class Repository(Origin):
+    ref: GitRef
+    commit: Commit | None = None
+
+    @property
+    def pinned_commit(self) -> str | None:
+        return self.commit.hash if self.commit else None
+
+    @property
+    def place(self) -> str:
+        return str(GitRef(self.ref.url, ""))
+
+    @property
+    def key(self) -> Mapping[str, object]:
+        commit = self.commit or Commit("not fetched yet", None)
+        return {"git": self.place.rstrip("@"), "commit": commit.hash, "version": commit.version}
+
+    @property
+    def address(self) -> str:
+        return str(GitRef(self.ref.url, self.pinned_commit or self.ref.ref))
+
+    def as_pinned(self, pins: Pins) -> "Repository":
+        return replace(self, commit=pins.get(self.ref))
+
+    def pin(self, client: Git, *, newest: bool) -> "Repository":
+        return replace(self, commit=client.commit(self.ref, newest=newest))
+
+    def fetch(self, means: Fetching, tree: Path) -> Fetched:
+        assert self.commit
+        means.git.export(self.ref.url, self.commit.hash, tree)
+        version = project.version(tree, self.commit.version)
+        return Fetched(version, self.commit.hash, self.commit.hash)
+
+
+@dataclass(frozen=True)
+class Folder(Origin):
+    path: Path
+    skip: tuple[Path, ...]
+    """rocmbuild's own files and folders, which may lie inside this one."""
+    editable: bool
+
+    @property
+    def in_place(self) -> Path | None:
+        return self.path if self.editable else None
+
+    @property
+    def place(self) -> str:
+        return str(self.path)
+
+    @property
+    def key(self) -> Mapping[str, object]:
+        return {"folder": self.place, "contents": self._contents, "version": self._version}
+
+    @property
+    def address(self) -> None:
+        return None
+
+    def gave(self, identity: str) -> bool:
+        return identity == self._contents
+
+    def fetch(self, means: Fetching, tree: Path) -> Fetched:
+        if self.editable:
+            git.require_trusted(means.git.task, self.path)
+            return Fetched(self._version, self._contents)
+        trees.copy(self.path, tree, trees.sources_in(self.path, self.skip))
+        # The copy is hashed, because the user may save a file at any moment.
+        return Fetched(self._version, trees.fingerprint(tree))
+
+    @functools.cached_property
+    def _contents(self) -> str:
+        names = trees.sources_in(self.path, self.skip)
+        if self.editable:  # Python runs those files where they are.
+            names = [name for name in names if not name.startswith(("vllm/", "tests/", "docs/"))]
+        return trees.fingerprint(trees.hashes(self.path, names))
+
+    @functools.cached_property
+    def _version(self) -> str:
+        return project.version(self.path, git.version_of_checkout(Task(), self.path))

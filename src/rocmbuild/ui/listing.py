@@ -1,0 +1,51 @@
+"""One build in a list, as a few lines of text or as JSON."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+import click
+
+from rocmbuild.builds.records import Record
+from rocmbuild.builds.store import Build
+from rocmbuild.checks import passed
+
+
+def facts(record: Record) -> dict[str, object]:
+    keys = ("id", "date", "vllm", "commit", "rocm", "torch", "arch", "settings", "checks", "size")
+    more = {"patches": list(record.patches), "passed": passed(record.checks)}
+    return {key: getattr(record, key) for key in keys} | more
+
+
+def as_json(build: Build) -> dict[str, object]:
+    return facts(build.record) | {
+        "name": next(iter(build.names), build.record.id),
+        "names": build.names,
+        "current": build.current,
+        "previous": build.previous,
+        "links": build.links,
+        "venv": build.venv,
+    }
+
+
+def show(record: Record, names: Sequence[str], notes: Sequence[str], size: str, star: bool) -> None:
+    date = datetime.fromisoformat(record.date).astimezone().strftime("%Y-%m-%d %H:%M")
+    title = click.style("  ".join([record.id, *names]), bold=True)
+    click.echo(f"{'*' if star else ' '} {title}  {date}  {size}  {', '.join(notes)}".rstrip())
+    own, ours = record.own_patches, len(record.patches) - len(record.own_patches)
+    patches = ", ".join([*[f"{ours} of rocmbuild's"] * bool(ours), *own]) or "none"
+    for line in (
+        f"vLLM {record.release} for {', '.join(record.arch) or 'its own targets'}",
+        f"ROCm {record.rocm or 'not recorded'}, torch {record.torch}",
+        f"patches: {patches}; checks: {_checks(record)}",
+    ):
+        click.echo(f"    {line}")
+
+
+def _checks(record: Record) -> str:
+    if not record.checks:
+        return "not recorded"
+    parts = [f"{sum(check.status == 'ok' for check in record.checks)} of {len(record.checks)} ok"]
+    for status, verb in (("fail", "failed"), ("warn", "warned"), ("skip", "skipped")):
+        if named := [check.id for check in record.checks if check.status == status]:
+            parts.append(f"{' and '.join(named)} {verb}")
+    return ", ".join(parts)

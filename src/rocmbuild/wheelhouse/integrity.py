@@ -1,0 +1,63 @@
+"""Find the packages of an environment whose files are missing or were changed."""
+
+import csv
+import hashlib
+import os
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from rocmbuild.wheelhouse import environment
+from rocmbuild.wheels.write import record_hash
+
+
+@dataclass
+class Damage:
+    incomplete: set[str] = field(default_factory=set)
+    changed: set[str] = field(default_factory=set)
+    """uv links files from its cache, so an edit to one of these packages has spoilt that too."""
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self.incomplete | self.changed)
+
+
+def damage_of(venv: Path) -> Damage:
+    """Compare each package with its RECORD. Only a file that is newer than the install is read."""
+    found, marker = Damage(), environment.marker_of(venv)
+    if not (marker and (venv / "bin/python").exists() and (venv / "bin/activate").exists()):
+        return Damage({"python"})
+    installed = (venv / environment.MARKER).stat().st_mtime_ns
+    # Two packages may ship the same path, and then either one's contents are right.
+    listed: dict[str, list[tuple[str, str, str]]] = defaultdict(list)
+    found.incomplete = set(marker.packages)
+    for record in venv.glob("lib/*/site-packages/*.dist-info/RECORD"):
+        name, _, version = record.parent.stem.partition("-")
+        package = canonicalize_name(name)
+        if marker.packages.get(package, "").startswith(f"{version} "):
+            found.incomplete.remove(package)
+            with record.open(newline="") as rows:
+                for path, digest, size in (row for row in csv.reader(rows) if len(row) == 3):
+                    if digest and not path.endswith(".pyc"):
+                        listed[f"{record.parent.parent}/{path}"].append((package, digest, size))
+    for path, owners in listed.items():
+        packages, digests, sizes = zip(*owners, strict=True)
+        try:
+            status = os.stat(path)  # noqa: PTH116
+        except OSError:
+            found.incomplete.update(packages)
+            continue
+        # A script names the environment's folder, and is rewritten when that is moved.
+        if "/../bin/" not in path and (
+            (any(sizes) and str(status.st_size) not in sizes)
+            or (status.st_mtime_ns > installed and _hash(path) not in digests)
+        ):
+            found.changed.update(packages)
+    return found
+
+
+def _hash(path: str) -> str:
+    with Path(path).open("rb") as stream:
+        return record_hash(hashlib.file_digest(stream, "sha256").digest())

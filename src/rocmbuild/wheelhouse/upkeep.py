@@ -1,0 +1,147 @@
+"""Change what a wheelhouse holds and gives by default, so that it is whole at every moment."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from rocmbuild import files
+from rocmbuild.checks import passed
+from rocmbuild.errors import CheckError, RocmbuildError, UsageError
+from rocmbuild.wheelhouse import simple_index
+from rocmbuild.wheelhouse.manifest import SETUP_SCRIPT, TOOL, Choices, Entry, Wheelhouse
+
+
+@dataclass
+class Draft:
+    sums: dict[str, str]
+    """A file that is taken out of these is deleted, once the new sums are written."""
+    choices: Choices
+    default: str | None
+
+
+@contextlib.contextmanager
+def changing(house: Wheelhouse) -> Iterator[Draft]:
+    with FileLock(house.root / ".lock"):
+        before = house.sums()
+        draft = Draft(dict(before), house.choices(), house.default(before))
+        yield draft
+        _publish(house, draft)
+        for name in before.keys() - draft.sums.keys():
+            _delete(house, house.root / name)
+
+
+def _publish(house: Wheelhouse, draft: Draft) -> None:
+    sums, default = draft.sums, draft.default
+    if default is None:
+        for plain in house.documents():
+            sums.pop(plain.name, None)
+    elif _is_intact(house, default, sums):
+        for document, plain in zip(house.documents(default), house.documents(), strict=True):
+            sums[files.copy(document, plain).name] = sums[document.name]
+    packages = {name: sha256 for name, sha256 in sums.items() if not name.startswith(f"{TOOL}/")}
+    preferred = house.files_of("") if default and house.pylock().exists() else ()
+    texts = simple_index.pages(packages, preferred)
+    texts[house.choices_file.name] = files.to_json(draft.choices).decode() + "\n"
+    for name in [name for name in sums if name.startswith("simple/")]:
+        del sums[name]
+    for name, text in texts.items():
+        if not (house.root / name).exists() or (house.root / name).read_text() != text:
+            files.write(house.root / name, text)
+        sums[name] = files.sha256(house.root / name)
+    files.write(house.sums_file, "".join(f"{sums[name]}  {name}\n" for name in sorted(sums)))
+
+
+def _is_intact(house: Wheelhouse, name: str, sums: dict[str, str]) -> bool:
+    try:
+        return all(house.require_unchanged(file.name, sums) for file in house.documents(name))
+    except CheckError:
+        return False
+
+
+def _delete(house: Wheelhouse, file: Path) -> None:
+    if file.parent.resolve().is_relative_to(house.root.resolve()) and not file.is_dir():
+        file.unlink(missing_ok=True)
+        for folder in file.parents:
+            if folder == house.root or not folder.exists() or any(folder.iterdir()):
+                break
+            folder.rmdir()
+
+
+def fault_of(house: Wheelhouse, entry: Entry) -> RocmbuildError | None:
+    """Return what is wrong with a build. Its wheels aren't hashed, only looked for."""
+    if entry.fault:
+        return entry.fault
+    gone = sorted(name for name in house.files_of(entry.name) if not (house.root / name).exists())
+    fix = "Copy the wheelhouse again, or build it again."
+    return CheckError(f"{house.root / gone[0]} is missing.", fix) if gone else None
+
+
+def mark_default(house: Wheelhouse, word: str | None) -> None:
+    """Make a build the default until another is marked. None gives that back to the newest."""
+    house.entries()  # A folder that is no wheelhouse gets no lock file.
+    with changing(house) as draft:
+        draft.choices.marked = None
+        if word:
+            entry = house.named(word)[0]
+            if fault := fault_of(house, entry):
+                raise fault
+            draft.default = draft.choices.marked = entry.name
+        else:
+            draft.default = _newest(house, house.entries(), draft.choices)
+
+
+def superseded(house: Wheelhouse, keep: int) -> list[Entry]:
+    """Return the damaged builds, and all but the `keep` newest for each GPU and Python.
+
+    The default, the named builds and the newest that passed its checks are always kept.
+    """
+    default, found = house.default(house.sums()), []
+    seen: dict[object, list[bool]] = {}
+    for entry in house.entries():
+        build, fault = entry.manifest, fault_of(house, entry)
+        if isinstance(fault, UsageError):  # A newer rocmbuild sealed this build.
+            raise fault
+        if fault or not build:
+            found.append(entry)
+        elif not entry.names or entry.name == default:
+            newer = seen.setdefault((build.archs, build.python, build.bundled), [])
+            first_good = passed(build.checks) and not any(newer)
+            if len(newer) >= keep and entry.name != default and not first_good:
+                found.append(entry)
+            newer.append(passed(build.checks))
+    return found
+
+
+def files_freed(house: Wheelhouse, doomed: Collection[str]) -> set[str]:
+    """Return the files that only the builds `doomed` need."""
+    sums, kept = house.sums(), [one for one in house.entries() if one.name not in doomed]
+    freed = {file.name for name in doomed for file in house.documents(name)}
+    if all(one.manifest for one in kept):  # Otherwise nobody knows which wheels are needed.
+        needed = {name for one in kept for name in house.files_of(one.name)}
+        wheels = {name for name in sums if name.endswith(".whl")}
+        tool = {name for name in sums if name.startswith((f"{TOOL}/", SETUP_SCRIPT))}
+        bundled = any(one.manifest and one.manifest.bundled for one in kept)
+        freed |= (wheels - needed - tool) | (set() if bundled else tool)
+    return freed & sums.keys()
+
+
+def remove(house: Wheelhouse, doomed: Collection[str]) -> None:
+    with changing(house) as draft:
+        choices, kept = draft.choices, [one for one in house.entries() if one.name not in doomed]
+        for name in files_freed(house, doomed):
+            del draft.sums[name]
+        choices.order = [name for name in choices.order if name not in doomed]
+        choices.aside = [name for name in choices.aside if name not in doomed]
+        choices.names = {given: name for given, name in choices.names.items() if name not in doomed}
+        if draft.default in doomed:
+            draft.default, choices.marked = _newest(house, kept, choices), None
+
+
+def _newest(house: Wheelhouse, entries: list[Entry], choices: Choices) -> str | None:
+    places = {name: place for place, name in enumerate(choices.order)}
+    usable = [e for e in entries if e.name not in choices.aside and not fault_of(house, e)]
+    ranks = {e.name: (places.get(e.name, -1), e.manifest.sealed) for e in usable if e.manifest}
+    return max(ranks, key=ranks.__getitem__, default=None)
