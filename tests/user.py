@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from rocmbuild import files
 from tests import world as worlds
 
 PROGRAM = Path(sys.executable).with_name("rocmbuild")
@@ -27,12 +28,16 @@ class Result:
         return [stage["name"] for stage in self.json.get("stages", []) if stage["status"] == "done"]
 
     @property
+    def id(self):
+        return self.json["build"]["id"]
+
+    @property
     def checks(self):
         return {check["id"]: check for check in self.json["checks"]}
 
 
 class User:
-    prefix = ()
+    prefix, program = (), (PROGRAM,)
 
     def __init__(self, home, server, *, ccache=False):
         self.home, self.server, self.world = home, server, server.folder
@@ -81,7 +86,7 @@ class User:
 
     def start(self, *words, env=None, **options):
         return subprocess.Popen(
-            [*self.prefix, PROGRAM, *map(os.fspath, words)],
+            [*self.prefix, *self.program, *map(os.fspath, words)],
             cwd=self.home,
             env={k: v for k, v in (self.env | (env or {})).items() if v is not None},
             text=True,
@@ -99,6 +104,28 @@ class User:
     def python(self, code, venv=None):
         program = (venv or self.work / "current") / "bin/python"
         return subprocess.check_output([program, "-I", "-c", code], text=True).strip()
+
+    def folder(self, name="my-vllm"):
+        """Return a copy of the tiny vLLM, which needs no download to be built."""
+        files.write(self.home / "kernels/__init__.py", "")
+        self.env["TRITON_KERNELS_SRC_DIR"] = str(self.home / "kernels")
+        return Path(shutil.copytree(worlds.TINY / "vllm", self.home / name))
+
+    def own_rocm(self):
+        """Return a copy of the made-up ROCm, which the user's builds use from now on."""
+        self.env["ROCMBUILD_ROCM"] = str(shutil.copytree(self.world / "rocm", self.home / "rocm"))
+        return self.home / "rocm"
+
+    def builds(self, *words):
+        """Return what `rocmbuild builds` lists, by each build's name or id."""
+        return {one["name"]: one for one in self.run("builds", "--json", *words).json["builds"]}
+
+    def answering(self, number):
+        """Return the flags for a build whose extension answers `number`."""
+        return "--patch", self.patch(f"{number}.patch", "csrc/base.h", "40", str(number - 2))
+
+    def answer(self, venv=None):
+        return int(self.python("import vllm._C; print(vllm._C.answer)", venv))
 
     def patch(self, name, path, old, new):
         """Write a patch that changes `old` to `new` in the tiny vLLM's file `path`."""

@@ -37,7 +37,9 @@ class Command:
             rest = word.removeprefix(flag)
             return flag + inside.sub(lambda match: os.path.relpath(match[0]), rest)
 
-        return Command([relative(word) for word in self.words])
+        return Command(
+            [relative(word) if settings["work"] in word else word for word in self.words]
+        )
 
     def values(self, flag: str) -> list[str]:
         return [self.words[n + 1] for n, word in enumerate(self.words[:-1]) if word == flag]

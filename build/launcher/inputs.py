@@ -8,20 +8,17 @@ import functools
 import hashlib
 import json
 import os
-import re
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import TypedDict
 
+import scans
 from command import Command, Settings
 
 SUFFIX = ".inputs"
 # The digest of a compile during which one of its files was saved.
 UNKNOWN = "unknown"
-_INCLUDED = re.compile(rb'include(?:_next)?[ \t]*(?:"([^"\n]+)|<([^>\n]+))')
-_ASKED = re.compile(rb'__has_include(?:_next)?[ \t]*\([ \t]*[<"]([^>"\n]+)')
-# The compiler doesn't list a file that only the assembler reads.
-_EMBEDDED = re.compile(rb'\.incbin[ \t]*\\?"([^"\\\n]+)')
 
 
 class Inputs(TypedDict):
@@ -39,41 +36,47 @@ class Record(Inputs):
     """The hashes of the project's own files."""
 
 
-class _Scan(NamedTuple):
-    sha256: str
-    beside: list[str]
-    """The headers that the file looks for in its own folder first."""
-    elsewhere: list[str]
-    embedded: list[str]
-
-
 def describe(command: Command, read: Iterable[str]) -> Inputs:
     """Describe a compile that listed the files `read`."""
     # A flag such as @flags or -specs=FILE names a file that isn't listed.
-    named = (word.rpartition("=")[2].lstrip("@") for word in command.words[1:] if word[0] in "@-")
-    files, search = {*read, *filter(_is_file, named)}, command.search_folders
-    embedded = {name for file in files for name in _scan(file).embedded}
-    files.update(filter(_is_file, (os.path.join(t, n) for t in (".", *search) for n in embedded)))
-    # These names cover an #include of a macro, which the scan can't read.
-    names = {file[len(top) + 1 :] for top in search for file in files if file.startswith(f"{top}/")}
-    places: set[str] = set()
-    for file in files:
-        scan = _scan(file)
-        names.update(scan.beside, scan.elsewhere)
-        places.update(os.path.join(os.path.dirname(file) or ".", name) for name in scan.beside)
-    places.update(os.path.join(top, name) for top in search for name in names)
-    found = sorted(filter(_is_file, places))
-    # A search folder that doesn't exist is watched itself. The folder above it may be a busy one.
-    there = tuple(
-        f"{top}/" for top in (*search, *set(map(os.path.dirname, files))) if _is_folder(top)
-    )
-    parents = {f"{os.path.dirname(place)}/" for place in places}
-    nearest = {_nearest_folder(parent[:-1]) for parent in parents if parent.startswith(there)}
+    flags = (word for word in command.words if word[0] in "@-" and not word.startswith("-cuid="))
+    named = (word.rpartition("=")[2].lstrip("@") for word in flags)
+    files, search = scans.of({*read, *filter(os.path.isfile, named)}), command.search_folders
+    embedded = {name for *_, names in files.values() for name in names}
+    places = (os.path.join(top, name) for top in (".", *search) for name in embedded)
+    files |= scans.of(filter(os.path.isfile, places))
+    found, folders = _look_up(files, search)
     return {
-        "digest": _digest([[(name, _scan(name).sha256) for name in sorted(files)], found]),
+        "digest": _digest([[(name, files[name][0]) for name in sorted(files)], sorted(found)]),
         "files": sorted(files),
-        "folders": sorted({*search, *nearest}),
+        "folders": sorted(folders),
     }
+
+
+def _look_up(files: dict[str, scans.Scan], search: list[str]) -> tuple[set[str], set[str]]:
+    """Return each file that one of the #includes could mean, and the folders that were searched."""
+    # These names cover an #include of a macro, which a scan can't read.
+    tops = [f"{top}/" for top in search]
+    anywhere = {file[len(top) :] for top in tops for file in files if file.startswith(top)}
+    beside: dict[str, set[str]] = defaultdict(set)
+    for file, (_, quoted, angled, _) in files.items():
+        anywhere.update(quoted, angled)
+        beside[file.rpartition("/")[0] or "."].update(quoted)
+    found: set[str] = set()
+    searched = set(search)
+    for bases, names in ((search, anywhere), *(([top], names) for top, names in beside.items())):
+        by_folder: dict[str, set[str]] = defaultdict(set)
+        for name in names:
+            folder, _, base = name.rpartition("/")
+            by_folder[folder].add(base)
+        for top in filter(_listing, bases):
+            for below, wanted in by_folder.items():
+                folder = os.path.join(top, below) if below else top
+                found.update(f"{folder}/{name}" for name in wanted & _listing(folder))
+                while not _listing(folder):  # A new file would need a new folder in this one.
+                    folder = os.path.dirname(folder) or "."
+                searched.add(folder)
+    return found, searched
 
 
 def is_current(command: Command, settings: Settings) -> bool:
@@ -97,7 +100,9 @@ def is_current(command: Command, settings: Settings) -> bool:
 
 def save(command: Command, settings: Settings, inputs: Inputs) -> None:
     roots = tuple(f"{root}/" for root in settings["project"])
-    own = {n: _scan(n).sha256 for n in inputs["files"] if os.path.abspath(n).startswith(roots)}
+    folders = {name.rpartition("/")[0] for name in inputs["files"]}
+    ours = {folder for folder in folders if f"{os.path.abspath(folder)}/".startswith(roots)}
+    own = {name: _hash(name) for name in inputs["files"] if name.rpartition("/")[0] in ours}
     words, made = _identities(command, settings)
     record: Record = {**inputs, "command": words, "object": made, "own": own}
     _file(command).write_text(json.dumps(record))
@@ -127,25 +132,12 @@ def _identities(command: Command, settings: Settings) -> tuple[str, str]:
 
 
 @functools.cache
-def _scan(name: str) -> _Scan:
-    text = Path(name).read_bytes()
-    included = _INCLUDED.findall(text)
-    beside = [*(quoted for quoted, _ in included if quoted), *_ASKED.findall(text)]
-    lists = (beside, [angled for _, angled in included if angled], _EMBEDDED.findall(text))
-    return _Scan(hashlib.sha256(text).hexdigest(), *(list(map(os.fsdecode, one)) for one in lists))
-
-
-@functools.cache
-def _nearest_folder(path: str) -> str:
-    return path if os.path.isdir(path) else _nearest_folder(os.path.dirname(path) or ".")
-
-
-def _is_folder(path: str) -> bool:
-    return _nearest_folder(path) == path
-
-
-def _is_file(path: str) -> bool:
-    return _is_folder(os.path.dirname(path) or ".") and os.path.isfile(path)
+def _listing(folder: str) -> frozenset[str]:
+    """Return the names in a folder with "." among them, or nothing if there is no such folder."""
+    try:
+        return frozenset([".", *os.listdir(folder)])
+    except OSError:
+        return frozenset()
 
 
 def _hash(name: str) -> str:

@@ -109,7 +109,8 @@ def _compile(command: Command, settings: Settings) -> tuple[int, bytes, str]:
     listed = Command([name for name in read if not precompiled.is_own(name)]).relative_to(settings)
     described = inputs.describe(command, listed.words)
     depfiles.write(command.depfile, command.output, described["files"])
-    if inputs.changed_between(described["files"], started, time.time_ns()):
+    outside = (name for name in described["folders"] if name[0] == "/" and Path(name).exists())
+    if inputs.changed_between([*described["files"], *outside], started, time.time_ns()):
         described["digest"] = inputs.UNKNOWN
     inputs.save(command, settings, described)
     return 0, result.stderr, described["digest"]
@@ -117,7 +118,7 @@ def _compile(command: Command, settings: Settings) -> tuple[int, bytes, str]:
 
 def _prefix_maps(settings: Settings) -> list[str]:
     """Asserts put file names into the kernels. These make them the same in every folder."""
-    maps = {f"{Path.cwd()}/": ""}
+    maps = {str(Path.cwd()): ".", f"{Path.cwd()}/": ""}  # The last map that matches is used.
     for folder, name in settings["names"].items():
         maps |= {folder: name, os.path.relpath(folder): name}
     return [f"-ffile-prefix-map={old}={new}" for old, new in maps.items()]

@@ -59,6 +59,7 @@ class Reads:
 
     def add_objects(self, objects: Path) -> None:
         paths: set[str] = set()
+        work = str(self.home.parent.parent)
         for record in objects.rglob("*.o.inputs"):
             compiled = msgspec.json.decode(record.read_bytes(), type=_Compiled)
             paths.update(compiled.files, compiled.folders)
@@ -67,7 +68,9 @@ class Reads:
         for path in paths:
             # Only the launcher's own relative paths are free of links, and safe to shorten.
             whole = path if path.startswith("/") else os.path.normpath(f"{objects}/{path}")
-            self._add(whole, self.by_compiler)
+            # An #include with ../ may look in the work folder itself, which changes in every run.
+            if "/include" in whole or not (whole.startswith(work) and os.path.isdir(whole)):
+                self._add(whole, self.by_compiler)
 
     def _add_line(self, line: _Line) -> None:
         command, first = line.cmd.lower(), (line.args or [""])[0]

@@ -152,14 +152,16 @@ class _BareCopy:
         for name, path in paths:
             entry = self.git("ls-tree", commit, "--", path).stdout.split()
             if entry[1:2] == ["commit"]:
-                found[path] = GitRef.parse(f"{_address(url, addresses.get(name, ''))}@{entry[2]}")
+                found[path] = GitRef.parse(
+                    f"{submodule_address(url, addresses.get(name, ''))}@{entry[2]}"
+                )
         return found
 
     def _hash_of(self, name: str) -> str:
         return self.git("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}").stdout
 
 
-def _address(parent: str, submodule: str) -> str:
+def submodule_address(parent: str, submodule: str) -> str:
     """Return a submodule's address, which may be relative to its parent's."""
     if not submodule.startswith(("./", "../")):
         return submodule

@@ -17,12 +17,12 @@ from rocmbuild.stages.verify import Verify
 from rocmbuild.stages.vllm import Vllm
 from rocmbuild.stages.wheelhouse import Seal
 
-_STAGES = (
+STAGES = (
     *(Source, Resolve, Venv, Torch, Triton, Amdsmi),
     *(Canary, FlashAttn, Vllm, Install, Verify, Seal),
 )
-NAMES = tuple(stage.name for stage in _STAGES)
+NAMES = tuple(stage.name for stage in STAGES)
 
 
 def stages_of(request: Request, made: Outcomes) -> list[BuildStage[Any, Any]]:
-    return [stage(request, made) for stage in _STAGES]
+    return [stage(request, made) for stage in STAGES]

@@ -98,7 +98,7 @@ def superseded(house: Wheelhouse, keep: int) -> list[Entry]:
 
     The default, the named builds and the newest that passed its checks are always kept.
     """
-    default, found = house.default(house.sums()), []
+    default, marked, found = house.default(house.sums()), house.choices().marked, []
     seen: dict[object, list[bool]] = {}
     for entry in house.entries():
         build, fault = entry.manifest, fault_of(house, entry)
@@ -106,7 +106,7 @@ def superseded(house: Wheelhouse, keep: int) -> list[Entry]:
             raise fault
         if fault or not build:
             found.append(entry)
-        elif not entry.names or entry.name == default:
+        elif entry.name != marked and (entry.name == default or not entry.names):
             newer = seen.setdefault((build.archs, build.python, build.bundled), [])
             first_good = passed(build.checks) and not any(newer)
             if len(newer) >= keep and entry.name != default and not first_good:
