@@ -1,6 +1,8 @@
 """A small world in which whole builds run: a made-up ROCm, and local indexes of tests/tiny."""
 
 import importlib.metadata
+import importlib.util
+import py_compile
 import shutil
 import subprocess
 import sys
@@ -88,6 +90,13 @@ def _make_public(index):
         found = importlib.metadata.distribution(name)
         kept = [f for f in found.files if f.suffix != ".pyc" and f.parts[0] != ".."]
         members = {str(f): Path(found.locate_file(f)) for f in kept if f.name != "INSTALLER"}
+        # With bytecode, since compiling these in each new environment is half of a tiny build.
+        for module in [one for one in members if one.endswith(".py") and "/tests/" not in one]:
+            cached = importlib.util.cache_from_source(module)
+            members[cached] = index.parent / "bytecode" / cached
+            unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+            py_compile.compile(members[module], members[cached], invalidation_mode=unchecked)
+        members = {path: file for path, file in members.items() if file.exists()}
         stem = f"{name.replace('-', '_')}-{found.version}"
         write.pack(index / f"{stem}-py3-none-any.whl", members, compress=False)
     # The real programs, from this environment.
