@@ -106,6 +106,7 @@ class Scene:
             file.write('asm(".section .rodata; .incbin \\"csrc/blob.bin\\"; .text");\n')
         self._replace("CMakeLists.txt", "\n# Like vLLM's", f"{_CMAKE}# More.\n\n# Like vLLM's")
         self._replace("setup.py", "\nversion = ", "\n# More.\nversion = ")
+        self._replace("setup.py", "    packages=", "    include_package_data=True,\n    packages=")
         self.change_library()
         self.change_compiler()
 

@@ -88,6 +88,7 @@ def installed(offer: Offer, venv: Path) -> Iterator[bool]:
     task, same = offer.supply.uv.task, offer.is_in(venv)
     damage = integrity.damage_of(venv)
     if same and not damage.names:
+        environment.drop_set_aside(venv)
         yield False
         return
     if same:

@@ -1,5 +1,6 @@
 """Which files a build read, from CMake's trace, the backend's, the launcher's and the linker's."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ import msgspec
 from msgspec import Struct
 
 EVERYTHING = "."
+# With this file in the build folder, CMake lists the scripts that it read.
+CMAKE_QUERY = ".cmake/api/v1/query/cmakeFiles-v1"
 _PATH = re.compile(r"[\w./+~@-]+")
 _READS_A_FILE = re.compile(
     r"open|configure_file|try_compile|try_run"
@@ -57,6 +60,12 @@ class Reads:
         for script in scripts - {""}:
             self._add(script, self.by_backend)
 
+    def add_cmake_inputs(self, objects: Path) -> None:
+        """Add CMake's own list of its scripts. One with no command is missing from the trace."""
+        for reply in objects.glob(".cmake/api/v1/reply/cmakeFiles-*.json"):
+            for script in json.loads(reply.read_bytes())["inputs"]:
+                self._add(os.path.join(self.source, script["path"]), self.by_backend)
+
     def add_objects(self, objects: Path) -> None:
         paths: set[str] = set()
         work = str(self.home.parent.parent)
@@ -78,6 +87,8 @@ class Reads:
             for word, path in zip(line.args, line.args[1:], strict=False):
                 if word == "EXISTS" and path.startswith("/") and not os.path.isdir(path):
                     self._add(path, set())
+        elif command == "include" and first.startswith("/"):  # It may be OPTIONAL, and missing.
+            self._add(first, self.by_backend)
         elif _READS_A_FILE.fullmatch(f"file {first}" if command == "file" else command):
             # Python's own modules are as fixed as the interpreter, and their caches come and go.
             if command != "open" or self._is_source(first) or not first.endswith((".py", ".pyc")):

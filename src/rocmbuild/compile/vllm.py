@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from rocmbuild import files
 from rocmbuild.compile import backend
 from rocmbuild.compile.toolchain import Toolchain, find_ccache
-from rocmbuild.compile.trace import Reads
+from rocmbuild.compile.trace import CMAKE_QUERY, Reads
 from rocmbuild.compile.tree import CompileTree, State
 from rocmbuild.engine import watch
 from rocmbuild.engine.stage import Job
@@ -126,6 +126,7 @@ class Compilation:
         if editable:
             tree.start_afresh()
         env = self._prepare(in_place=folder if editable else None)
+        files.write(tree.objects / CMAKE_QUERY, "")
         wheel = backend.build_wheel(
             *(job, "vLLM", self.toolchain.venv, folder, env),
             editable=editable,
@@ -136,6 +137,7 @@ class Compilation:
         reads = Reads(folder, tree.home)
         for trace in tree.traces:
             reads.add_trace(trace)
+        reads.add_cmake_inputs(tree.objects)
         reads.add_objects(tree.objects)
         if (rocm := self.toolchain.rocm).layout == "amd":  # CMake would find a new library there.
             reads.outside.update((str(rocm.lib), str(rocm.lib / "cmake")))

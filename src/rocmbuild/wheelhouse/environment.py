@@ -103,8 +103,14 @@ def set_aside(venv: Path) -> Iterator[None]:
                 part.rename(venv / part.name)
         files.remove(before)
         raise
-    whole.unlink(missing_ok=True)
-    files.remove(before)
+    drop_set_aside(venv)
+
+
+def drop_set_aside(venv: Path) -> None:
+    """Delete the environment that `set_aside` moved. Its marker goes first, so that a part of it
+    is never put back."""
+    (venv / _BEFORE / MARKER).unlink(missing_ok=True)
+    files.remove(venv / _BEFORE)
 
 
 def _parts(venv: Path) -> list[Path]:

@@ -42,7 +42,7 @@ def _publish(house: Wheelhouse, draft: Draft) -> None:
         for document, plain in zip(house.documents(default), house.documents(), strict=True):
             sums[files.copy(document, plain).name] = sums[document.name]
     packages = {name: sha256 for name, sha256 in sums.items() if not name.startswith(f"{TOOL}/")}
-    preferred = house.files_of("") if default and house.pylock().exists() else ()
+    preferred = house.files_of("") if _is_intact(house, "", sums) else ()
     texts = simple_index.pages(packages, preferred)
     texts[house.choices_file.name] = files.to_json(draft.choices).decode() + "\n"
     for name in [name for name in sums if name.startswith("simple/")]:
