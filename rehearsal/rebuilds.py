@@ -1,7 +1,7 @@
 """Change the real vLLM step by step, and compare each rebuild's wheel with a first build's.
 
-It runs inside the rehearsal's root. The first builds have a compiler cache of their own, which starts
-empty. So one of them compiles everything, and the script takes minutes and not an hour.
+It runs inside the rehearsal's root. The first builds have a compiler cache of their own, which
+starts empty. So only one of them compiles everything.
 """
 
 import difflib

@@ -135,7 +135,11 @@ class Scene:
             shutil.copytree(
                 self.project, repository, dirs_exist_ok=True, ignore_dangling_symlinks=True
             )
-            for words in (["init", "-qb", "main"], ["add", "."]):
+            for words in (
+                ["init", "-q"],
+                ["symbolic-ref", "HEAD", "refs/heads/main"],
+                ["add", "."],
+            ):
                 worlds.git(repository, *words)
             worlds.git(repository, "commit", "-qm", "Change", "--allow-empty")
 

@@ -108,6 +108,22 @@ def test_a_header_in_a_linked_subfolder(user):
         assert user.answer() == value + 2
 
 
+def test_a_cmake_file_of_rocm_that_was_empty(user):
+    script, folder = user.own_rocm() / "lib/cmake/hip/hip-config.cmake", user.folder()
+    cmake, mark = folder / "CMakeLists.txt", "\nfunction(extension"
+    cmake.write_text(cmake.read_text().replace(mark, f"find_package(hip CONFIG){mark}"))
+    user.build("--vllm", folder)
+    script.write_text('message(FATAL_ERROR "edited")\n')
+    assert "edited" in user.build("--vllm", folder, expect=6).err
+
+
+def test_a_module_that_becomes_executable(user):
+    folder = user.folder()
+    user.build("--vllm", folder)
+    (folder / "vllm/__init__.py").chmod(0o755)
+    assert user.build("--vllm", folder).id == user.build("--vllm", folder, "--work-dir", "new").id
+
+
 def test_the_clock_steps_back(user):
     user.build("--patch", user.patch("one.patch", "csrc/bindings.cpp", "answer())", "52)"))
     later = time.time() + 7200

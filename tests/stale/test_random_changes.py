@@ -69,11 +69,16 @@ def test_a_rebuild_is_a_first_build(user, seed):
         for place, ccache in lasting.items():
             if step:
                 disturb(scene, place, chance, ccache=ccache)
-            assert outcome(scene, place, ccache=ccache) == expected, "\n".join([place.name, *story])
+            if (got := outcome(scene, place, ccache=ccache)) != expected:
+                # The test goes on from an empty folder, so that one long run shows every fault.
+                story.append(f"WRONG in {place.name}: {got}, and not {expected}")
+                print(f"seed {seed}", *story[-4:], sep="\n  ", flush=True)
+                place.rename(user.home / f"wrong-{step}-{place.name}")
         if built := isinstance(expected[0], str):
             scene.remember()
         assert built or (step and expected[0] in (5, 6)), "\n".join([str(expected), *story])
         story.append(scene.change() if built or chance.random() < 0.2 else scene.go_back())
+    assert not any(line.startswith("WRONG") for line in story), "\n".join(story)
     wheels = {result for result in results if isinstance(result[0], str)}
     failures = sum(isinstance(result[0], int) for result in results)
     print(f"seed {seed}: {CHANGES} changes, {len(wheels)} wheels, {failures} failing builds")

@@ -17,8 +17,8 @@ _START = """<!-- scripts/make-docs writes this page. -->
 Every command takes `--config FILE` and `--json`. JSON goes to stdout and all else to stderr. The
 JSON always has `ok`, and after a failure `error{message,fix,excerpt,kind,stage,log,exit_code}`.
 
-The interface that lasts from release to release is the command line, with its settings, JSON and exit
-codes, and the function `rocmbuild.sources.reach.places`. The other Python modules may change.
+The interface that lasts from release to release is the command line, with its settings, JSON and
+exit codes, and the function `rocmbuild.sources.reach.places`. The other Python modules may change.
 
 For completion, add `eval "$(_ROCMBUILD_COMPLETE=bash_source rocmbuild)"` to `~/.bashrc`. zsh takes
 `zsh_source`, and fish `_ROCMBUILD_COMPLETE=fish_source rocmbuild | source`. `NO_COLOR` is honoured.

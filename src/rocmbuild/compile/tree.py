@@ -40,7 +40,11 @@ class State(Struct, frozen=True):
         if sources.keys() != self.sources.keys():
             return None
         edited = [name for name, now in sources.items() if now != self.sources[name]]
-        return edited if all(map(self._is_plain, edited)) else None
+        # Whether a file's mode reaches the wheel is up to the backend.
+        modes = all(
+            trees.mode_in(sources[name]) == trees.mode_in(self.sources[name]) for name in edited
+        )
+        return edited if modes and all(map(self._is_plain, edited)) else None
 
     def _is_plain(self, name: str) -> bool:
         if not self.read.isdisjoint((name, *map(str, Path(name).parents))):

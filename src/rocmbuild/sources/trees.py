@@ -99,6 +99,13 @@ def _hash(path: str) -> str:
         return hashlib.sha256(stream.read()).hexdigest()[:32] + ("x" if executable else "")
 
 
+def mode_in(file_hash: str) -> str:
+    """Return whether one of the `hashes` is of a link, an executable file or a plain one."""
+    return (
+        "link" if file_hash.startswith("->") else "executable" if file_hash[-1] == "x" else "plain"
+    )
+
+
 def fingerprint(tree: Path | Hashes) -> str:
     """Return one hash for a whole tree."""
     listed = hashes(tree) if isinstance(tree, Path) else tree
