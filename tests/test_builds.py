@@ -74,6 +74,25 @@ def test_a_plain_build_says_what_it_replaces_and_how_to_go_back(user):
     assert (again.ran, user.answer()) == ([], 52)
 
 
+def test_a_venv_link_replaces_no_file_and_follows_only_a_plain_build(user):
+    user.build()
+    (user.home / "notes").write_text("mine")
+    assert "notes exists" in user.build("--venv", "notes", expect=2).err
+    user.env["ROCMBUILD_VENV"] = "prod"
+    user.build()
+    user.build("--name", "try", *user.answering(52))
+    assert user.answer(user.home / "prod") == 42
+    assert "warning: The setting venv" in user.run("use", "try").err
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([user.home / "prod/bin/python", "-c", "input(1)"], **pipes) as server:
+        server.stdout.read(1)
+        user.run("clean", "--all")
+        server.communicate(b"\n")
+    user.run("clean")
+    assert user.answer(user.home / "prod") == 42
+
+
 @pytest.mark.parametrize("name", ["previous", "../up", "a b", "0123456789", "", "-x"])
 def test_a_name_that_would_mislead_is_refused_before_any_work(user, name):
     user.build(f"--name={name}", expect=2)

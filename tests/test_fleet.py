@@ -219,6 +219,34 @@ def test_a_marked_build_stays_the_default_through_a_new_build_and_a_prune(user, 
     assert_whole(house)
 
 
+def test_prune_goes_by_the_names_and_refuses_when_they_are_lost(user, house, ids):
+    user.build("--bundle", "--name", "try")
+    choices = house / "rocmbuild-builds.json"
+    text = choices.read_text()
+    choices.write_text(text[:20])
+    assert "has changed" in user.run("wheelhouse", "--prune", expect=7).err
+    choices.write_text(text)
+    removed = user.run("wheelhouse", "--prune", "--keep", "2", "--json").json["removed"]
+    assert set(removed) == {ids[50], ids[53]}
+
+
+def test_a_servers_passing_trouble_is_no_reason_to_take_an_older_build(user, house, ids):
+    with Server(user.home) as server:
+        server.faults[f"manifest.*{ids[52]}"] = [403]
+        user.run("install", f"{server.url}/wheelhouse", expect=4)
+        assert user.run("install", f"{server.url}/wheelhouse", "--json").id == ids[52]
+
+
+def test_an_upgrade_that_is_killed_can_still_be_undone(user, house, ids):
+    install = ("install", house, "--venv", "env")
+    user.run(*install, "--build", ids[50][:6])
+    with user.start(*install) as child:
+        assert any("Verifying" in line for line in child.stderr)
+        child.kill()
+    user.run(*install, "--check-model", "NoSuchModel", expect=7)
+    assert user.answer(user.home / "env") == 50
+
+
 def test_a_machine_with_only_python_is_set_up_by_one_command(house, tmp_path):
     python, home = Path(sys.executable).resolve(), tmp_path / "new machine"
 

@@ -173,6 +173,15 @@ def test_a_git_ref_stays_at_its_commit_until_it_is_upgraded(user):
     assert "has no effect" in user.run("stage", "source", "--upgrade-source").err
 
 
+def test_a_cached_commit_gets_its_version_from_todays_tags(user):
+    upstream = worlds.repository(user.home / "upstream", user.folder(), "v0.2.0")
+    commit = user.build("--vllm", f"file://{upstream}@main").json["build"]["commit"]
+    worlds.git(upstream, "tag", "-d", "v0.2.0")
+    worlds.git(upstream, "tag", "v0.3.0")
+    said = user.run("stage", "source", "--vllm", f"file://{upstream}@{commit}").err
+    assert "vLLM 0.3.0 " in said
+
+
 @pytest.mark.parametrize(
     ("pattern", "new", "stage"),
     [
@@ -215,11 +224,15 @@ def test_force_compiles_everything_again_even_with_ccache(tmp_path, server):
 
 
 def test_force_makes_an_environment_and_a_source_anew(user):
+    user.env["UV_CACHE_DIR"] = str(user.home / "uv")
     user.run("stage", "torch")
     module = next(user.work.glob("envs/build-*/lib/*/site-packages/torch/__init__.py"))
-    module.unlink()
-    user.run("stage", "torch", "--force")
-    assert module.exists()
+    text = module.read_text()
+    for stage in ("torch", "venv"):
+        module.write_text(text.replace("OPS", "OOP"))  # This spoils uv's cache too.
+        user.run("stage", stage, "--force")
+        user.run("stage", "torch")
+        assert module.read_text() == text
     pristine = next(user.work.glob("trees/sdist-*/vllm/csrc/base.h"))
     before = pristine.stat()
     pristine.write_text(pristine.read_text().replace("40", "41"))

@@ -26,7 +26,8 @@ def in_workspace(workspace: Workspace, *, everything: bool) -> Sweep:
     """Unless `everything`, keep the builds that a link points at, the locks, and what the last run
     of each stage made, so that the next run has nothing to do."""
     root = workspace.root
-    folders = FOLDERS if everything else ("envs", "out", "scratch", "trees")
+    everywhere = (*(name for name in FOLDERS if name != "builds"), "builds/names", "builds/links")
+    folders = everywhere if everything else ("envs", "out", "scratch", "trees")
     found = [
         entry
         for folder in (root / name for name in folders)
@@ -43,10 +44,12 @@ def in_workspace(workspace: Workspace, *, everything: bool) -> Sweep:
         builds = {build.venv: environment.marker_of(build.venv) for build in Store(workspace).all()}
         unknown = [e for e in found if (marker := builds.get(e)) and not marker.recorded]
     in_use = [entry for entry in found if entry.parent == workspace.envs and users_of(entry)]
-    doomed = [entry for entry in found if entry not in (*in_use, *unknown)]
-    link = workspace.current_link
-    if link.is_symlink() and link.resolve() in (entry.resolve() for entry in doomed):
-        doomed.insert(0, link)
+    # The names and the noted links of a running build stay, so that a later `clean` keeps it too.
+    spared = (*in_use, *unknown)
+    doomed = [entry for entry in found if entry.resolve() not in spared]
+    for link in (workspace.previous_link, workspace.current_link):
+        if link.is_symlink() and link.resolve() in doomed:
+            doomed.insert(0, link)
     return Sweep(doomed + ([] if everything else _old_records(root)), in_use, unknown)
 
 

@@ -87,11 +87,12 @@ def installed(offer: Offer, venv: Path) -> Iterator[bool]:
     """
     task, same = offer.supply.uv.task, offer.is_in(venv)
     damage = integrity.damage_of(venv)
-    if same and not damage.names:
+    # A killed upgrade may have left a whole environment that was never verified.
+    if same and not damage.names and (records.read(venv) or not environment.is_set_aside(venv)):
         environment.drop_set_aside(venv)
         yield False
         return
-    if same:
+    if same and damage.names:
         task.note(f"Repairing {venv}, where these are damaged: {', '.join(damage.names)}.")
     else:
         task.note(f"Installing {len(offer.packages)} packages into {venv}.")

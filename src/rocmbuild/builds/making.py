@@ -39,6 +39,8 @@ def build(
 ) -> Result:
     """Run the stage `last` and those that it needs. With `force`, redo `last` in any case."""
     workspace, settings, made = request.workspace, request.settings, Outcomes()
+    if settings.venv and last == flow.NAMES[-1]:
+        environment.require_free_for_link(settings.venv)
     claim_cache(settings.cache_dir)
     with workspace.locked() as left:
         if left:

@@ -129,6 +129,7 @@ class Store:
 
     def link(self, venv: Path, link: Path) -> None:
         """Point the user's `link` at `venv`. It is noted first, so that `clean` always knows."""
+        environment.require_free_for_link(link)
         note = self.workspace.links / files.digest(link)
         if not note.is_symlink():
             note.parent.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """The command line. Each command is a module here, imported only when it is used."""
 
+import gc
 import importlib
 
 import click
@@ -34,6 +35,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
+        # Imports make many objects and no garbage. At the usual threshold, the collector would take
+        # a tenth of a run that has nothing to do.
+        gc.set_threshold(200_000)
         module = importlib.import_module(f"rocmbuild.cli.{_COMMANDS[cmd_name][0]}")
         command: click.Command = module.command
         return command

@@ -1,5 +1,7 @@
 """The running of stages, which `all` and `stage` share."""
 
+from msgspec.structs import replace
+
 from rocmbuild import doctor
 from rocmbuild.builds.making import Result, build
 from rocmbuild.builds.store import require_valid_name
@@ -20,6 +22,8 @@ def run_stages(call: Call, last: str, *, force: bool, name: str | None = None) -
     call.answer.update(wheelhouse=None, wheel=None, venv=None, stages=stages, checks=[])
     if name is not None:
         require_valid_name(name := name.strip())
+        if "venv" not in call.flags:  # The link in the settings is what the user serves from.
+            call.settings = replace(call.settings, venv=None)
     request = Request.of(call.settings, HostView(), name)
     request.workspace.require_plain_path()
     gpu.skipped(request.settings.skip_gpu_test)  # A misspelt name fails now, and not at the end.

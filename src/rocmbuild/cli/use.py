@@ -41,6 +41,9 @@ def command(call: Call, name: str) -> None:
     say(f"{build.title}, with vLLM {build.record.release}", "Current:   ")
     if failed := ", ".join(check.id for check in build.record.checks if check.status == "fail"):
         show_note(Note(f"This build failed these checks: {failed}.", warning=True))
+    if (venv := call.settings.venv) and venv.resolve() != build.venv:
+        text = f"The setting venv names {venv}, so serve, verify and env go on using that."
+        show_note(Note(text, warning=True))
     if build.record.settings.get("editable"):
         show_note(Note("This build is editable, so it runs what its folder holds now."))
     summary.show_replaced(build, replaced)

@@ -3,18 +3,20 @@
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import unquote, urlsplit
 
 import tomli_w
 from msgspec import Struct
 from packaging import tags
-from packaging.pylock import Pylock, PylockValidationError
 from packaging.utils import parse_wheel_filename
 
 from rocmbuild import files
 from rocmbuild.credentials import without_credentials
 from rocmbuild.errors import FetchError, UsageError
+
+if TYPE_CHECKING:  # A run with nothing to do needn't load it.
+    from packaging.pylock import Pylock
 
 
 class Pin(Struct, frozen=True, omit_defaults=True):
@@ -78,7 +80,9 @@ def to_pylock(pins: Iterable[Pin], python: str, tool: Mapping[str, Any] | None =
     return tomli_w.dumps(document | ({"tool": {"rocmbuild": tool}} if tool else {}))
 
 
-def read_pylock(file: Path) -> Pylock:
+def read_pylock(file: Path) -> "Pylock":
+    from packaging.pylock import Pylock, PylockValidationError
+
     try:
         return Pylock.from_dict(tomllib.loads(files.read_text(file, "lock")))
     except (tomllib.TOMLDecodeError, PylockValidationError) as error:

@@ -80,6 +80,11 @@ class Git:
             return pinned
         with self._copy_of(source.url) as repository:
             found = repository.find(source, offline=self.offline)
+            if (
+                not self.offline
+            ):  # The version comes from the tags, which upstream may have changed.
+                tags = "+refs/tags/*:refs/tags/*"
+                repository.git("fetch", "--quiet", "--prune", source.url, tags)
             described = repository.git("describe", "--tags", "--long", "--match=v[0-9]*", found)
         self.pins.set(source, commit := Commit(found, _version(described.stdout)))
         return commit

@@ -20,6 +20,7 @@ from rocmbuild.stages.outcomes import BuildVenv, Compilers, Resolved
 from rocmbuild.verify.environment import torch_faults
 from rocmbuild.verify.probing import ProbeFailed, Prober
 from rocmbuild.verify.subject import TorchBuild
+from rocmbuild.wheelhouse import integrity
 from rocmbuild.wheels import metadata
 
 _OTHER_TORCH = "Choose another --torch or --rocm, and check --torch-index."
@@ -97,6 +98,8 @@ def _install(inputs: _Inputs, job: Job) -> None:
         cache = nearest_existing(supply.uv.cache_folder())
         copies = 1 if cache.stat().st_dev == venv.stat().st_dev else 2
         require_disk(venv, size * copies, "unpacking torch")
+    if job.force:
+        integrity.forget_edited(supply.uv, venv)
     supply.uv.sync(inputs.python, venv, packages, again=job.force)
 
 

@@ -7,6 +7,7 @@ from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.uv import Python
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import BuildVenv, Resolved
+from rocmbuild.wheelhouse import integrity
 
 
 class _Inputs(Inputs, frozen=True):
@@ -32,6 +33,8 @@ class Venv(BuildStage[_Inputs, BuildVenv]):
     def run(inputs: _Inputs, job: Job) -> BuildVenv:
         python, packages, uv = inputs.python, inputs.packages.value, job.supply.uv
         venv = job.means.workspace.envs / f"build-{job.digest}"
+        if job.force:
+            integrity.forget_edited(uv, venv)
         files.remove(venv)
         uv.make_venv(python, venv)
         uv.sync(python, venv, [pin for pin in packages if not pin.vendor], again=job.force)

@@ -91,8 +91,6 @@ class Seal(BuildStage[_Inputs, Sealed]):
             raise UsageError(f"Can't write a wheelhouse in {folder}.", "Pass another --out.")
         seal.require_ours(Wheelhouse(self.settings.out))
         require_disk(folder, (10 if self.settings.bundle else 1) * GIB // 2, "the wheelhouse")
-        if self.settings.venv:
-            environment.require_free_for_link(self.settings.venv)
 
     @staticmethod
     def run(inputs: _Inputs, job: Job) -> Sealed:

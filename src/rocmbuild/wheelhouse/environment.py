@@ -106,6 +106,10 @@ def set_aside(venv: Path) -> Iterator[None]:
     drop_set_aside(venv)
 
 
+def is_set_aside(venv: Path) -> bool:
+    return (venv / _BEFORE / MARKER).exists()
+
+
 def drop_set_aside(venv: Path) -> None:
     """Delete the environment that `set_aside` moved. Its marker goes first, so that a part of it
     is never put back."""

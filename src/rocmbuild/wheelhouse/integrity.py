@@ -9,6 +9,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from rocmbuild.packages.uv import Uv
 from rocmbuild.wheelhouse import environment
 from rocmbuild.wheels.write import record_hash
 
@@ -26,22 +27,38 @@ class Damage:
 
 def damage_of(venv: Path) -> Damage:
     """Compare each package with its RECORD. Only a file that is newer than the install is read."""
-    found, marker = Damage(), environment.marker_of(venv)
+    marker = environment.marker_of(venv)
     if not (marker and (venv / "bin/python").exists() and (venv / "bin/activate").exists()):
         return Damage({"python"})
-    installed = (venv / environment.MARKER).stat().st_mtime_ns
+    wanted = {(name, identity.partition(" ")[0]) for name, identity in marker.packages.items()}
+    there = {key: record for key, record in _records(venv).items() if key in wanted}
+    found = _compare(there, (venv / environment.MARKER).stat().st_mtime_ns)
+    found.incomplete.update(name for name, _ in wanted - there.keys())
+    return found
+
+
+def forget_edited(uv: Uv, venv: Path) -> None:
+    """Drop from uv's cache each package that was edited in `venv`. This reads every file."""
+    if edited := sorted(_compare(_records(venv), 0).changed):
+        uv.run("cache", "clean", *edited)
+
+
+def _records(venv: Path) -> dict[tuple[str, str], Path]:
+    """Return each RECORD file by its package's name and version."""
+    records = venv.glob("lib/*/site-packages/*.dist-info/RECORD")
+    split = ((record.parent.stem.partition("-"), record) for record in records)
+    return {(canonicalize_name(name), version): record for (name, _, version), record in split}
+
+
+def _compare(records: dict[tuple[str, str], Path], installed: int) -> Damage:
+    found = Damage()
     # Two packages may ship the same path, and then either one's contents are right.
     listed: dict[str, list[tuple[str, str, str]]] = defaultdict(list)
-    found.incomplete = set(marker.packages)
-    for record in venv.glob("lib/*/site-packages/*.dist-info/RECORD"):
-        name, _, version = record.parent.stem.partition("-")
-        package = canonicalize_name(name)
-        if marker.packages.get(package, "").startswith(f"{version} "):
-            found.incomplete.remove(package)
-            with record.open(newline="") as rows:
-                for path, digest, size in (row for row in csv.reader(rows) if len(row) == 3):
-                    if digest and not path.endswith(".pyc"):
-                        listed[f"{record.parent.parent}/{path}"].append((package, digest, size))
+    for (package, _), record in records.items():
+        with record.open(newline="") as rows:
+            for path, digest, size in (row for row in csv.reader(rows) if len(row) == 3):
+                if digest and not path.endswith(".pyc"):
+                    listed[f"{record.parent.parent}/{path}"].append((package, digest, size))
     for path, owners in listed.items():
         packages, digests, sizes = zip(*owners, strict=True)
         try:

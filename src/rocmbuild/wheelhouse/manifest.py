@@ -104,9 +104,10 @@ class Wheelhouse:
     def choices(self) -> Choices:
         """Return the owner's choices. If they are damaged, the builds themselves still serve."""
         try:
-            return msgspec.json.decode(self.choices_file.read_bytes(), type=Choices)
+            table = msgspec.json.decode(self.choices_file.read_bytes())
         except (OSError, msgspec.MsgspecError):
             return Choices()
+        return convert(table, Choices, self.choices_file, FORMAT)
 
     def sums(self) -> dict[str, str]:
         """The hash of each sealed file, by its relative path."""
@@ -134,7 +135,7 @@ class Wheelhouse:
                 file = self.require_unchanged(self.manifest(name).name, sums)
                 manifest = convert(json.loads(file.read_bytes()), Manifest, file, FORMAT)
                 self.require_unchanged(self.pylock(name).name, sums)
-            except RocmbuildError as fault:
+            except (CheckError, UsageError) as fault:
                 return Entry(name, None, fault, names)
             return Entry(name, manifest, None, names)
 
@@ -153,7 +154,13 @@ class Wheelhouse:
     def named(self, word: str) -> list[Entry]:
         """Return the entries of the build with that id, given name or full name."""
         every = self.entries()
-        if found := [one for one in every if word in (one.id, one.name, *one.names)]:
+        found = [one for one in every if word in (one.id, one.name, *one.names)]
+        found = found or [
+            one for one in every if len(word) >= 4 and one.id.startswith(word.lower())
+        ]
+        if len(ids := {one.id for one in found}) > 1:
+            raise UsageError(f"{word} could be {' or '.join(sorted(ids))}.", "Give the whole id.")
+        if found:
             return found
         known = dict.fromkeys(name for one in every for name in (*one.names, one.id))
         raise UsageError(f"{self.root} has no build {word}.", suggest(word, known))

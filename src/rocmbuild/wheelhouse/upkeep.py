@@ -98,13 +98,22 @@ def superseded(house: Wheelhouse, keep: int) -> list[Entry]:
 
     The default, the named builds and the newest that passed its checks are always kept.
     """
-    default, marked, found = house.default(house.sums()), house.choices().marked, []
+    sums, choices, found = house.sums(), house.choices(), []
+    default, marked = house.default(sums), choices.marked
+    if house.choices_file.name in sums:  # Without it, nobody knows which builds have names.
+        try:
+            house.require_unchanged(house.choices_file.name, sums)
+        except CheckError as error:
+            error.fix = "Restore it from a copy, or delete builds one by one with --remove."
+            raise
     seen: dict[object, list[bool]] = {}
     for entry in house.entries():
         build, fault = entry.manifest, fault_of(house, entry)
         if isinstance(fault, UsageError):  # A newer rocmbuild sealed this build.
             raise fault
-        if fault or not build:
+        # A build that was made with --name is superseded once that name has moved on.
+        abandoned = entry.name in choices.aside and not entry.names and entry.name != default
+        if fault or not build or abandoned:
             found.append(entry)
         elif entry.name != marked and (entry.name == default or not entry.names):
             newer = seen.setdefault((build.archs, build.python, build.bundled), [])
