@@ -117,6 +117,17 @@ def test_a_cmake_file_of_rocm_that_was_empty(user):
     assert "edited" in user.build("--vllm", folder, expect=6).err
 
 
+def test_a_new_file_above_an_include_folder_starts_no_build(user):
+    folder, rocm = user.folder(), user.own_rocm()
+    files.write(rocm / "include/unused.h", "")
+    search(folder, "$ENV{ROCM_PATH}/include")
+    with (folder / "csrc/third.cu").open("a") as file:
+        file.write('#include "../../source/csrc/base.h"\n')
+    user.build("--vllm", folder)
+    (user.home / "diary").touch()
+    assert user.build("--vllm", folder).ran == []
+
+
 def test_a_module_that_becomes_executable(user):
     folder = user.folder()
     user.build("--vllm", folder)

@@ -71,13 +71,15 @@ class Reads:
         work = str(self.home.parent.parent)
         for record in objects.rglob("*.o.inputs"):
             compiled = msgspec.json.decode(record.read_bytes(), type=_Compiled)
-            paths.update(compiled.files, compiled.folders)
+            # An #include with ../ also looks above each search folder, as in / or the work folder.
+            # Those folders change all the time.
+            paths.update(compiled.files, (f for f in compiled.folders if not f.endswith("/..")))
         for listing in objects.glob("*.linked"):
             paths.update(re.findall(r"(?m)^(\S+):$", listing.read_text(errors="replace")))
         for path in paths:
             # Only the launcher's own relative paths are free of links, and safe to shorten.
             whole = path if path.startswith("/") else os.path.normpath(f"{objects}/{path}")
-            # An #include with ../ may look in the work folder itself, which changes in every run.
+            # Of the work folder's folders, only the build environment's headers can matter.
             if "/include" in whole or not (whole.startswith(work) and os.path.isdir(whole)):
                 self._add(whole, self.by_compiler)
 
