@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import gc
 import signal
 import sys
 import traceback
@@ -57,6 +58,7 @@ def subcommand(
             if as_json:
                 answer = {"ok": code == 0} | call.answer
                 click.echo(redact(msgspec.json.format(files.to_json(answer)).decode()))
+            gc.freeze()  # Otherwise Python would go through every object again as it ends.
             sys.exit(code)
 
         command = click.command(name)(run)

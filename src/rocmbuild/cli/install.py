@@ -23,7 +23,7 @@ from rocmbuild.packages.supply import Supply
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.choose import require_known_targets
 from rocmbuild.stages import requests
-from rocmbuild.ui import listing, live, messages, summary
+from rocmbuild.ui import listing, messages, summary, view
 from rocmbuild.verify import devices, gpu, ladder
 from rocmbuild.wheelhouse import environment
 
@@ -70,7 +70,7 @@ def command(call: Call, wheelhouse: str | None, name: str | None, published: boo
         if own_folder:
             environment.require_ours(own_folder)
         with (
-            live.watching() as show,
+            view.watching() as show,
             Runner(workspace, show, settings.signature).logged("install") as task,
         ):
             supply = Supply(task, settings, scratch)

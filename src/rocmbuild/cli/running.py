@@ -12,7 +12,7 @@ from rocmbuild.events import Event, Finished
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.stages.context import Request
-from rocmbuild.ui import listing, live, messages, summary
+from rocmbuild.ui import listing, messages, summary, view
 from rocmbuild.verify import gpu
 from rocmbuild.verify.ladder import LadderFailed
 
@@ -28,7 +28,7 @@ def run_stages(call: Call, last: str, *, force: bool, name: str | None = None) -
     request.workspace.require_plain_path()
     gpu.skipped(request.settings.skip_gpu_test)  # A misspelt name fails now, and not at the end.
     _require_fit_host(call, request)
-    with live.watching() as show:
+    with view.watching() as show:
 
         def emit(event: Event) -> None:
             if isinstance(event, Finished):

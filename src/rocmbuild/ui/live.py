@@ -1,32 +1,18 @@
 """The live view: a row for each stage, and a bar for the download or compile in hand."""
 
-import contextlib
 import time
-from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
-from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from rocmbuild.events import Event, Finished, Listener, Note, Planned, Progress, Started
-from rocmbuild.ui.messages import console, duration, show_note
-from rocmbuild.ui.plain import PlainView, amount, time_left
+from rocmbuild.events import Event, Finished, Note, Planned, Progress, Started
+from rocmbuild.ui.messages import duration, show_note
+from rocmbuild.ui.plain import amount, time_left
 
 _MARKS = {"done": ("✓", "green"), "skipped": ("·", "dim"), "failed": ("✗", "bold red")}
-
-
-@contextlib.contextmanager
-def watching() -> Iterator[Listener]:
-    """The view that suits stderr."""
-    if not console.is_terminal or console.is_dumb_terminal:
-        yield PlainView()
-        return
-    view = LiveView()
-    with Live(view, console=console, refresh_per_second=4, redirect_stdout=False):
-        yield view
 
 
 class LiveView:
