@@ -110,13 +110,12 @@ def read(venv: Path) -> Record | None:
     return record
 
 
-def write(venv: Path, record: Record) -> Record:
+def write(venv: Path, record: Record) -> None:
     """Store `record`. An environment that has one already keeps its date and its size."""
     old = read(venv)
     date, size = (old.date, old.size) if old else (record.date, size_of(venv))
     if (record := msgspec.structs.replace(record, date=date, size=size)) != old:
         files.write_json(venv / FILE, record)
-    return record
 
 
 def size_of(venv: Path) -> int:

@@ -14,6 +14,7 @@ from rocmbuild.builds.records import Record
 from rocmbuild.engine.workspace import Workspace, users_of
 from rocmbuild.errors import BusyError, UsageError, suggest
 from rocmbuild.wheelhouse import environment
+from rocmbuild.wheelhouse.manifest import matching_one_id
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,13 @@ class Build:
         return self.record.id + (f" ({', '.join(self.names)})" if self.names else "")
 
     @property
+    def roles(self) -> list[str]:
+        return ["current"] * self.current + ["previous"] * self.previous
+
+    @property
     def words(self) -> list[str]:
         """Each word by which the user can name this build."""
-        roles = ["current"] * self.current + ["previous"] * self.previous
-        return [*self.names, self.record.id, *roles]
+        return [*self.names, self.record.id, *self.roles]
 
 
 def require_valid_name(name: str) -> None:
@@ -82,12 +86,7 @@ class Store:
         word, builds = word.strip(), sorted(self.all(), key=lambda one: not one.current)
         found = [one for one in builds if word in one.words]
         found = found or [one for one in builds if word.lower() in map(str.lower, one.words)]
-        found = found or [
-            b for b in builds if len(word) >= 4 and b.record.id.startswith(word.lower())
-        ]
-        if len(ids := {one.record.id for one in found}) > 1:
-            raise UsageError(f"{word} could be {' or '.join(sorted(ids))}.", "Give the whole id.")
-        if found:
+        if found := matching_one_id(word, found, builds, lambda one: one.record.id):
             with contextlib.suppress(PermissionError):  # The folder may be another user's.
                 environment.follow_move(found[0].venv)
             return found[0]

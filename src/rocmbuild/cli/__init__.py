@@ -35,8 +35,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        # Imports make many objects and no garbage. At the usual threshold, the collector would take
-        # a tenth of a run that has nothing to do.
+        # Imports make many objects and no garbage. At the usual threshold, the collector would go
+        # through them again and again.
         gc.set_threshold(200_000)
         module = importlib.import_module(f"rocmbuild.cli.{_COMMANDS[cmd_name][0]}")
         command: click.Command = module.command

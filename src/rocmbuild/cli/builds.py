@@ -39,8 +39,7 @@ def command(call: Call, remove: tuple[str, ...]) -> None:
     if call.as_json:
         return
     for build, size in zip(builds, sizes, strict=True):
-        roles = ["current"] * build.current + ["previous"] * build.previous
-        notes = [*roles, *(f"linked from {link}" for link in build.links)]
+        notes = [*build.roles, *(f"linked from {link}" for link in build.links)]
         listing.show(build.record, build.names, notes, filesize.decimal(size), build.current)
     if not builds:
         say(f"There is no build in {store.workspace.root}. rocmbuild all makes one.")

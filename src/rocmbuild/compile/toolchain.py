@@ -98,7 +98,7 @@ class Toolchain(Inputs, frozen=True):
             env["LD_LIBRARY_PATH"] = f"{rocm.lib}:{system_libraries}"
         return env
 
-    def write_cmake_file(self, job: Job, home: Path, more: Mapping[str, str] | None = None) -> None:
+    def write_cmake_file(self, home: Path, more: Mapping[str, str] | None = None) -> None:
         """Write `home`/toolchain.cmake, a script for `cmake -C`, and all that it refers to."""
         rocm = self.rocm
         for name in _HELPERS:

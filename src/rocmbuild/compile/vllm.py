@@ -145,7 +145,7 @@ class Compilation:
 
     def _prepare(self, *, in_place: Path | None = None, only_edits: bool = False) -> dict[str, str]:
         job, home, toolchain = self.job, self.tree.home, self.toolchain
-        toolchain.write_cmake_file(job, home, {"ROCMBUILD_LONG_OBJECTS": ";".join(self.weights)})
+        toolchain.write_cmake_file(home, {"ROCMBUILD_LONG_OBJECTS": ";".join(self.weights)})
         toolchain.write_launcher_file(job, home, in_place=in_place, only_edits=only_edits)
         config = f"[build_ext]\nbuild_temp = {self.tree.objects}\n"
         files.write(home / "setup.cfg", f"{config}[bdist_wheel]\ncompression = stored\n")

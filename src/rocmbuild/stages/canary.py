@@ -42,7 +42,7 @@ class Canary(BuildStage[_Inputs, CanaryResult]):
             job.scratch / "canary",
         )
         trees.copy(_SOURCE, project)
-        toolchain.write_cmake_file(job, job.scratch)
+        toolchain.write_cmake_file(job.scratch)
         toolchain.write_launcher_file(job, job.scratch)
         what, env = "The canary, a tiny HIP extension,", toolchain.environment(job)
         wheel = backend.build_wheel(job, what, toolchain.venv, project, env)

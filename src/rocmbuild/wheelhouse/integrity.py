@@ -1,7 +1,6 @@
 """Find the packages of an environment whose files are missing or were changed."""
 
 import csv
-import hashlib
 import os
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from rocmbuild import files
 from rocmbuild.packages.uv import Uv
 from rocmbuild.wheelhouse import environment
 from rocmbuild.wheels.write import record_hash
@@ -76,5 +76,4 @@ def _compare(records: dict[tuple[str, str], Path], installed: int) -> Damage:
 
 
 def _hash(path: str) -> str:
-    with Path(path).open("rb") as stream:
-        return record_hash(hashlib.file_digest(stream, "sha256").digest())
+    return record_hash(bytes.fromhex(files.sha256(Path(path))))

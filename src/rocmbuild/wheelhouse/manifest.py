@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -16,6 +16,7 @@ from rocmbuild.checks import Check
 from rocmbuild.errors import CheckError, RocmbuildError, UsageError, suggest
 from rocmbuild.wheelhouse.lock import convert
 
+T = TypeVar("T")
 FORMAT = 1
 DEPENDENCIES = "deps"
 TOOL = "rocmbuild-tool"
@@ -155,12 +156,7 @@ class Wheelhouse:
         """Return the entries of the build with that id, given name or full name."""
         every = self.entries()
         found = [one for one in every if word in (one.id, one.name, *one.names)]
-        found = found or [
-            one for one in every if len(word) >= 4 and one.id.startswith(word.lower())
-        ]
-        if len(ids := {one.id for one in found}) > 1:
-            raise UsageError(f"{word} could be {' or '.join(sorted(ids))}.", "Give the whole id.")
-        if found:
+        if found := matching_one_id(word, found, every, lambda one: one.id):
             return found
         known = dict.fromkeys(name for one in every for name in (*one.names, one.id))
         raise UsageError(f"{self.root} has no build {word}.", suggest(word, known))
@@ -187,6 +183,18 @@ class Wheelhouse:
 
     def _document(self, stem: str, build: str, suffix: str) -> Path:
         return self.root / ".".join(filter(None, (stem, build, suffix)))
+
+
+def matching_one_id(
+    word: str, by_name: list[T], every: list[T], id_of: Callable[[T], str]
+) -> list[T]:
+    """Return the builds `by_name`, or else those whose id starts with `word`. Refuse two ids."""
+    found = by_name or [
+        one for one in every if len(word) >= 4 and id_of(one).startswith(word.lower())
+    ]
+    if len(ids := set(map(id_of, found))) > 1:
+        raise UsageError(f"{word} could be {' or '.join(sorted(ids))}.", "Give the whole id.")
+    return found
 
 
 def _names(sums: Mapping[str, str]) -> list[str]:

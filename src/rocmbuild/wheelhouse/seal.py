@@ -106,12 +106,16 @@ def _place_tool(
     wanted = {f"{folder}{files.sha256(wheel)[:12]}/{wheel.name}": wheel for wheel in wheels}
     for name, file in (wanted | {SETUP_SCRIPT: shipped("build") / SETUP_SCRIPT}).items():
         sums[name] = files.sha256(file)
-        if not ((house.root / name).exists() and files.sha256(house.root / name) == sums[name]):
+        if not _holds(house.root / name, sums[name]):
             files.copy(file, house.root / name)
 
 
 def _is_sealed(file: Path, sums: dict[str, str]) -> bool:
-    return file.exists() and files.sha256(file) == sums.get(file.name)
+    return _holds(file, sums.get(file.name))
+
+
+def _holds(file: Path, sha256: str | None) -> bool:
+    return file.exists() and files.sha256(file) == sha256
 
 
 def _place(house: Wheelhouse, pin: Pin, sums: dict[str, str]) -> Pin:
@@ -122,7 +126,7 @@ def _place(house: Wheelhouse, pin: Pin, sums: dict[str, str]) -> Pin:
     if sums.get(str(relative), pin.sha256) != pin.sha256:  # Another build has that name.
         relative = folder / pin.sha256[:12] / pin.filename
     target = house.root / relative
-    if not (target.exists() and files.sha256(target) == pin.sha256):
+    if not _holds(target, pin.sha256):
         require_disk(house.root, pin.path.stat().st_size, pin.filename)
         files.copy(pin.path, target)
     sums[str(relative)] = pin.sha256
