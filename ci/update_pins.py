@@ -1,8 +1,9 @@
-"""Refresh the tools' versions and the catalogue's hashes from your own package index."""
+"""Refresh the tools' versions and the catalogue's vLLM releases from your own package index."""
 
 import argparse
 import difflib
 import itertools
+import json
 import re
 import sys
 import tempfile
@@ -11,13 +12,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from rocmbuild import files
 from rocmbuild.errors import CheckError, FetchError, RocmbuildError
 from rocmbuild.packages.download import Downloads
+from rocmbuild.packages.supply import Supply
 from rocmbuild.packages.uv import Uv
 from rocmbuild.process import Task
+from rocmbuild.settings import Settings
+from rocmbuild.sources import published
+from rocmbuild.stacks.releases import OLDEST, Release
 from rocmbuild.ui.messages import say, show_error
 
 # The catalogue's files are those for the machines that build, wherever this runs.
@@ -31,7 +38,7 @@ class Refresher:
     replaced: list[str] = field(default_factory=list)
     """The releases whose pinned hash the index no longer has."""
 
-    def everything(self) -> dict[str, str]:
+    def everything(self, releases_only: bool) -> dict[str, str]:
         """The new text of each file."""
         return {
             name: refresh(files.read_text(self.root / name, "file of pins"))
@@ -41,6 +48,7 @@ class Refresher:
                 "build/catalogue/releases.toml": self.releases,
                 "build/catalogue/pins.toml": self.flash_attn,
             }.items()
+            if refresh == self.releases or not releases_only
         }
 
     def constraints(self, text: str) -> str:
@@ -52,10 +60,19 @@ class Refresher:
         return self._newest(text, self._listed(*(Requirement(line).name for line in lines)))
 
     def releases(self, text: str) -> str:
+        """Check the hashes of the rows that are there, and add a row for each other release."""
         head, *blocks = re.split(r"(?m)^(?=\[\[release\]\])", text)
-        return head + "".join(
-            self._hashed(block, "vllm", tomllib.loads(block)["release"][0]) for block in blocks
-        )
+        rows = {}
+        for block in blocks:
+            row = tomllib.loads(block)["release"][0]
+            rows[Version(row["version"])] = self._hashed(block, "vllm", row)
+        supply = Supply(self.uv.task, Settings(cache_dir=self.uv.scratch), self.uv.scratch)
+        while listing := published.newest(
+            supply, ",".join([f">={OLDEST}", *(f"!={version}" for version in rows)])
+        ):
+            say(f"Reading vLLM {listing.version}.")
+            rows[Version(listing.version)] = _as_toml(published.describe(supply, listing))
+        return head + "\n".join(rows[version].rstrip() + "\n" for version in sorted(rows))
 
     def flash_attn(self, text: str) -> str:
         return self._hashed(text, "flash-attn", tomllib.loads(text)["flash-attn"])
@@ -106,10 +123,15 @@ class Refresher:
         return self.uv.run(*common, *argv, capture=True, or_raise=failed).stdout + "\n"
 
 
-def update(root: Path, *, dry_run: bool, replace_hashes: bool) -> None:
+def _as_toml(release: Release) -> str:
+    fields = msgspec.to_builtins(release).items()
+    return "[[release]]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in fields)
+
+
+def update(root: Path, *, dry_run: bool, replace_hashes: bool, releases_only: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         refresher = Refresher(root, Uv(Task(), Path(scratch)))
-        texts = refresher.everything()
+        texts = refresher.everything(releases_only)
     changed = {name: new for name, new in texts.items() if new != (root / name).read_text()}
     for name, new in changed.items():
         old = (root / name).read_text().splitlines(True)
@@ -136,13 +158,19 @@ def main() -> int:
     parser.add_argument(
         "--replace-hashes", action="store_true", help="accept a new hash for a pinned release"
     )
+    parser.add_argument("--releases-only", action="store_true", help="refresh only vLLM's rows")
     parser.add_argument(
         "--root", type=Path, default=Path(__file__).parent.parent, help="default: this checkout"
     )
     options = parser.parse_args()
     try:
         root = options.root.resolve()
-        update(root, dry_run=options.dry_run, replace_hashes=options.replace_hashes)
+        update(
+            root,
+            dry_run=options.dry_run,
+            replace_hashes=options.replace_hashes,
+            releases_only=options.releases_only,
+        )
     except RocmbuildError as error:
         error.excerpt = error.output
         show_error(error)

@@ -10,7 +10,7 @@ execute_process(
   OUTPUT_VARIABLE torch_prefix OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 list(APPEND CMAKE_PREFIX_PATH "${torch_prefix}")
 find_package(Torch REQUIRED)
-if(NOT HIP_FOUND)
+if(NOT (HIP_FOUND OR PYTORCH_FOUND_HIP)) # From 2.12, torch no longer loads FindHIP.
   message(FATAL_ERROR "Can't find CUDA or HIP installation.")
 endif()
 enable_language(HIP)

@@ -17,6 +17,7 @@ from command import Command, Settings
 _SETS = Path(__file__).with_name("headers")
 _FOLDER = Path("precompiled")
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*([<"])([^>"]+)', re.MULTILINE)
+_LIBRARIES = ("torch", "ATen", "c10", "hip", "hipblas", "hipcub")
 _WITH_A_VALUE = ("-o", "-MT", "-MF", "-x")
 # These differ between sources or libraries, and torch's headers don't look at them.
 _NOT_SHARED = re.compile(
@@ -90,7 +91,13 @@ def _shared_words(command: Command) -> list[str]:
         word
         for before, word in zip(["", *words], words, strict=False)
         if not (word in _WITH_A_VALUE or before in _WITH_A_VALUE or _NOT_SHARED.fullmatch(word))
+        or _shadows_a_library(word)
     ]
+
+
+def _shadows_a_library(word: str) -> bool:
+    """With torch 2.13, vLLM puts a corrected copy of one of torch's headers ahead of torch's."""
+    return word.startswith("-I") and any(Path(word[2:], name).is_dir() for name in _LIBRARIES)
 
 
 def _make(words: list[str], side: str, header: Path, file: Path) -> None:

@@ -48,10 +48,20 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
         str | None, _option("Build Triton from here instead of the pinned commit.", "URL@REF")
     ] = None
     flash_attn: Annotated[bool, _option("Also build FlashAttention's ROCm back end.")] = False
-    vllm: Annotated[str, _option("A vLLM release, a git URL with @REF, or a folder.", "SOURCE")] = (
-        "0.22.0"
+    vllm: Annotated[
+        str,
+        _option(
+            "A release, latest, main, a tag, a commit, pr/NUMBER, a pull request's address, a git"
+            " URL with @REF, or a folder.",
+            "SOURCE",
+        ),
+    ] = "0.22.0"
+    patch: Annotated[
+        tuple[str, ...], _option("A patch to apply after ours: a file or an address.", "FILE|URL")
+    ] = ()
+    rust: Annotated[bool, _option("Also build vLLM's Rust parts, with this machine's cargo.")] = (
+        False
     )
-    patch: Annotated[tuple[Path, ...], _option("A patch to apply after ours.", "FILE")] = ()
     stock: Annotated[bool, _option("Turn off all our patches and speed-ups.")] = False
     all_kernels: Annotated[bool, _option("Also compile the kernels that vLLM can't reach.")] = False
     editable: Annotated[bool, _option("Install the --vllm folder in place.")] = False
@@ -59,6 +69,9 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
     with_: Annotated[
         tuple[str, ...], _option("Another package for the environment.", "REQUIREMENT")
     ] = field(default=(), name="with")
+    without: Annotated[
+        tuple[str, ...], _option("An optional requirement of vLLM's to leave out.", "PACKAGE")
+    ] = ()
     python: Annotated[str, _option("A Python version or interpreter.", "PYTHON")] = "3.12"
     exclude_newer: Annotated[
         str | None,
@@ -67,9 +80,11 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
     lock: Annotated[
         Path | None, _option("Repeat the build that this pylock.toml records.", "FILE")
     ] = None
-    upgrade: Annotated[bool, _option("Resolve again, and fetch a git ref again.")] = False
+    upgrade: Annotated[bool, _option("Resolve again, and fetch a git ref or a patch again.")] = (
+        False
+    )
     upgrade_source: Annotated[
-        bool, _option("Move a git ref to its newest commit, and keep the other pins.")
+        bool, _option("Fetch a git ref or a patch again, and keep the other pins.")
     ] = False
     offline: Annotated[bool, _option("Use only what is in the caches.")] = False
     jobs: Annotated[
@@ -218,10 +233,14 @@ def _tidy(name: str, value: Any, folder: Path) -> Any:
     if name == "python" and isinstance(value, float):  # TOML reads 3.10 as 3.1.
         raise UsageError(f"python = {value} is a number.", 'Quote it, as in python = "3.12".')
     texts = [str(item).strip() for item in items]
-    if option.is_path or (name in ("vllm", "rocm", "python") and _names_path(texts[0], folder)):
-        if option.kind == "list" and isinstance(value, str):
-            texts = value.split(os.pathsep)
-        texts = [os.path.normpath(folder / Path(text).expanduser()) for text in texts]
+    if name == "patch":
+        if isinstance(value, str):  # A variable separates them with colons.
+            texts = re.findall(r"https?://[^/]*[^:]*|[^:]+", value.strip())
+        texts = [t if re.match("https?://", t) else _absolute(t, folder) for t in texts]
+    elif name == "vllm" and _is_source_word(texts[0], folder):
+        texts = [re.sub(r"^(?:(?:pr|pull)[/# -]?|#)", "pr/", texts[0].lower())]
+    elif option.is_path or (name in ("vllm", "rocm", "python") and _names_path(texts[0], folder)):
+        texts = [_absolute(text, folder) for text in texts]
     elif name == "arch":
         words_ = re.findall(r"[^\s,;]+", re.sub(r"strix[ _]", "strix-", " ".join(texts).lower()))
         texts = sorted({_NICKNAMES.get(word, word) for word in words_})
@@ -229,6 +248,10 @@ def _tidy(name: str, value: Any, folder: Path) -> Any:
         texts = sorted(set(re.findall(r"[^\s,;]+", " ".join(texts))))
     elif name == "skip-gpu-test":
         texts = sorted(set(re.findall(r"[^\s,;]+", " ".join(texts).lower().replace("-", "_"))))
+    elif name == "without":
+        texts = sorted(
+            set(re.findall(r"[^\s,;]+", re.sub(r"[-_.]+", "-", " ".join(texts).lower())))
+        )
     elif name == "with":
         texts = sorted(set(texts))
     elif name == "rocm":
@@ -241,6 +264,16 @@ def _tidy(name: str, value: Any, folder: Path) -> Any:
         url = texts[0] if "://" in texts[0] else (folder / Path(texts[0]).expanduser()).as_uri()
         texts = [url.rstrip("/") + "/"]
     return texts if option.kind == "list" else texts[0]
+
+
+def _absolute(text: str, folder: Path) -> str:
+    return os.path.normpath(folder / Path(text).expanduser())
+
+
+def _is_source_word(text: str, folder: Path) -> bool:
+    """Whether `text` is latest, main or a pull request, and not a checkout that has that name."""
+    is_word = re.fullmatch(r"latest|main|(?:(?:pr|pull)[/# -]?|#)\d+", text, re.IGNORECASE)
+    return bool(is_word) and not (folder / text / "setup.py").exists()
 
 
 def _names_path(text: str, folder: Path) -> bool:

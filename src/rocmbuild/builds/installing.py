@@ -11,8 +11,8 @@ from rocmbuild import files
 from rocmbuild.builds import records
 from rocmbuild.builds.records import Record
 from rocmbuild.builds.store import Store
-from rocmbuild.engine.workspace import users_of
-from rocmbuild.errors import BusyError
+from rocmbuild.engine.workspace import Workspace, users_of
+from rocmbuild.errors import BusyError, UsageError
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.packages import extras, pins
@@ -20,6 +20,9 @@ from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.supply import Supply
 from rocmbuild.packages.uv import Python
 from rocmbuild.settings import Settings
+from rocmbuild.sources import naming
+from rocmbuild.sources.git import Git, Pins
+from rocmbuild.sources.origins import Unlisted
 from rocmbuild.stacks import catalogue
 from rocmbuild.wheelhouse import choose, environment, integrity, official
 from rocmbuild.wheelhouse.locations import open_wheelhouse
@@ -63,7 +66,16 @@ def from_wheelhouse(settings: Settings, supply: Supply, location: str, name: str
 
 def from_vllm(settings: Settings, supply: Supply) -> Offer:
     python, known = supply.uv.find_python(settings.python), catalogue.load(settings)
-    packages = official.resolve(supply, python, known.release(settings.vllm), known, settings.with_)
+    origin = naming.origin(settings, known)
+    if isinstance(origin, Unlisted):
+        pinned = Pins(Workspace(settings.work_dir).git_pins)
+        git = Git(supply.uv.task, settings.cache_dir, pinned, settings.offline)
+        origin = origin.pin(git, supply, newest=False)
+    if not origin.release:
+        raise UsageError(
+            "--official is for releases only.", "Pass --vllm with a release, or latest."
+        )
+    packages = official.resolve(supply, python, origin.release, known, settings.with_)
     versions = {pin.name: pin.version for pin in packages}
     build_id = environment.id_of(python.version, packages)
     record = Record.of_versions(build_id, versions["vllm"], versions["torch"])

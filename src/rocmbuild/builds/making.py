@@ -1,5 +1,7 @@
 """`build(request)`: run the stages, record the result, and make it current or give it its name."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,26 +36,46 @@ class Result:
     """The build that was current before."""
 
 
+def pin(request: Request, emit: Listener) -> Request:
+    """Fetch what --vllm and --patch name. Only then are the source's torch and stack known."""
+    if not request.needs_pinning:
+        return request
+    with (
+        holding(request, emit) as runner,
+        request.workspace.scratch("pin") as scratch,
+        runner.logged("source", keep_last=True) as task,
+    ):
+        return request.pinned(task, scratch)
+
+
 def build(
     request: Request, emit: Listener, *, last: str = flow.NAMES[-1], force: bool = False
 ) -> Result:
     """Run the stage `last` and those that it needs. With `force`, redo `last` in any case."""
-    workspace, settings, made = request.workspace, request.settings, Outcomes()
+    settings, made = request.settings, Outcomes()
     if settings.venv and last == flow.NAMES[-1]:
         environment.require_free_for_link(settings.venv)
-    claim_cache(settings.cache_dir)
-    with workspace.locked() as left:
-        if left:
-            emit(Note(f"Ended {left} processes that a killed run had left behind."))
-        earlier.bring_up_to_date(workspace)
-        runner = Runner(workspace, emit, settings.signature)
-        with runner.logged("source", keep_last=True) as task:
-            request = request.pinned(task)
+    request = pin(request, emit)
+    if settings.upgrade_source and not request.is_pinned:
+        emit(Note("--upgrade-source has no effect: --vllm is not a git ref.", warning=True))
+    with holding(request, emit) as runner:
         stages = up_to(flow.stages_of(request, made), last)
         runner.run(stages, made, request.means, [last] if force else [])
         if Sealed in made:
             return _finish(request, made, [stage.name for stage in stages if not stage.off()])
     return Result(made[Environment].venv, made[Proof].checks) if Proof in made else Result()
+
+
+@contextlib.contextmanager
+def holding(request: Request, emit: Listener) -> Iterator[Runner]:
+    """Hold the work folder, and yield a runner for it."""
+    workspace = request.workspace
+    claim_cache(request.settings.cache_dir)
+    with workspace.locked() as left:
+        if left:
+            emit(Note(f"Ended {left} processes that a killed run had left behind."))
+        earlier.bring_up_to_date(workspace)
+        yield Runner(workspace, emit, request.settings.signature)
 
 
 def _finish(request: Request, made: Outcomes, stages: list[str]) -> Result:
@@ -87,6 +109,8 @@ def _as_typed(request: Request) -> dict[str, Value]:
         "torch": settings.torch,
         "triton-git": settings.triton_git and without_credentials(settings.triton_git),
         "editable": settings.editable,
+        "rust": settings.rust,
+        "without": list(settings.without),
         "exclude-newer": settings.exclude_newer,
         "lock": str(settings.lock) if settings.lock else None,
     }

@@ -3,28 +3,51 @@
 import click
 
 from rocmbuild.cli.common import Call, subcommand
+from rocmbuild.errors import UsageError, suggest
+from rocmbuild.sources import naming
 from rocmbuild.stacks import catalogue, matrix
+from rocmbuild.stacks.matrix import Source
 from rocmbuild.ui.messages import say
 
+_NEWEST = ("latest", "main")
 
-@subcommand("matrix", ("rocm", "arch"))
+
+@subcommand("matrix", ("rocm", "arch", "vllm"))
+@click.option(
+    "--also",
+    metavar="SOURCE",
+    multiple=True,
+    help="Add the jobs of another vLLM: a release of the catalogue, latest or main.",
+)
 @click.option("--sdk-only", is_flag=True, help="Leave out the stacks that need a system ROCm.")
-def command(call: Call, sdk_only: bool) -> None:
-    """List the cells of ROCm releases by targets. --rocm and --arch choose among them.
+def command(call: Call, also: tuple[str, ...], sdk_only: bool) -> None:
+    """List the CI jobs: one for each ROCm release, GPU and vLLM. --rocm and --arch choose.
 
-    The targets come from the catalogue, not from this machine. A cell that is reported to crash is
-    left out unless --rocm names its release.
+    The targets come from the catalogue, not from this machine. A job that is known to fail is left
+    out unless --rocm names its release. This uses no network, so latest is the catalogue's newest
+    release, and main is taken to need the same torch.
 
     \b
     Examples:
       rocmbuild matrix
       rocmbuild matrix --arch gfx942 --json
+      rocmbuild matrix --also latest --also main
     """
     call.answer["include"] = []
     settings = call.settings
     archs = settings.arch if "arch" in settings.given else ()
+    known = catalogue.load(settings)
+    facts = naming.origin(settings, known).facts
+    sources = {"": Source("", facts or (known.newest if settings.vllm in _NEWEST else None))}
+    for name in (text.strip().lower().removeprefix("v") for text in also):
+        if not (row := known.newest if name in _NEWEST else known.releases.get(name)):
+            raise UsageError(
+                f"--also {name} is not known.", suggest(name, (*_NEWEST, *known.releases))
+            )
+        source = Source(name if name == "main" else row.version, row)
+        sources[source.name] = source
     cells, left_out = matrix.cells(
-        catalogue.load(settings), settings.rocm, archs, sdk_only=sdk_only
+        known, [*sources.values()], settings.rocm, archs, sdk_only=sdk_only
     )
     call.answer.update(include=cells, left_out=left_out)
     if call.as_json:
@@ -32,7 +55,7 @@ def command(call: Call, sdk_only: bool) -> None:
     width = max(len(name) for name in [c.name for c in cells] + [c.name for c in left_out]) + 2
     for cell in cells:
         system = f"system ROCm, as in {cell.image}" if cell.image else "system ROCm"
-        source = "AMD's pip SDK" if cell.compiler == "sdk" else system
-        say("; ".join(filter(None, (source, cell.warning))), cell.name.ljust(width))
+        where = "AMD's pip SDK" if cell.compiler == "sdk" else system
+        say("; ".join(filter(None, (where, cell.warning))), cell.name.ljust(width))
     for absent in left_out:
         say(f"left out: {absent.reason}", absent.name.ljust(width), "dim")

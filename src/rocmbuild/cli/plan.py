@@ -4,6 +4,7 @@ from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
 from rocmbuild.credentials import without_credentials
 from rocmbuild.engine.plan import plan
 from rocmbuild.engine.stage import Outcomes
+from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
 from rocmbuild.stages import flow
 from rocmbuild.stages.context import Request
@@ -34,6 +35,13 @@ def command(call: Call) -> None:
         "python": request.settings.python,
     }
     problems = [{"message": p.message, "fix": p.fix} for p in choice.problems]
+    if not request.origin.facts:
+        unknown = "This source hasn't been fetched yet. Its own needs may change torch and ROCm."
+        choice.notes.append(Note(unknown))
+    elif request.settings.vllm == "latest":
+        choice.notes.append(
+            Note(f"latest is {request.vllm.version}, unless the index has a newer one.")
+        )
     notes = [note.text for note in choice.notes]
     call.answer.update(
         stack=stack, stages=steps, jobs=request.jobs(), notes=notes, problems=problems

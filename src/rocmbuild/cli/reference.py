@@ -10,6 +10,7 @@ from rocmbuild import errors, settings
 from rocmbuild.cli import main
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
+from rocmbuild.stacks.wish import Wish
 
 _START = """<!-- scripts/make-docs writes this page. -->
 # Reference
@@ -76,11 +77,26 @@ def _settings() -> Iterator[str]:
 
 def _stacks() -> Iterator[str]:
     known = catalogue.load(Settings())
-    yield f"## Stacks\n\nvLLM releases: {', '.join(known.releases)}.\n"
+    yield "## vLLM releases\n"
     yield _table(
-        "ROCm,Compiler,Releases,Nightlies,Reported to crash on",
+        "vLLM,torch,Python,Default ROCm for gfx1151",
         (
-            (s.rocm, s.compiler, s.index or "", s.nightly_index or "", ", ".join(s.crashes))
+            (r.version, r.torch, r.python, Wish(("gfx1151",), r, known).default().rocm)
+            for r in known.releases.values()
+        ),
+    )
+    yield "## Stacks\n"
+    yield _table(
+        "ROCm,Compiler,torch,Releases,Nightlies,Reported to crash on",
+        (
+            (
+                s.rocm,
+                s.compiler,
+                ", ".join(s.torch),
+                s.index or "",
+                s.nightly_index or "",
+                ", ".join(s.crashes),
+            )
             for s in known.stacks.values()
         ),
     )

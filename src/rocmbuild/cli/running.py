@@ -3,14 +3,16 @@
 from msgspec.structs import replace
 
 from rocmbuild import doctor
-from rocmbuild.builds.making import Result, build
+from rocmbuild.builds.making import Result, build, pin
 from rocmbuild.builds.store import require_valid_name
 from rocmbuild.checks import passed
 from rocmbuild.cli.common import Call
+from rocmbuild.compile import rust
 from rocmbuild.errors import HostError
-from rocmbuild.events import Event, Finished
+from rocmbuild.events import Event, Finished, Note
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
+from rocmbuild.sources.project import UNKNOWN_VERSION
 from rocmbuild.stages.context import Request
 from rocmbuild.ui import listing, messages, summary, view
 from rocmbuild.verify import gpu
@@ -27,7 +29,8 @@ def run_stages(call: Call, last: str, *, force: bool, name: str | None = None) -
     request = Request.of(call.settings, HostView(), name)
     request.workspace.require_plain_path()
     gpu.skipped(request.settings.skip_gpu_test)  # A misspelt name fails now, and not at the end.
-    _require_fit_host(call, request)
+    request = pinned(request)
+    require_fit_host(call, request)
     with view.watching() as show:
 
         def emit(event: Event) -> None:
@@ -44,7 +47,23 @@ def run_stages(call: Call, last: str, *, force: bool, name: str | None = None) -
     _report(call, request, result)
 
 
-def _require_fit_host(call: Call, request: Request) -> None:
+def pinned(request: Request) -> Request:
+    if request.needs_pinning:
+        with view.watching() as show:
+            request = pin(request, show)
+    if request.is_untested and request.vllm.version != UNKNOWN_VERSION:
+        vllm = request.vllm
+        messages.show_note(
+            Note(f"{_untested(request)} Its source asks for torch {vllm.torch}.", True)
+        )
+    return request
+
+
+def _untested(request: Request) -> str:
+    return f"vLLM {request.vllm.version} is untested: this rocmbuild's catalogue doesn't have it."
+
+
+def require_fit_host(call: Call, request: Request) -> None:
     for note in request.choice.notes:
         messages.show_note(note)
     checks = doctor.build_checks(request.settings, request.choice, request.view)
@@ -76,8 +95,19 @@ def _report(call: Call, request: Request, result: Result) -> None:
         checks=checks,
         build=result.build and listing.as_json(result.build),
         replaced=replaced and replaced.record.id,
+        untested=request.is_untested,
+        without_rust=(
+            lacking := [] if request.settings.rust else rust.features(request.vllm.version)
+        ),
     )
     summary.show_result(wheel, result.venv, checks, result.build, replaced)
+    if lacking:
+        messages.say(f"{', '.join(lacking)}. --rust builds these.", "Left out:  ")
+    if request.is_untested:
+        messages.say(_untested(request), "Note:      ")
+    if "vllm" not in request.settings.given and not request.recipe:
+        newest = request.catalogue.newest.version
+        messages.say(f"--vllm latest builds the newest vLLM, {newest} or later.", "Newer:     ")
     if not passed(checks):
         failure = LadderFailed(checks, "The build is kept, since the fault is often the driver's.")
         failure.log = request.workspace.log("verify")

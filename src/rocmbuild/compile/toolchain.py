@@ -1,6 +1,7 @@
 """How HIP code is compiled here: the variables and the CMake settings, for every layout."""
 
 import functools
+import os
 import shlex
 import shutil
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from rocmbuild.engine.stage import Inputs, Job
 from rocmbuild.packages.uv import SOURCE_DATE_EPOCH
 from rocmbuild.shipped import shipped
 from rocmbuild.sources import trees
-from rocmbuild.stacks.layouts import Rocm
+from rocmbuild.stacks.layouts import PKG_CONFIG_FOLDERS, Rocm
 
 _HELPERS = ("cmake", "launcher")
 
@@ -32,6 +33,27 @@ def own_code() -> str:
 
 def find_ccache() -> str | None:
     return shutil.which("ccache", path=process.search_path())
+
+
+def _spares(job: Job) -> Path:
+    """Return a folder with a pkg-config and a patch, which comes last on a build's PATH.
+
+    AMD's torch needs the one and vLLM's CMake the other, and installing either would take root.
+    """
+    import pkgconf
+
+    folder = job.means.workspace.trees / "tools"
+    program = shlex.quote(str(pkgconf.get_executable()))
+    scripts = {
+        "pkg-config": f'#!/bin/sh\nexec {program} "$@"\n',
+        "patch": (shipped("build") / "tools/patch").read_text(),
+    }
+    for name, text in scripts.items():
+        if not ((folder / name).exists() and (folder / name).read_text() == text):
+            files.write(folder / name, text)
+        if not os.access(folder / name, os.X_OK):
+            (folder / name).chmod(0o755)
+    return folder
 
 
 class Toolchain(Inputs, frozen=True):
@@ -60,7 +82,9 @@ class Toolchain(Inputs, frozen=True):
         # ROCm's bin comes first: the SDK puts a shim named hipcc in the venv's.
         path = [rocm.root / "bin"] if rocm.layout == "amd" else []
         env = {
-            "PATH": ":".join(map(str, [*path, self.venv / "bin", process.search_path()])),
+            "PATH": ":".join(
+                map(str, [*path, self.venv / "bin", process.search_path(), _spares(job)])
+            ),
             "PYTHONUNBUFFERED": "1",
             "CXX": str(self.cxx),
             "MAX_JOBS": str(job.means.jobs()),
@@ -91,10 +115,13 @@ class Toolchain(Inputs, frozen=True):
         }
         if rocm.layout == "amd":
             env["CMAKE_PREFIX_PATH"] = f"{rocm.root}:{rocm.lib / 'cmake'}"
+        if self.sdk_family or not shutil.which("pkg-config", path=process.search_path()):
+            # Our own pkg-config doesn't know where this distribution keeps its files.
+            folders = (rocm.lib / "rocm_sysdeps/lib", rocm.lib, *PKG_CONFIG_FOLDERS)
+            env["PKG_CONFIG_PATH"] = ":".join(f"{folder}/pkgconfig" for folder in folders)
         if self.sdk_family:
             system_libraries = rocm.lib / "rocm_sysdeps/lib"
             env["ROCM_SDK_TARGET_FAMILY"] = self.sdk_family
-            env["PKG_CONFIG_PATH"] = str(system_libraries / "pkgconfig")
             env["LD_LIBRARY_PATH"] = f"{rocm.lib}:{system_libraries}"
         return env
 

@@ -78,6 +78,9 @@ class CompileTree:
     def libraries(self) -> list[str]:
         return [name for name in files.below(self.site) if name.endswith(".so")]
 
+    def has_built(self, module: str) -> bool:
+        return any(self.objects.glob(f"{module}.*so"))
+
     def start_afresh(self) -> None:
         """Delete all that an earlier build left, but for the objects and precompiled headers."""
         for made in (self.source, self.site, self.home / "fetched", *self.traces):

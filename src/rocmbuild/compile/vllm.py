@@ -6,15 +6,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rocmbuild import files
-from rocmbuild.compile import backend
+from rocmbuild.compile import backend, rust
 from rocmbuild.compile.toolchain import Toolchain, find_ccache
-from rocmbuild.compile.trace import CMAKE_QUERY, Reads
+from rocmbuild.compile.trace import CMAKE_QUERY, EVERYTHING, Reads
 from rocmbuild.compile.tree import CompileTree, State
 from rocmbuild.engine import watch
 from rocmbuild.engine.stage import Job
 from rocmbuild.sources import patches, project, trees
 from rocmbuild.sources.trees import Hashes
 from rocmbuild.wheels import write
+from rocmbuild.wheels.modules import LIST_IN_WHEEL, Modules
 
 # The backend builds under this digest. The real one covers the wheel's contents, so it comes last.
 PLACEHOLDER = "0123456789"
@@ -34,6 +35,8 @@ class Compilation:
     triton_kernels: Path | None
     weights: dict[str, int]
     """The relative compile time of each slow source, where 1 is typical. They are started first."""
+    cargo: dict[str, Path] | None = None
+    """Rust's programs, if the Rust parts are to be built."""
 
     def in_place(self, folder: Path) -> Path:
         """Compile the user's own folder, and return the editable wheel."""
@@ -58,7 +61,7 @@ class Compilation:
                 return self._finish(state)
         return self._finish(self._in_full(source, hashes, requires, settings, started))
 
-    def pack(self, state: State, inputs: object, fixes: list[str]) -> Path:
+    def pack(self, state: State, inputs: object, fixes: list[str], modules: Modules) -> Path:
         """Pack the backend's wheel with today's modules, under a digest of its inputs and files."""
         site = write.members_of(self.tree.site)
         made = trees.hashes(self.tree.site, site.keys() - state.packaged)
@@ -71,8 +74,10 @@ class Compilation:
             if is_text and old.encode() in (text := path.read_bytes()):
                 content = text.replace(old.encode(), new.encode())
             members[name.replace(old, new)] = content
+        info = next(self.tree.site.glob("*.dist-info")).name.replace(old, new)
+        if modules.hip or modules.without:
+            members[f"{info}/{LIST_IN_WHEEL}"] = files.to_json(modules)
         if fixes:
-            info = next(self.tree.site.glob("*.dist-info")).name.replace(old, new)
             members[f"{info}/{patches.LIST_IN_WHEEL}"] = "".join(f"{n}\n" for n in fixes).encode()
         name = write.filename(self.tree.site).replace(old, new)
         return write.pack(self.job.out / name, members)
@@ -126,6 +131,8 @@ class Compilation:
         if editable:
             tree.start_afresh()
         env = self._prepare(in_place=folder if editable else None)
+        if self.cargo:
+            env |= rust.prepare(job, self.cargo, folder, tree.home)
         files.write(tree.objects / CMAKE_QUERY, "")
         wheel = backend.build_wheel(
             *(job, "vLLM", self.toolchain.venv, folder, env),
@@ -137,6 +144,8 @@ class Compilation:
         reads = Reads(folder, tree.home)
         for trace in tree.traces:
             reads.add_trace(trace)
+        if self.cargo:  # There is no trace of what cargo reads.
+            reads.by_backend.add(EVERYTHING)
         reads.add_cmake_inputs(tree.objects)
         reads.add_objects(tree.objects)
         if (rocm := self.toolchain.rocm).layout == "amd":  # CMake would find a new library there.

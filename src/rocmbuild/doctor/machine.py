@@ -4,6 +4,8 @@ import shlex
 
 from rocmbuild.checks import Check
 from rocmbuild.doctor.advice import gib, remark, shown
+from rocmbuild.engine.workspace import Workspace
+from rocmbuild.errors import UsageError
 from rocmbuild.host import resources, system
 from rocmbuild.host.resources import BYTES_PER_JOB, GIB
 from rocmbuild.host.view import HostView
@@ -48,6 +50,15 @@ def memory(settings: Settings, view: HostView) -> Check:
         detail += f", and {need}: with {settings.jobs} jobs the compiler may be killed."
         return Check("memory", "warn", detail, f"rocmbuild all --jobs {jobs}")
     return Check("memory", "ok", f"{detail}: room for {jobs} compile job{'s' * (jobs > 1)}.")
+
+
+def work_folder(settings: Settings) -> list[Check]:
+    """Return a failed check if `all` would refuse the work folder's path."""
+    try:
+        Workspace(settings.work_dir).require_plain_path()
+    except UsageError as error:
+        return [Check("work-dir", "fail", error.message, error.fix)]
+    return []
 
 
 def disk(settings: Settings, view: HostView) -> Check:

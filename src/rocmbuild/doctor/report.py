@@ -6,10 +6,13 @@ from rocmbuild.checks import Check, passed
 from rocmbuild.doctor import machine
 from rocmbuild.doctor.building import build_checks
 from rocmbuild.doctor.serving import serve_checks
+from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import HostError, UsageError
 from rocmbuild.host.gpus import Gpu, find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.settings import Settings
+from rocmbuild.sources import naming
+from rocmbuild.sources.git import Pins
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.choose import Choice, choose
 
@@ -33,14 +36,22 @@ class Report(Struct, frozen=True):
 def examine(settings: Settings, view: HostView) -> Report:
     gpus = find_gpus(view)
     choice = _choose(settings, gpus, view)
-    build = [*build_checks(settings, choice, view), machine.disk(settings, view)]
+    build = [
+        *build_checks(settings, choice, view),
+        machine.disk(settings, view),
+        *machine.work_folder(settings),
+    ]
     return Report(choice, gpus, build, serve_checks(settings, choice, view))
 
 
 def _choose(settings: Settings, gpus: list[Gpu], view: HostView) -> Choice:
     known = catalogue.load(settings)
+    pins = Pins(Workspace(settings.work_dir).git_pins)
+    source = naming.origin(settings, known).as_pinned(pins)
+    # A source that hasn't been fetched is only guessed at, and a guess must not refuse a ROCm.
+    vllm = naming.guess(source, known) if settings.rocm == "auto" else source.facts
     try:
-        return choose(settings, known, view)
+        return choose(settings, known, view, vllm)
     except UsageError as error:
         if settings.arch or settings.rocm != "auto":
             raise

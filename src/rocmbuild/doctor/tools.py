@@ -1,7 +1,6 @@
 """The host's compilers, headers and programs."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -60,14 +59,14 @@ def python_headers(settings: Settings, view: HostView, advice: Advice) -> Check:
         inside = Path(wanted, "bin/python")
         python = toolchain.python_at(view, inside if view.exists(inside) else Path(wanted))
         can_fetch = False
-    elif version := re.fullmatch(r"(?:c?python)?[-@]?(3\.\d+)(?:\.\d+)?", wanted):
-        found = toolchain.pythons(view, version[1])
+    elif version := toolchain.python_series(wanted):
+        found = toolchain.pythons(view, version)
         python = min(found, key=lambda one: not one.has_header, default=None)
         if python is None and view.complete:
             if can_fetch:
                 return Check(id, "ok", f"uv will fetch Python {wanted}, with its headers.")
             detail = f"No Python {wanted} was found, and uv may not download one."
-            return Check(id, "warn", detail, f"uv python install {version[1]}")
+            return Check(id, "warn", detail, f"uv python install {version}")
     else:
         python = None
     if python is None:

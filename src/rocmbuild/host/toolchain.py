@@ -72,6 +72,12 @@ def python_at(view: HostView, program: Path) -> Python | None:
     return Python(real, version, header, view.exists(header))
 
 
+def python_series(request: str) -> str | None:
+    """Return 3.12 for a --python such as 3.12, 3.12.3 or python3.12."""
+    match = re.fullmatch(r"(?:c?python)?[-@]?(3\.\d+)(?:\.\d+)?", request)
+    return match[1] if match else None
+
+
 def pythons(view: HostView, version: str) -> list[Python]:
     """The interpreters of `version`, such as 3.12, that uv could take; its own come first."""
     name = f"python{version}"

@@ -4,6 +4,7 @@ import fnmatch
 import grp
 import os
 import platform
+import re
 import shutil
 import stat
 from pathlib import Path
@@ -65,7 +66,7 @@ class HostView:
         found = [Path(folder)]
         for part in pattern.split("/"):
             found = [parent / name for parent in found for name in self._names(parent, part)]
-        return sorted(filter(self.exists, found), key=lambda path: (len(str(path)), path))
+        return sorted(filter(self.exists, found), key=_natural_order)
 
     def resolve(self, path: Path) -> Path:
         """`path` with every link followed."""
@@ -149,3 +150,8 @@ def _group_name(number: int) -> str:
         return grp.getgrgid(number).gr_name
     except KeyError:
         return str(number)
+
+
+def _natural_order(path: Path) -> list[str | int]:
+    """Return a key by which core-7.14 comes before core-10.2."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", str(path)))]

@@ -42,6 +42,8 @@ class Resolver:
     """Vendor names for which rocmbuild makes the wheel later."""
     prefer: Sequence[Pin] = ()
     """Versions to keep wherever the requirements allow."""
+    without: Sequence[str] = ()
+    """Packages to leave out, whatever requires them."""
 
     def resolve(self, requirements: Sequence[str], undated: Sequence[str] = ()) -> list[Pin]:
         """`undated` are requirements too, to which `as_of` doesn't apply."""
@@ -73,12 +75,16 @@ class Resolver:
         overrides.write_text("".join(f"{n} @ {wheel.as_uri()}\n" for n, wheel in empties.items()))
         wanted = [*public, *(taken.requirement for taken in closure.taken.values())]
         options = ["--overrides", str(overrides)]
+        if self.without:
+            (uv.scratch / "excludes.txt").write_text("\n".join(self.without))
+            options += ["--excludes", str(uv.scratch / "excludes.txt")]
         dated = [f"--exclude-newer={self.as_of}"] if self.as_of else []
         dated += [f"--exclude-newer-package={Requirement(r).name}=false" for r in undated if dated]
         try:
             lock = uv.resolve(closure.python, wanted, [*options, *dated], self.prefer)
         except FetchError as error:
-            if not (dated and re.search("upload date|publish time", error.output)):
+            if not (dated and _has_no_dates(error.output)):
+                _offer_without(error)
                 raise
             uv.task.note(
                 f"Your index gives no upload dates, so packages newer than {self.as_of} are used.",
@@ -86,6 +92,24 @@ class Resolver:
             )
             lock = uv.resolve(closure.python, wanted, options, self.prefer)
         return pins.from_pylock(lock, closure.python.version, ignore=closure.taken)
+
+
+def _has_no_dates(said: str) -> bool:
+    """Whether uv left a package out only because the index doesn't say when it was uploaded."""
+    undated = "filtered by `exclude-newer`" in said and "published at" not in said
+    return undated or bool(re.search("upload date|publish time", said))
+
+
+def _offer_without(error: FetchError) -> None:
+    """Name the way out when one package is what the index lacks."""
+    said = " ".join(error.output.split())
+    lacking = (
+        r"there (?:is no version|are no versions) of ([\w.-]+)"
+        r"|Because (?:only )?([\w.-]+)\S* (?:(?:is|are) available|was not found|has no wheels)"
+    )
+    match = re.search(lacking, said)
+    if match and (name := match[1] or match[2]) != "transformers" and not vendor.is_vendors(name):
+        error.fix = f"If you don't need {name}, pass --without {name}. {error.fix}"
 
 
 def hashed(pin: Pin, supply: Supply) -> Pin:

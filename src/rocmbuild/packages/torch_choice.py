@@ -25,6 +25,8 @@ class TorchWanted:
     index: str
     release_index: str | None
     """Where to go when no nightly is left."""
+    nightlies_ended: str | None = None
+    """The day of the last nightly, if `index` has nightlies and gets no new ones."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,14 @@ class TorchPair:
 
 def choose(wanted: TorchWanted, supply: Supply, python: Python) -> TorchPair:
     index = supply.index(wanted.index)
-    pair = next(_pairs(wanted, wanted.which, index, supply, python), None)
+    if ended := wanted.nightlies_ended:
+        supply.uv.task.note(f"{index.url} has had no new nightly since {ended}.", warning=True)
+    try:
+        pair = next(_pairs(wanted, wanted.which, index, supply, python), None)
+    except FetchError:
+        if not ended:
+            raise
+        pair = None  # The vendor may delete such an index at any time.
     if not pair and wanted.which == "nightly" and wanted.release_index:
         releases = supply.index(wanted.release_index)
         if pair := next(_pairs(wanted, "release", releases, supply, python), None):
@@ -47,6 +56,12 @@ def choose(wanted: TorchWanted, supply: Supply, python: Python) -> TorchPair:
             )
     if pair:
         return pair
+    if not (index.projects() or index.releases("torch", python.version)):
+        raise FetchError(
+            f"{index.url} shows no packages at all: it refuses this network, or isn't an index.",
+            "AMD's hosts answer 403 to some networks. Try another network or a proxy, or pass"
+            " --torch-index with a mirror.",
+        )
     there = [str(version) for version in index.releases("torch", python.version)][-5:]
     what = wanted.which if wanted.which[0].isdigit() else f"{wanted.torch} {wanted.which}"
     raise FetchError(

@@ -1,7 +1,7 @@
 """uv finds Pythons, resolves and installs, under the user's own mirror and proxy settings."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,8 @@ from uv import find_uv_bin
 
 from rocmbuild import files
 from rocmbuild.errors import CompileError, FetchError, HostError, RocmbuildError
+from rocmbuild.host import toolchain
+from rocmbuild.host.view import HostView
 from rocmbuild.packages import pins
 from rocmbuild.packages.pins import Pin
 from rocmbuild.process import NETWORK, Argv, Completed, Task, inherited
@@ -58,23 +60,35 @@ class Uv:
 
     def find_python(self, request: str) -> Python:
         """An interpreter that has its headers, which extensions and Triton both need."""
-        find = ("python", "find", "--system", "--no-project", request)
         headless = ""
-        for attempt in ((), ("--managed-python",)):
-            if attempt and not request.startswith("/"):
-                self.run("python", "install", "--no-bin", request, env={"UV_HTTP_RETRIES": "1"})
-            if (found := self.run(*find, *attempt, capture=True)).ok:
-                answer = self.task.run([found.stdout, "-I", "-c", _ASK_PYTHON], capture=True)
-                version, has_headers = json.loads(answer.stdout)
-                if has_headers:
-                    return Python(Path(found.stdout), version)
-                headless = headless or found.stdout
+        for found in self._pythons(request):
+            answer = self.task.run([found, "-I", "-c", _ASK_PYTHON], capture=True)
+            version, has_headers = json.loads(answer.stdout)
+            if has_headers:
+                return Python(Path(found), version)
+            headless = headless or found
         raise HostError(
             f"{headless} has no Python.h, and uv couldn't fetch another."
             if headless
             else f"There is no Python {request} here, and uv couldn't fetch one.",
             "Install it with its headers (python3-dev, python3-devel), or name one with --python.",
         )
+
+    def _pythons(self, request: str) -> Iterator[str]:
+        """Yield uv's choice, then those that `doctor` knows of, and then one that uv downloads."""
+
+        def find(*options: str) -> list[str]:
+            found = self.run("python", "find", "--system", "--no-project", *options, capture=True)
+            return [found.stdout] if found.ok else []
+
+        yield from find(request)
+        if version := toolchain.python_series(request):  # uv sees only pyenv's active version.
+            for one in toolchain.pythons(HostView(), version):
+                if request.endswith(version) or f"/{request}/" in str(one.program):
+                    yield from find(str(one.program))
+        if not request.startswith("/"):
+            self.run("python", "install", "--no-bin", request, env={"UV_HTTP_RETRIES": "1"})
+            yield from find(request, "--managed-python")
 
     def make_venv(self, python: Python, folder: Path) -> None:
         error = HostError(f"Can't make an environment in {folder}.", "Check that folder.")

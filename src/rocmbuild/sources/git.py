@@ -4,8 +4,9 @@ import contextlib
 import posixpath
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Self
 
@@ -19,6 +20,9 @@ from rocmbuild.credentials import without_credentials
 from rocmbuild.errors import FetchError, UsageError
 from rocmbuild.process import NETWORK, Completed, Task, inherited
 from rocmbuild.sources import trees
+from rocmbuild.stacks.releases import Facts
+
+_LAST_CHANGE = ("log", "-1", "--format=%cs")
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class Commit(Struct, frozen=True):
     hash: str
     version: str | None
     """The version that the repository's tags give the commit."""
+    facts: Facts | None = None
+    """None in a pin that an earlier rocmbuild wrote, and for a repository that isn't vLLM's."""
 
 
 @dataclass(frozen=True)
@@ -105,9 +111,43 @@ class Git:
                 raise FetchError(f"{source} has a submodule outside its tree.", "Check its source.")
             self.export(submodule.url, submodule.ref, target / path)
 
+    def export_folder(self, source: GitRef, folder: str, target: Path, newest: bool) -> str:
+        """Put one folder of a commit in `target`, and return the commit. No history is fetched."""
+        archive, pointer = (
+            target.with_name(f".{target.name}.tar"),
+            f"refs/asked/{files.digest(source.ref)}",
+        )
+        with self._copy_of(source.url, "-shallow") as repository:
+            if not self.offline and (newest or not repository.hash_of(pointer)):
+                repository.git(
+                    "fetch", "--quiet", "--depth=1", source.url, f"+{source.ref}:{pointer}"
+                )
+            if not (commit := repository.hash_of(pointer)):  # A short hash needs the history.
+                commit = self.commit(source, newest=newest).hash
+        with self._copy_of(source.url, "-shallow" if repository.hash_of(pointer) else "") as copy:
+            failed = FetchError(f"{source} has no folder {folder}.", "Check that address.")
+            copy.git(
+                "archive", "--prefix=tree/", "--output", archive, f"{commit}:{folder}", error=failed
+            )
+        trees.unpack(archive, target)
+        archive.unlink()
+        return commit
+
     @contextlib.contextmanager
-    def _copy_of(self, url: str) -> Iterator["_BareCopy"]:
-        path = self.cache / "git" / files.digest(without_credentials(url))
+    def reading(self, url: str, commit: str) -> Iterator[tuple[Callable[[str], str], date | None]]:
+        """Yield a function that returns the text of a commit's file, and `requirements_date`."""
+        with self._copy_of(url) as repository:
+            repository.find(GitRef(url, commit), offline=self.offline)
+            changed = _date(repository.git(*_LAST_CHANGE, commit, "--", "requirements").stdout)
+            yield lambda name: repository.git("show", f"{commit}:{name}").stdout, changed
+
+    def folder_of(self, url: str) -> Path:
+        """Return the bare copy of the repository at `url`."""
+        return self.cache / "git" / files.digest(without_credentials(url))
+
+    @contextlib.contextmanager
+    def _copy_of(self, url: str, variant: str = "") -> Iterator["_BareCopy"]:
+        path = Path(f"{self.folder_of(url)}{variant}")
         path.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             repository = _BareCopy(self.task, path)
@@ -128,7 +168,7 @@ class _BareCopy:
         """Return the hash of the newest commit of `source`, and fetch it if need be."""
         pointer = f"refs/asked/{files.digest(source.ref)}"
         is_hash = re.fullmatch(r"[0-9a-f]{7,40}", source.ref)
-        if not offline and not (is_hash and self._hash_of(source.ref)):
+        if not offline and not (is_hash and self.hash_of(source.ref)):
             fetch = ("fetch", "--quiet", "--force", "--tags", source.url)
             if not self.git(*fetch, f"{source.ref}:{pointer}").ok:
                 # A short hash can't be asked for by name.
@@ -139,7 +179,7 @@ class _BareCopy:
                 # The server answers, so a branch that it lacks is gone. Else the fault has passed.
                 if not is_hash and not self.git(*fetch, f"{source.ref}:{pointer}").ok:
                     pointer = ""
-        if found := (pointer and self._hash_of(pointer)) or (is_hash and self._hash_of(source.ref)):
+        if found := (pointer and self.hash_of(pointer)) or (is_hash and self.hash_of(source.ref)):
             return found
         raise FetchError(
             f"{source} is not in the cache." if offline else f"{source} names no commit.",
@@ -162,7 +202,7 @@ class _BareCopy:
                 )
         return found
 
-    def _hash_of(self, name: str) -> str:
+    def hash_of(self, name: str) -> str:
         return self.git("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}").stdout
 
 
@@ -179,6 +219,29 @@ def version_of_checkout(task: Task, folder: Path) -> str | None:
         return None
     describe = ["git", "--git-dir", str(folder / ".git"), "describe", "--tags", "--long"]
     return _version(task.run([*describe, "--match=v[0-9]*"], capture=True).stdout)
+
+
+def requirements_date(task: Task, folder: Path) -> date | None:
+    """Return the day on which a checkout's requirements last changed, unless that is unknown."""
+    if not (folder / ".git").exists():
+        return None
+    git = [
+        "git",
+        "--no-optional-locks",
+        "--git-dir",
+        str(folder / ".git"),
+        "--work-tree",
+        str(folder),
+    ]
+
+    def ask(*words: str) -> str:
+        return task.run([*git, *words, "--", "requirements"], cwd=folder, capture=True).stdout
+
+    return None if ask("status", "--porcelain") else _date(ask(*_LAST_CHANGE))
+
+
+def _date(logged: str) -> date | None:
+    return date.fromisoformat(logged) if logged else None
 
 
 def require_trusted(task: Task, folder: Path) -> None:

@@ -7,12 +7,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import msgspec
+
 from rocmbuild import files
+from rocmbuild.errors import FetchError, UsageError
 from rocmbuild.packages.supply import Supply
 from rocmbuild.process import Task
-from rocmbuild.sources import git, project, trees
+from rocmbuild.sources import facts, git, project, published, trees
 from rocmbuild.sources.git import Commit, Git, GitRef, Pins
-from rocmbuild.stacks.catalogue import Release
+from rocmbuild.stacks.catalogue import Catalogue
+from rocmbuild.stacks.releases import OLDEST, Facts, Release
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Fetched:
     identity: str
     """The sdist's hash, the commit, or the fingerprint of a folder's files."""
     commit: str | None = None
+    pristine: Path | None = None
+    """A lasting copy of the same files, if there is one."""
 
 
 class Origin(ABC):
@@ -48,6 +54,16 @@ class Origin(ABC):
     def release(self) -> Release | None:
         """The catalogue's entry, for a source that is a published release."""
         return None
+
+    @property
+    @abstractmethod
+    def facts(self) -> Facts | None:
+        """What the source needs. None until `pin` has fetched it."""
+
+    @property
+    def moves(self) -> bool:
+        """Whether the name can stand for another source later, so that it has to be pinned."""
+        return False
 
     @property
     def in_place(self) -> Path | None:
@@ -81,7 +97,7 @@ class Origin(ABC):
         """Return this source at the commit that the work folder has pinned. Uses no network."""
         return self
 
-    def pin(self, client: Git, *, newest: bool) -> "Origin":
+    def pin(self, client: Git, supply: Supply, *, newest: bool) -> "Origin":
         """Return this source at one commit, which is fetched if none is pinned yet."""
         return self
 
@@ -96,6 +112,10 @@ class Published(Origin):
 
     @property
     def release(self) -> Release:
+        return self.entry
+
+    @property
+    def facts(self) -> Facts:
         return self.entry
 
     @property
@@ -120,13 +140,85 @@ class Published(Origin):
             files.write(seal, trees.stamps(pristine))
         # git apply replaces the files that it changes, so the links can share the others.
         shutil.copytree(pristine, tree, symlinks=True, copy_function=files.link_or_copy)
-        return Fetched(self.entry.version, sha256)
+        return Fetched(self.entry.version, sha256, pristine=pristine)
+
+
+@dataclass(frozen=True)
+class Unlisted(Origin):
+    """A release that has to be looked up on the package index. Pinning makes it `Published`."""
+
+    version: str | None
+    """None for the newest release."""
+    catalogue: Catalogue
+
+    @property
+    def facts(self) -> None:
+        return None
+
+    @property
+    def moves(self) -> bool:
+        return True
+
+    @property
+    def place(self) -> str:
+        return self.version or "latest"
+
+    @property
+    def key(self) -> Mapping[str, object]:
+        return {"release": self.place, "sdist": "not fetched yet"}
+
+    @property
+    def address(self) -> str:
+        return self.place
+
+    def as_pinned(self, pins: Pins) -> Origin:
+        try:
+            found = msgspec.json.decode(self._file(pins).read_bytes(), type=Release)
+        except (OSError, msgspec.MsgspecError):
+            return self if self.version else Published(self.catalogue.newest)
+        return Published(self.catalogue.matching(found.version) or found)
+
+    def pin(self, client: Git, supply: Supply, *, newest: bool) -> Origin:
+        """`latest` is looked up each time, since an old answer would be a wrong one."""
+        known = self.as_pinned(client.pins)
+        if known.release and (self.version or client.offline):
+            return known
+        if client.offline:
+            raise FetchError(
+                f"vLLM {self.version} is not in the cache.", "Run once without --offline."
+            )
+        listing = published.newest(supply, f"=={self.version}" if self.version else f">={OLDEST}")
+        if listing is None:
+            raise UsageError(
+                f"Your package index has no vLLM {self.version or f'{OLDEST} or later'}.",
+                f"Use latest, or one of {', '.join(self.catalogue.releases)}.",
+            )
+        if known.release and known.release.version == listing.version:
+            return known
+        row = self.catalogue.matching(listing.version) or published.describe(supply, listing)
+        for name in (self, replace(self, version=row.version)):  # A lock names it by its number.
+            files.write_json(name._file(client.pins), row)
+        return Published(row)
+
+    def fetch(self, means: Fetching, tree: Path) -> Fetched:
+        raise AssertionError("A release is looked up before it is fetched.")
+
+    def _file(self, pins: Pins) -> Path:
+        return pins.folder / f"release-{self.place}.json"
 
 
 @dataclass(frozen=True)
 class Repository(Origin):
     ref: GitRef
     commit: Commit | None = None
+
+    @property
+    def facts(self) -> Facts | None:
+        return self.commit.facts if self.commit else None
+
+    @property
+    def moves(self) -> bool:
+        return True
 
     @property
     def pinned_commit(self) -> str | None:
@@ -148,13 +240,19 @@ class Repository(Origin):
     def as_pinned(self, pins: Pins) -> "Repository":
         return replace(self, commit=pins.get(self.ref))
 
-    def pin(self, client: Git, *, newest: bool) -> "Repository":
-        return replace(self, commit=client.commit(self.ref, newest=newest))
+    def pin(self, client: Git, supply: Supply, *, newest: bool) -> "Repository":
+        commit = client.commit(self.ref, newest=newest)
+        if not commit.facts:
+            with client.reading(self.ref.url, commit.hash) as (text_of, changed):
+                version = project.version(text_of, commit.version)
+                found = facts.read(text_of, version, changed)
+            client.pins.set(self.ref, commit := Commit(commit.hash, commit.version, found))
+        return replace(self, commit=commit)
 
     def fetch(self, means: Fetching, tree: Path) -> Fetched:
         assert self.commit
         means.git.export(self.ref.url, self.commit.hash, tree)
-        version = project.version(tree, self.commit.version)
+        version = project.version(facts.in_folder(tree), self.commit.version)
         return Fetched(version, self.commit.hash, self.commit.hash)
 
 
@@ -164,6 +262,11 @@ class Folder(Origin):
     skip: tuple[Path, ...]
     """rocmbuild's own files and folders, which may lie inside this one."""
     editable: bool
+
+    @functools.cached_property
+    def facts(self) -> Facts:
+        changed = git.requirements_date(Task(), self.path)
+        return facts.read(facts.in_folder(self.path), self._version, changed)
 
     @property
     def in_place(self) -> Path | None:
@@ -201,4 +304,6 @@ class Folder(Origin):
 
     @functools.cached_property
     def _version(self) -> str:
-        return project.version(self.path, git.version_of_checkout(Task(), self.path))
+        return project.version(
+            facts.in_folder(self.path), git.version_of_checkout(Task(), self.path)
+        )

@@ -2,17 +2,14 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-from packaging.specifiers import SpecifierSet
-from packaging.version import Version
 
 from rocmbuild import files
 from rocmbuild.errors import PatchError
 from rocmbuild.process import Completed, Task
 from rocmbuild.shipped import shipped
+from rocmbuild.stacks.releases import is_among
 
 # A file in the dist-info folder of our vLLM wheels, with the name of each built-in fix on a line.
 LIST_IN_WHEEL = "rocmbuild-patches.txt"
@@ -22,7 +19,7 @@ LIST_IN_WHEEL = "rocmbuild-patches.txt"
 class Patch:
     name: str
     text: str
-    versions: SpecifierSet | None = None
+    versions: str | None = None
     """Set for a built-in patch only."""
 
     @property
@@ -30,7 +27,7 @@ class Patch:
         return hashlib.sha256(self.text.encode()).hexdigest()
 
     def fits(self, version: str) -> bool:
-        return self.versions is None or self.versions.contains(Version(version), prereleases=True)
+        return self.versions is None or is_among(version, self.versions)
 
 
 def read(path: Path) -> Patch:
@@ -40,26 +37,13 @@ def read(path: Path) -> Patch:
     return Patch(path.name, text if text.endswith("\n") else text + "\n")
 
 
-def read_users(paths: Sequence[Path]) -> tuple[Patch, ...]:
-    """Records know a patch by its name, so one whose name is taken gets a number."""
-    taken = {patch.name for patch in built_in("*/*")} if paths else set()
+def built_in(folder: str = "fixes") -> list[Patch]:
+    """Return our patches in one folder of patches/vllm, in the order in which they are applied."""
     found = []
-    for place, patch in enumerate(map(read, paths), 1):
-        name = patch.name
-        while name in taken:
-            name = f"{place}-{name}"
-        taken.add(name)
-        found.append(Patch(name, patch.text))
-    return tuple(found)
-
-
-def built_in(pattern: str = "[0-9]*/*") -> list[Patch]:
-    """By default the fixes, which lie in folders named for a release series."""
-    found = []
-    for path in sorted((shipped("patches") / "vllm").glob(f"{pattern}.patch")):
+    for path in sorted((shipped("patches") / "vllm").glob(f"{folder}/*.patch")):
         text = read(path).text
         header = dict(re.findall(r"^(Reason|Versions): (.+)$", text, re.MULTILINE))
-        found.append(Patch(path.name, text, SpecifierSet(header["Versions"])))
+        found.append(Patch(path.name, text, header["Versions"]))
     return found
 
 

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from rocmbuild import files
 from rocmbuild.errors import CheckError, UsageError
 from rocmbuild.packages import vendor
+from rocmbuild.sources.facts import Reader
 
 REQUIREMENTS = "requirements/rocm.txt"
 UNKNOWN_VERSION = "0.0.0"
@@ -23,9 +25,13 @@ class Project:
     requirements: tuple[str, ...]
     build_requirements: tuple[str, ...]
 
+    @property
+    def names(self) -> set[str]:
+        return {canonicalize_name(Requirement(text).name) for text in self.requirements}
+
 
 def read(tree: Path) -> Project:
-    runtime = list(_listed(tree / REQUIREMENTS))
+    runtime = _listed(tree / REQUIREMENTS)
     system = tomllib.loads(files.read_text(tree / "pyproject.toml", "file"))["build-system"]
     build = [Requirement(text) for text in system["requires"]]
     # pyproject.toml is CUDA's. ROCm's own list narrows it, but also names run-time packages.
@@ -38,10 +44,9 @@ def read(tree: Path) -> Project:
     )
 
 
-def version(tree: Path, described: str | None) -> str:
-    """By git's tags, or else by an unpacked sdist's metadata."""
-    info = tree / "PKG-INFO"
-    stated = re.search(r"(?m)^Version: (\S+)", info.read_text()) if info.exists() else None
+def version(text_of: Reader, described: str | None) -> str:
+    """Return a source's version by git's tags, or else by an unpacked sdist's metadata."""
+    stated = None if described else re.search(r"(?m)^Version: (\S+)", text_of("PKG-INFO"))
     return described or (Version(stated[1]).public if stated else UNKNOWN_VERSION)
 
 
@@ -62,13 +67,18 @@ def _texts(requirements: list[Requirement]) -> tuple[str, ...]:
     return tuple(sorted(set(map(str, requirements))))
 
 
-def _listed(file: Path) -> Iterator[Requirement]:
+def _listed(file: Path) -> list[Requirement]:
+    return [requirement for _, _, requirement in lines(file)]
+
+
+def lines(file: Path) -> Iterator[tuple[Path, str, Requirement]]:
+    """Yield each requirement of `file` and of its included files, with its file and line."""
     for line in files.read_text(file, "requirements file").splitlines():
         text = re.sub(r"(^|\s)#.*", "", line).strip()
         if text.startswith("-r "):
-            yield from _listed(file.parent / text[3:].strip())
+            yield from lines(file.parent / text[3:].strip())
         elif text and not text.startswith("-"):
             try:
-                yield Requirement(text)
+                yield file, line, Requirement(text)
             except InvalidRequirement:
                 raise UsageError(f"{file}: {text} is not a requirement.", "Correct it.") from None

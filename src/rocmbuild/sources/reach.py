@@ -13,11 +13,21 @@ from rocmbuild import files
 
 _CODE = re.compile(r"vllm/.*\.py|csrc/.*\.(py|c|cc|cpp|cu|cuh|h|hip|hpp)")
 
+# Comments and literals, in which a brace or a semicolon means nothing.
+_NOT_CODE = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.DOTALL)
+_DIRECTIVE = re.compile(r"(?m)^[ \t]*#(?:.*\\\n)*.*")
+# Each statement in these blocks stands alone. A library's block only registers ops.
+_OPEN_BLOCK = re.compile(
+    r"\s*(namespace\b[\w:\s]*|extern\s*|\w*TORCH_LIBRARY\w*\(.*\)\s*)\{", re.DOTALL
+)
+
 
 def places(
     tree: Path, word: str, names: str, among: Collection[str] | None = None
 ) -> dict[str, str]:
-    """A digest of each function, statement or C++ file's lines where the pattern `names` is used.
+    """Return a digest of each function, statement or C++ file where the pattern `names` is used.
+
+    Of a C++ file, the definitions that use it count whole, with the file's macros that they use.
 
     `word` is text that every such file holds, by which the others are passed over quickly.
     `among` names the files to look at, if not all.
@@ -31,9 +41,34 @@ def places(
         if file.suffix == ".py":
             for place, source in _python(text, pattern):
                 found.setdefault(f"{name}:{place}", []).append(source)
-        elif lines := [line for line in text.splitlines() if pattern.search(line)]:
-            found[name] = lines
+        elif pattern.search(text) and (parts := _cxx(text, pattern)):
+            found[name] = parts
     return {place: files.digest(found[place]) for place in sorted(found)}
+
+
+def _cxx(text: str, pattern: re.Pattern[str]) -> list[str]:
+    code = _NOT_CODE.sub(lambda match: re.sub(r"[^\n\\]", " ", match[0]), text)
+    directives = [text[match.start() : match.end()] for match in _DIRECTIVE.finditer(code)]
+    code = _DIRECTIVE.sub(lambda match: " " * len(match[0]), code)
+    parts = [*(text[start:end] for start, end in _definitions(code)), *directives]
+    chosen = [part for part in parts if pattern.search(part)]
+    macros = [(m[1], one) for one in directives if (m := re.match(r"\s*#\s*define\s+(\w+)", one))]
+    for part in chosen:  # The list grows, so the macros of macros are followed too.
+        words = set(re.findall(r"\w+", part))
+        chosen += [macro for name, macro in macros if name in words and macro not in chosen]
+    return chosen
+
+
+def _definitions(code: str) -> Iterator[tuple[int, int]]:
+    """Yield the span of each top-level declaration or definition in `code`."""
+    start = depth = 0
+    for mark in re.finditer(r"[{};]", code):
+        opens_block = not depth and _OPEN_BLOCK.fullmatch(code, start, mark.end())
+        depth = max(0, depth + (0 if opens_block else (mark[0] == "{") - (mark[0] == "}")))
+        if not depth:
+            yield mark.end() - len(code[start : mark.end()].lstrip()), mark.end()
+            start = mark.end()
+    yield len(code) - len(code[start:].lstrip()), len(code)
 
 
 def _python(text: str, pattern: re.Pattern[str]) -> Iterator[tuple[str, str]]:

@@ -9,13 +9,13 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from rocmbuild import files
 from rocmbuild.errors import PatchError
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
 from rocmbuild.shipped import shipped
 from rocmbuild.sources import patches, reach
 from rocmbuild.sources.patches import Patch
-from rocmbuild.stacks.catalogue import Release
 
 
 class Omission(Struct, frozen=True, forbid_unknown_fields=True):
@@ -23,7 +23,8 @@ class Omission(Struct, frozen=True, forbid_unknown_fields=True):
     targets: str
     word: str
     names: str
-    places: dict[str, dict[str, str]]
+    places: dict[str, tuple[str, ...]]
+    """The reviewed digests of each place."""
 
 
 @dataclass(frozen=True)
@@ -38,24 +39,21 @@ def omissions() -> dict[str, Omission]:
     return msgspec.convert(table, dict[str, Omission])
 
 
-def wanted(release: Release | None, settings: Settings, archs: Sequence[str]) -> list[SpeedUp]:
-    """Return the speed-ups for a build. A source that is no release gets none."""
-    known = omissions()
-    if settings.stock or release is None:
+def wanted(version: str, settings: Settings, archs: Sequence[str]) -> list[SpeedUp]:
+    """Return the speed-ups to try on a source of that version."""
+    if settings.stock or settings.editable:
         return []
 
     def allowed(omission: Omission) -> bool:
         everywhere = all(re.fullmatch(omission.targets, arch) for arch in archs)
-        return everywhere and not settings.all_kernels and release.version in omission.places
+        return everywhere and not settings.all_kernels
 
-    # A release of the user's own may bear a number that we know, and be another source.
-    if any(table.get("version") == release.version for table in settings.release):
-        return []
-    found = (SpeedUp(patch, known.get(patch.name)) for patch in patches.built_in("speed/*"))
+    known = omissions()
+    found = (SpeedUp(patch, known.get(patch.name)) for patch in patches.built_in("speed"))
     return [
         one
         for one in found
-        if one.patch.fits(release.version) and (not one.omission or allowed(one.omission))
+        if one.patch.fits(version) and (not one.omission or allowed(one.omission))
     ]
 
 
@@ -64,39 +62,47 @@ def apply(
     scratch: Path,
     speed_ups: Sequence[SpeedUp],
     tree: Path,
-    version: str,
-    patched: Collection[str] | None = None,
+    pristine: Path | None = None,
+    patched: Collection[str] = (),
 ) -> list[SpeedUp]:
-    """Those that were applied. All are judged first, so that none sees another's edits.
+    """Return those that were applied. All are judged first, so that none sees another's edits.
 
-    `patched` names the files in which `tree` differs from the release. The rest were reviewed as
-    they are, so they aren't read again.
+    `tree` differs from the lasting tree `pristine`, if there is one, in the files `patched`.
     """
     applied = []
-    for one, doubt in [(one, doubt_of(one.omission, tree, version, patched)) for one in speed_ups]:
+    doubts = [one.omission and doubt_of(one.omission, tree, pristine, patched) for one in speed_ups]
+    for one, doubt in zip(speed_ups, doubts, strict=True):
         if not doubt:
             try:
                 patches.apply(task, one.patch, tree, scratch)
                 applied.append(one)
                 continue
             except PatchError:
-                doubt = "it doesn't fit on top of your patches"
+                doubt = "it doesn't fit this source with its patches"
         name = one.patch.name.removesuffix(".patch")
         task.note(f"The speed-up {name} is off, so this takes longer: {doubt}.", warning=True)
     return applied
 
 
 def doubt_of(
-    omission: Omission | None, tree: Path, version: str, patched: Collection[str] | None
+    omission: Omission, tree: Path, pristine: Path | None = None, patched: Collection[str] = ()
 ) -> str | None:
-    if omission is None:
-        return None
-    seen = reach.places(tree, omission.word, omission.names, patched)
-    reviewed = {
-        place: digest
-        for place, digest in omission.places[version].items()
-        if patched is None or place.partition(":")[0] in patched
-    }
-    if changed := sorted({place for place, _ in seen.items() ^ reviewed.items()}):
-        return f"{', '.join(changed[:3])} changed, and may now reach those kernels"
-    return None
+    """Return why the kernels of `omission` might be reachable in `tree`."""
+    seen = reach.places(tree, omission.word, omission.names, patched if pristine else None)
+    if pristine:
+        untouched = _remembered_places(omission, pristine).items()
+        seen |= {
+            place: digest for place, digest in untouched if place.partition(":")[0] not in patched
+        }
+    if new := sorted(p for p, digest in seen.items() if digest not in omission.places.get(p, ())):
+        return f"{', '.join(new[:3])} changed, and may now reach those kernels"
+    return None if seen else "this source has those kernels under another name"
+
+
+def _remembered_places(omission: Omission, pristine: Path) -> dict[str, str]:
+    """Reading a whole tree takes seconds, so an unpacked sdist is read only once."""
+    key = files.digest([omission.word, omission.names, files.sha256(Path(reach.__file__))])
+    file = pristine.with_name(f"places-{key}.json")
+    if not file.exists():
+        files.write_json(file, reach.places(pristine, omission.word, omission.names))
+    return msgspec.json.decode(file.read_bytes(), type=dict[str, str])

@@ -1,21 +1,28 @@
-"""The `triton_kernels` package, which vLLM's CMake would clone in the middle of the build."""
+"""The `triton_kernels` package, which vLLM's CMake would fetch in the middle of the build."""
 
 import os
-import re
 import shutil
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 
 from rocmbuild import files
-from rocmbuild.errors import UsageError
-from rocmbuild.sources import trees
+from rocmbuild.errors import FetchError, UsageError
+from rocmbuild.sources import facts, trees
 from rocmbuild.sources.git import GitRef
 from rocmbuild.sources.origins import Fetching
-from rocmbuild.stacks.catalogue import Release
+from rocmbuild.stacks.releases import Release
 
-_CMAKE = "cmake/external_projects/triton_kernels.cmake"
 _IN_WHEEL = "vllm/third_party/triton_kernels/"
-_FIX = "Set TRITON_KERNELS_SRC_DIR to Triton's python/triton_kernels/triton_kernels folder."
+_IN_GIT = "python/triton_kernels/triton_kernels"
+_FIX = f"Set TRITON_KERNELS_SRC_DIR to Triton's {_IN_GIT} folder."
+
+
+@dataclass(frozen=True)
+class Copy:
+    origin: str
+    is_substitute: bool = False
+    """Whether this is CUDA's copy, taken because ROCm's own couldn't be fetched."""
 
 
 def users_copy() -> Path | None:
@@ -29,33 +36,36 @@ def users_copy() -> Path | None:
 
 def fetch(
     means: Fetching, release: Release | None, own: Path | None, tree: Path, target: Path
-) -> str | None:
-    """Put the package in `target`, and return where it came from.
+) -> Copy | None:
+    """Put the package in `target`. `own` is the user's copy.
 
-    Return None if the vLLM source `tree` doesn't use the package. `own` is the user's copy.
+    Return None if the vLLM source `tree` doesn't use the package.
     """
-    if not (tree / _CMAKE).exists():
+    if not (tree / facts.TRITON_KERNELS).exists():
         return None
     if own:
         trees.copy(own, target)
-        return f"TRITON_KERNELS_SRC_DIR ({trees.fingerprint(target)})"
-    named, scratch = _named_by(files.read_text(tree / _CMAKE, "file")), means.supply.uv.scratch
-    if release and release.wheel_sha256:
-        with zipfile.ZipFile(means.published(release, release.wheel_sha256, "wheel")) as archive:
-            inside = [name for name in archive.namelist() if name.startswith(_IN_WHEEL)]
-            archive.extractall(scratch / "wheel", inside)
-        shutil.move(scratch / "wheel" / _IN_WHEEL, target)
-        return f"vLLM {release.version}'s published wheel, in place of {named}"
-    if named is None:
-        raise UsageError(f"Can't tell where {_CMAKE} takes triton_kernels from.", _FIX)
-    commit = means.git.commit(named, newest=means.upgrade).hash
-    means.git.export(named.url, commit, scratch / "triton")
-    shutil.move(scratch / "triton/python/triton_kernels/triton_kernels", target)
-    return f"{named} ({commit})"
+        return Copy(f"TRITON_KERNELS_SRC_DIR ({trees.fingerprint(target)})")
+    named = facts.triton_kernels(files.read_text(tree / facts.TRITON_KERNELS, "file"))
+    # The published wheel is CUDA's, so it has the right copy only if ROCm has no pin of its own.
+    if len(named) <= 1 and (origin := _from_wheel(means, release, target)):
+        return Copy(f"{origin}, in place of {next(iter(named), None)}")
+    if not named:
+        raise UsageError(f"Can't tell where {facts.TRITON_KERNELS} takes its package from.", _FIX)
+    try:
+        commit = means.git.export_folder(GitRef.parse(named[0]), _IN_GIT, target, means.upgrade)
+    except FetchError:
+        if origin := _from_wheel(means, release, target):
+            return Copy(f"{origin}, in place of {named[0]}", is_substitute=True)
+        raise
+    return Copy(f"{named[0]} ({commit})")
 
 
-def _named_by(cmake: str) -> GitRef | None:
-    """Where there is a choice, ROCm's branch comes first."""
-    url = re.search(r'set\s*\(\s*TRITON_GIT\s+"([^"]+)"', cmake)
-    ref = re.search(r'set\s*\(\s*\w*TRITON_KERNELS_TAG\s+"([^"]+)"', cmake)
-    return GitRef.parse(f"{url[1]}@{ref[1]}") if url and ref else None
+def _from_wheel(means: Fetching, release: Release | None, target: Path) -> str | None:
+    if not (release and release.wheel_sha256):
+        return None
+    unpacked = means.supply.uv.scratch / "wheel"
+    with zipfile.ZipFile(means.published(release, release.wheel_sha256, "wheel")) as archive:
+        archive.extractall(unpacked, [n for n in archive.namelist() if n.startswith(_IN_WHEEL)])
+    shutil.move(unpacked / _IN_WHEEL, target)
+    return f"vLLM {release.version}'s published wheel"

@@ -2,41 +2,43 @@
 
 import tomllib
 from collections.abc import Sequence
-from typing import Annotated, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct, field
 from packaging.specifiers import SpecifierSet
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
-from rocmbuild.errors import UsageError, suggest
+from rocmbuild.errors import UsageError
 from rocmbuild.settings import Settings, Tables
 from rocmbuild.shipped import shipped
+from rocmbuild.stacks.releases import OLDEST, Entry, Facts, Release, Series, Sha256, is_among
 
 T = TypeVar("T")
-Series = Annotated[str, Meta(pattern=r"^\d+\.\d+$")]
-Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}$")]
 
 
-class _Entry(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
-    pass
-
-
-class Stack(_Entry, frozen=True):
+class Stack(Entry, frozen=True):
     rocm: Series
     compiler: Literal["system", "sdk"]
     archs: tuple[str, ...]
     index: str | None = None
     nightly_index: str | None = None
+    nightlies_ended: str | None = None
+    torch: tuple[Series, ...] = ()
     default: bool = False
+    preferred_for: str | None = None
     device_extras: bool = False
-    families: dict[str, str] = {}
-    crashes: dict[str, str] = {}
+    families: dict[str, str] = field(default_factory=dict)
+    crashes: dict[str, str] = field(default_factory=dict)
+    fails_with: dict[str, str] = field(default_factory=dict)
+    torch_warnings: dict[str, str] = field(default_factory=dict)
     image: str | None = None
 
     def __post_init__(self) -> None:
         if not (self.index or self.nightly_index):
             raise ValueError("A stack needs an index or a nightly-index")
+        for versions in (*self.fails_with, self.preferred_for or ""):
+            SpecifierSet(versions)
 
     def family(self, arch: str) -> str:
         """The name under which AMD packages the libraries for `arch`."""
@@ -49,32 +51,29 @@ class Stack(_Entry, frozen=True):
             split and len(set(map(self.family, archs))) > 1
         )
 
+    def has_torch(self, series: str) -> bool:
+        """A stack that lists no torch series is taken to have them all."""
+        return not self.torch or series in self.torch
 
-class Release(_Entry, frozen=True):
-    version: Annotated[str, Meta(pattern=r"^\d+(\.\d+)+(\.post\d+|rc\d+)?$")]
-    torch: Series
-    torchvision: Series
-    sdist_sha256: Sha256
-    hip_modules: tuple[str, ...]
-    host_modules: tuple[str, ...] = ()
-    wheel_sha256: Sha256 | None = None
-    exclude_newer: str | None = None
-    official_index: str | None = None
-    heavy_objects: dict[str, int] = {}
+    def failure(self, archs: Sequence[str], version: str | None) -> str | None:
+        """Return why this stack is known to fail on one of `archs`, or with that vLLM."""
+        on_gpu = [self.crashes[arch] for arch in archs if arch in self.crashes]
+        ranges = self.fails_with.items()
+        with_vllm = [why for versions, why in ranges if version and is_among(version, versions)]
+        return next(iter([*on_gpu, *with_vllm]), None)
 
 
-class Sdist(_Entry, frozen=True):
+class Sdist(Entry, frozen=True):
     version: str
     sdist_sha256: Sha256
 
 
-class Pins(_Entry, frozen=True):
+class Pins(Entry, frozen=True):
     targets: tuple[str, ...]
     matrix_targets: tuple[str, ...]
     transformers: str
-    triton_git: str
+    triton_git: dict[str, str]
     flash_attn: Sdist
-    other_torch: dict[str, str]
 
 
 class Catalogue(Struct, frozen=True):
@@ -82,30 +81,39 @@ class Catalogue(Struct, frozen=True):
     releases: dict[str, Release]
     pins: Pins
 
-    def release(self, version: str) -> Release:
-        """The release that the user asked for by its number."""
-        try:
-            wanted = Version(version)
-        except InvalidVersion:
-            raise UsageError(
-                f"--vllm {version} is not a release, a git URL or a folder.",
-                suggest(version, self.releases),
-            ) from None
-        if found := self.matching(str(wanted)):
-            return found
-        known = f"Use one of {', '.join(self.releases)}, or add a [[release]] to rocmbuild.toml."
-        for versions, torch in self.pins.other_torch.items():
-            if wanted in SpecifierSet(versions):
-                ours = " and ".join(sorted({r.torch for r in self.releases.values()}))
-                raise UsageError(
-                    f"vLLM {version} needs torch {torch}; the catalogue is for torch {ours}.", known
-                )
-        raise UsageError(f"vLLM {version} is not in the catalogue.", known)
+    @property
+    def newest(self) -> Release:
+        return max(self.releases.values(), key=lambda release: Version(release.version))
+
+    def likeness(self, vllm: Facts) -> list[str]:
+        """Return the versions whose faults and patches a source may have, its own first.
+
+        A commit after a tag may already be like the next release. A source with no tag, or with a
+        fork's old one, is placed by the torch that it needs.
+        """
+        version, rows = Version(vllm.version), self.releases.values()
+        base = Version(version.base_version)
+        if base < Version(OLDEST) and not self.matching(str(base)):
+            is_new = Version(vllm.torch) > Version(self.newest.torch)
+            alike = [row.version for row in rows if row.torch == vllm.torch]
+            alike = sorted(alike, key=Version, reverse=True)
+            return [self.newest.version] if is_new else alike or [vllm.version]
+        later = [row.version for row in rows if Version(row.version).release[:2] > base.release[:2]]
+        is_between = version.is_devrelease and base >= Version(OLDEST)
+        return [vllm.version, *sorted(later, key=Version)[:1] * is_between]
+
+    def heavy_objects(self, version: str) -> dict[str, int]:
+        """Return the slow sources of the last release up to `version` for which they are known."""
+        wanted = Version(Version(version).base_version)
+        known = {Version(r.version): r.heavy_objects for r in self.releases.values()}
+        earlier = [number for number, heavy in known.items() if heavy and number <= wanted]
+        return known[max(earlier)] if earlier else {}
 
     def matching(self, version: str) -> Release | None:
         """The release of which `version` is a build, whatever its local part."""
         public = Version(Version(version).public)
-        return next((r for r in self.releases.values() if Version(r.version) == public), None)
+        rows = reversed(self.releases.values())  # The user's own come last.
+        return next((row for row in rows if Version(row.version) == public), None)
 
 
 def load(settings: Settings) -> Catalogue:

@@ -1,7 +1,7 @@
 """From the settings and the machine to one stack."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rocmbuild.errors import HostError, UsageError, suggest
@@ -12,6 +12,8 @@ from rocmbuild.settings import Settings
 from rocmbuild.stacks import layouts
 from rocmbuild.stacks.catalogue import Catalogue, Stack
 from rocmbuild.stacks.layouts import Rocm
+from rocmbuild.stacks.releases import Facts
+from rocmbuild.stacks.wish import Wish
 
 _ASSUMED_ARCH = "gfx1151"
 
@@ -38,14 +40,16 @@ def require_known_targets(archs: Sequence[str], catalogue: Catalogue) -> None:
             raise UsageError(f"vLLM has no target {arch}.", suggest(arch, catalogue.pins.targets))
 
 
-def choose(settings: Settings, catalogue: Catalogue, view: HostView) -> Choice:
+def choose(settings: Settings, catalogue: Catalogue, view: HostView, vllm: Facts | None) -> Choice:
+    """`vllm` is None for a source that hasn't been fetched yet, whose needs then play no part."""
     archs = settings.arch
     detected: tuple[str, ...] = ()
     require_known_targets(archs, catalogue)
     if not archs:
         detected = tuple(sorted({gpu.arch for gpu in find_gpus(view)}))
         archs = tuple(arch for arch in detected if arch in catalogue.pins.targets)
-    choice = _choose_stack(settings.rocm, archs or (_ASSUMED_ARCH,), catalogue, view)
+    wish = Wish(archs or (_ASSUMED_ARCH,), vllm, catalogue)
+    choice = _automatic(wish, view) if settings.rocm == "auto" else _named(settings, wish, view)
     if not archs:
         found = (
             f"vLLM doesn't support {', '.join(detected)}" if detected else "No AMD GPU was found"
@@ -54,62 +58,61 @@ def choose(settings: Settings, catalogue: Catalogue, view: HostView) -> Choice:
         choice.problems.insert(0, HostError(f"{found}, and --arch was not given.", fix))
     elif detected:
         choice.notes.insert(0, Note(f"Detected {', '.join(archs)}."))
-    for arch in choice.archs:
-        if reason := choice.stack.crashes.get(arch):
-            choice.notes.append(Note(f"ROCm {choice.stack.rocm} on {arch}: {reason}.", True))
+    stack, where = choice.stack, f"ROCm {choice.stack.rocm}"
+    cautions = {f"{where} on {arch}": stack.crashes.get(arch) for arch in choice.archs}
+    if vllm:
+        cautions[f"{where} with vLLM {vllm.version}"] = stack.failure((), wish.version)
+        cautions[f"{where} with torch {vllm.torch}"] = stack.torch_warnings.get(vllm.torch)
+    choice.notes += [Note(f"{what}: {why}.", True) for what, why in cautions.items() if why]
     return choice
 
 
-def _choose_stack(
-    wanted: str, archs: tuple[str, ...], catalogue: Catalogue, view: HostView
-) -> Choice:
-    if wanted == "auto":
-        return _automatic(archs, catalogue, view)
+def _named(settings: Settings, wish: Wish, view: HostView) -> Choice:
+    wanted, stacks = settings.rocm, wish.catalogue.stacks
     if wanted.startswith("/"):
-        rocm = layouts.read(view, Path(wanted))
-        if not rocm or rocm.series not in catalogue.stacks:
+        rocm = layouts.read(view, Path(wanted), torch=wish.torch)
+        if not rocm or rocm.series not in stacks:
             found = f"ROCm {rocm.version} is not in the catalogue" if rocm else "There is no ROCm"
-            fix = f"Point --rocm at one of {', '.join(catalogue.stacks)}, or leave it out."
+            fix = f"Point --rocm at one of {', '.join(stacks)}, or leave it out."
             problem = HostError(f"{found} at {wanted}.", fix)
-            return Choice(archs, _default(archs, catalogue), problems=[problem])
+            return Choice(wish.archs, wish.default(), problems=[problem])
         wanted, found_here = rocm.series, [rocm]
-    elif wanted in catalogue.stacks:
-        found_here = [rocm for rocm in layouts.installed(view) if rocm.series == wanted]
+    elif wanted in stacks:
+        found_here = [rocm for rocm in layouts.installed(view, wish.torch) if rocm.series == wanted]
     else:
-        raise UsageError(
-            f"ROCm {wanted} is not in the catalogue.", suggest(wanted, catalogue.stacks)
-        )
-    stack = catalogue.stacks[wanted]
-    if not stack.covers(archs):
-        others = [s.rocm for s in catalogue.stacks.values() if s.covers(archs)]
-        raise UsageError(
-            f"ROCm {wanted} has no torch for {' with '.join(archs)}.",
-            f"Use --rocm {' or '.join(others)}." if others else "Build each target alone.",
-        )
-    return _with(stack, min(found_here, key=lambda r: len(r.lacks), default=None), archs)
+        raise UsageError(f"ROCm {wanted} is not in the catalogue.", suggest(wanted, stacks))
+    # Another index, a lock or a nightly may well have a torch that the stack's releases lack.
+    nightly = settings.torch not in ("auto", "release")
+    any_torch = settings.torch_index or settings.lock or nightly
+    if lack := (replace(wish, vllm=None) if any_torch else wish).lack(stacks[wanted]):
+        raise UsageError(f"ROCm {wanted} {lack}.", wish.alternatives())
+    return _with(
+        stacks[wanted], min(found_here, key=lambda r: len(r.lacks), default=None), wish.archs
+    )
 
 
-def _automatic(archs: tuple[str, ...], catalogue: Catalogue, view: HostView) -> Choice:
+def _automatic(wish: Wish, view: HostView) -> Choice:
     notes: list[Note] = []
-    for rocm in layouts.installed(view):
-        stack = catalogue.stacks.get(rocm.series)
+    for rocm in layouts.installed(view, wish.torch):
+        stack, warning = wish.catalogue.stacks.get(rocm.series), True
         if stack is None:
             reason = "the catalogue has no torch for it"
-        elif not stack.covers(archs):
-            reason = f"it has no torch for {' with '.join(archs)}"
-        elif crashes := [stack.crashes[arch] for arch in archs if arch in stack.crashes]:
-            reason = crashes[0]
+        elif objection := wish.objection(stack):
+            reason = objection
         elif stack.compiler == "system" and rocm.lacks:
             reason = f"it lacks {', '.join(rocm.lacks)}"
+        elif stack.compiler == "sdk" and stack is not wish.default():
+            # Its torch brings its own ROCm, so the installed one is no reason to change stacks.
+            reason, warning = f"pass --rocm {stack.rocm} to build with that release", False
         else:
-            choice = _with(stack, rocm, archs)
+            choice = _with(stack, rocm, wish.archs)
             choice.notes[:0] = notes
             return choice
-        notes.append(Note(f"Not using ROCm {rocm.version} at {rocm.root}: {reason}.", True))
-    stack = _default(archs, catalogue)
+        notes.append(Note(f"Not using ROCm {rocm.version} at {rocm.root}: {reason}.", warning))
+    stack = wish.default()
     why = "" if notes else "No ROCm is installed. "
     notes.append(Note(f"{why}Using AMD's pip SDK {stack.rocm}, inside the build environment."))
-    return Choice(archs, stack, notes=notes)
+    return Choice(wish.archs, stack, notes=notes)
 
 
 def _with(stack: Stack, rocm: Rocm | None, archs: tuple[str, ...]) -> Choice:
@@ -134,16 +137,3 @@ def _with(stack: Stack, rocm: Rocm | None, archs: tuple[str, ...]) -> Choice:
             )
         )
     return choice
-
-
-def _default(archs: Sequence[str], catalogue: Catalogue) -> Stack:
-    for stack in catalogue.stacks.values():
-        if stack.default and stack.covers(archs):
-            return stack
-    others = [stack for stack in catalogue.stacks.values() if stack.covers(archs)]
-    if not others:
-        raise UsageError(f"No stack has a torch for {' with '.join(archs)}.", "Build each alone.")
-    raise UsageError(
-        f"AMD's pip SDK has no torch for {' with '.join(archs)}.",
-        f"Install ROCm {others[-1].rocm}, and pass --rocm {others[-1].rocm}.",
-    )

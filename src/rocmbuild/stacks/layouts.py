@@ -15,6 +15,15 @@ CMAKE_PACKAGES = (
     *("hipblaslt", "miopen", "hipfft", "hipsparse", "rocprim", "hipcub", "rocthrust"),
     *("hipsolver", "rocsolver"),
 )
+# Those that only some series of PyTorch's own torch require.
+_ALSO_FOR_TORCH = {"2.12": ("rocm_smi",), "2.13": ("rocm_smi",)}
+PKG_CONFIG_FOLDERS = (
+    "/usr/lib/x86_64-linux-gnu",
+    "/usr/lib64",
+    "/usr/lib",
+    "/usr/share",
+    "/usr/local/lib",
+)
 _LIBS = ("lib", "lib64", "lib/*-linux-gnu")
 _LLVMS = ("lib/llvm", "llvm", "lib64/rocm/llvm", "lib/llvm-*")
 
@@ -40,19 +49,22 @@ class Rocm(Struct, frozen=True):
         return (*(name for name, path in parts.items() if not path), *self.missing_packages)
 
 
-def installed(view: HostView) -> list[Rocm]:
+def installed(view: HostView, torch: str = "") -> list[Rocm]:
     """Every ROCm on the machine, the one that the user most likely means first."""
     named = [Path(path) for path in [os.environ.get("ROCM_PATH", "")] if path.startswith("/")]
     roots = [*named, Path("/opt/rocm"), *reversed(view.glob("/opt", "rocm-*")), Path("/usr")]
-    return [rocm for root in dict.fromkeys(roots) if (rocm := read(view, root))]
+    return [rocm for root in dict.fromkeys(roots) if (rocm := read(view, root, torch=torch))]
 
 
-def read(view: HostView, root: Path, version: str = "") -> Rocm | None:
-    """The ROCm at `root`, if there is one. From 7.13 it lies in a folder such as core-7.13."""
+def read(view: HostView, root: Path, version: str = "", torch: str = "") -> Rocm | None:
+    """The ROCm at `root`, if there is one. From 7.13 it lies in a folder such as core-7.13.
+
+    `torch` is the series of torch that the ROCm is to serve.
+    """
     version = version or _version(view, root)
     if not version:
         cores = view.glob(root, "core-*")
-        return read(view, cores[-1]) if cores else None
+        return read(view, cores[-1], torch=torch) if cores else None
 
     def first(folder: Path, *patterns: str) -> Path | None:
         return next((m for p in patterns for m in reversed(view.glob(folder, p))), None)
@@ -77,7 +89,7 @@ def read(view: HostView, root: Path, version: str = "") -> Rocm | None:
         amdsmi=amdsmi,
         missing_packages=tuple(
             name
-            for name in CMAKE_PACKAGES
+            for name in (*CMAKE_PACKAGES, *_ALSO_FOR_TORCH.get(torch, ()))
             if not any(view.exists(top / "cmake" / name) for top in (lib, root / "share"))
         ),
     )

@@ -1,12 +1,16 @@
-"""The cells that CI builds: the catalogue's ROCm releases by targets."""
+"""The cells that CI builds: the catalogue's ROCm releases by targets and by vLLM sources."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
 
 from msgspec import Struct
 
 from rocmbuild.errors import UsageError, suggest
 from rocmbuild.stacks.catalogue import Catalogue, Stack
 from rocmbuild.stacks.choose import require_known_targets
+from rocmbuild.stacks.releases import Facts
+from rocmbuild.stacks.wish import Wish
 
 
 class Cell(Struct, frozen=True):
@@ -17,6 +21,8 @@ class Cell(Struct, frozen=True):
     image: str
     """An image that has the ROCm to compile with. Empty for the pip SDK, which needs none."""
     warning: str
+    vllm: str
+    """The value of --vllm. Empty for the source that the settings name."""
 
 
 class LeftOut(Struct, frozen=True):
@@ -24,34 +30,47 @@ class LeftOut(Struct, frozen=True):
     reason: str
 
 
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """A release or main. Empty for the source that the settings name."""
+    facts: Facts | None
+    """None if they aren't known, and then every ROCm is tried."""
+
+
 def cells(
-    catalogue: Catalogue, rocm: str = "auto", archs: Sequence[str] = (), *, sdk_only: bool = False
+    catalogue: Catalogue,
+    sources: Sequence[Source],
+    rocm: str = "auto",
+    archs: Sequence[str] = (),
+    *,
+    sdk_only: bool = False,
 ) -> tuple[list[Cell], list[LeftOut]]:
-    """As with `all`, a release that is reported to crash is built only if `rocm` names it."""
+    """As with `all`, a release that is known to fail is built only if `rocm` names it."""
     require_known_targets(archs, catalogue)
     named = rocm != "auto"
     if named and rocm not in catalogue.stacks:
         raise UsageError(f"ROCm {rocm} is not in the catalogue.", suggest(rocm, catalogue.stacks))
+    stacks = [catalogue.stacks[rocm]] if named else list(catalogue.stacks.values())
     included, left_out = [], []
-    for stack in [catalogue.stacks[rocm]] if named else catalogue.stacks.values():
-        for arch in archs or catalogue.pins.matrix_targets:
-            name, crash = f"rocm{stack.rocm}-{arch}", stack.crashes.get(arch, "")
-            if reason := _objection(stack, arch, named=named, sdk_only=sdk_only):
-                left_out.append(LeftOut(name, reason))
-            else:
-                image = stack.image if stack.compiler == "system" else None
-                included.append(Cell(name, stack.rocm, arch, stack.compiler, image or "", crash))
+    for source, stack, arch in product(sources, stacks, archs or catalogue.pins.matrix_targets):
+        name = f"vllm-{source.name}-" * bool(source.name) + f"rocm{stack.rocm}-{arch}"
+        wish = Wish((arch,), source.facts, catalogue)
+        if reason := _objection(stack, wish, named=named, sdk_only=sdk_only):
+            left_out.append(LeftOut(name, reason))
+        else:
+            image = (stack.image if stack.compiler == "system" else None) or ""
+            warning = wish.objection(stack) or ""
+            included.append(
+                Cell(name, stack.rocm, arch, stack.compiler, image, warning, source.name)
+            )
     if not included:  # GitHub fails a workflow whose matrix is empty, and doesn't say why.
         reasons = "; ".join(f"{cell.name}: {cell.reason}" for cell in left_out)
         raise UsageError(f"No cell is left ({reasons}).", "Choose another --rocm or --arch.")
     return included, left_out
 
 
-def _objection(stack: Stack, arch: str, *, named: bool, sdk_only: bool) -> str | None:
-    if not stack.covers([arch]):
-        return f"it has no torch for {arch}"
-    if arch in stack.crashes and not named:
-        return stack.crashes[arch]
-    if sdk_only and stack.compiler == "system":
-        return "it needs a system ROCm"
-    return None
+def _objection(stack: Stack, wish: Wish, *, named: bool, sdk_only: bool) -> str | None:
+    if (wish.lack(stack) or not named) and (objection := wish.objection(stack)):
+        return objection
+    return "it needs a system ROCm" if sdk_only and stack.compiler == "system" else None

@@ -7,6 +7,7 @@ from rocmbuild import files
 from rocmbuild.compile import backend, trial
 from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import CheckError
+from rocmbuild.shipped import shipped
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import AmdsmiWheel, BuildVenv, Compilers
 from rocmbuild.verify.probing import ProbeFailed
@@ -70,7 +71,7 @@ class Amdsmi(BuildStage[_Inputs, AmdsmiWheel]):
             # A copy would load a second library, and torch would count no GPU (pytorch#186516).
             site = rocm.root.parent
             for folder in site.glob("_rocm_sdk_core*/share/amd_smi"):
-                return {"rocmbuild_amdsmi.pth": f"{folder.relative_to(site)}\n".encode()}
+                return _starter(f"{folder.relative_to(site)}\n")
         elif rocm.amdsmi:
             # The package is all that its packaging files install, and newer releases have none.
             members: dict[str, Path | bytes] = {**write.members_of(rocm.amdsmi, "amdsmi/")}
@@ -83,5 +84,13 @@ class Amdsmi(BuildStage[_Inputs, AmdsmiWheel]):
             # The binding looks beside itself, so it also works where no ROCm is on the path.
             for library in sorted(rocm.lib.glob("libamd_smi.so*"))[-1:]:
                 members.setdefault(f"amdsmi/{private[0] if private else 'libamd_smi.so'}", library)
-            return members
+            return members | _starter("")
         raise CheckError(f"ROCm {rocm.version} at {rocm.root} has no share/amd_smi.", _FIX)
+
+
+def _starter(search_path: str) -> dict[str, Path | bytes]:
+    """Return the files by which every Python of the environment loads amdsmi before torch."""
+    return {
+        "rocmbuild_amdsmi.pth": f"{search_path}import rocmbuild_amdsmi\n".encode(),
+        "rocmbuild_amdsmi.py": shipped("build") / "amdsmi_first.py",
+    }

@@ -4,24 +4,29 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from msgspec import structs
+
 from rocmbuild.compile.toolchain import Toolchain, own_code
 from rocmbuild.engine.stage import In, Means, Outcomes, R, Stage
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
+from rocmbuild.events import Note
 from rocmbuild.host import resources
 from rocmbuild.host.view import HostView
 from rocmbuild.packages import pins
+from rocmbuild.packages.download import Downloads
 from rocmbuild.packages.supply import Supply
 from rocmbuild.packages.torch_choice import TorchWanted
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
-from rocmbuild.sources import patches
+from rocmbuild.sources import naming, users_patches
 from rocmbuild.sources.git import Pins
 from rocmbuild.sources.origins import Origin
 from rocmbuild.sources.patches import Patch
 from rocmbuild.stacks import catalogue as catalogues
 from rocmbuild.stacks.catalogue import Catalogue
 from rocmbuild.stacks.choose import Choice, choose
+from rocmbuild.stacks.releases import Facts, Release
 from rocmbuild.stages import requests
 from rocmbuild.stages.outcomes import BuildVenv, Compilers, Resolved
 from rocmbuild.wheelhouse import lock
@@ -35,33 +40,43 @@ class Request:
     view: HostView
     catalogue: Catalogue
     choice: Choice
+    named: Origin
+    """The source as the user named it."""
     origin: Origin
+    """That source as the work folder has pinned it."""
+    vllm: Facts
+    """The source's needs. Until it has been fetched, those of a release stand in for them."""
     torch: TorchWanted
     user_patches: tuple[Patch, ...]
     recipe: Recipe | None
     name: str | None
     """The name for a build that is to leave the current one alone."""
 
+    is_pinned: bool = False
+
     @classmethod
     def of(cls, settings: Settings, view: HostView, name: str | None = None) -> Self:
-        """Refuses all that can be refused by looking at the settings."""
+        """Refuses all that can be refused by looking at the settings. Uses no network."""
         recipe = lock.read_recipe(settings.lock) if settings.lock else None
         if recipe:
             settings = lock.repeating(settings, recipe)
         requests.check(settings)
-        catalogue = catalogues.load(settings)
-        pinned = Pins(Workspace(settings.work_dir).git_pins)
-        origin = requests.origin(settings, catalogue).as_pinned(pinned)
-        choice = choose(settings, catalogue, view)
-        if recipe and recipe.settings["rocm"] != choice.stack.rocm:
-            raise UsageError(
-                f"{settings.lock} is for ROCm {recipe.settings['rocm']}, not {choice.stack.rocm}.",
-                "Leave out --rocm, or --lock.",
-            )
-        release = origin.release or catalogue.release(Settings().vllm)
-        torch = requests.torch(settings, choice, release)
-        own = patches.read_users(settings.patch)
-        return cls(settings, view, catalogue, choice, origin, torch, own, recipe, name)
+        catalogue, pins_folder = catalogues.load(settings), Workspace(settings.work_dir).git_pins
+        named = naming.origin(settings, catalogue)
+        origin = named.as_pinned(Pins(pins_folder))
+        may_move = settings.upgrade or settings.upgrade_source or settings.vllm == "latest"
+        is_guess = not origin.facts or (named.moves and may_move)
+        vllm = naming.guess(origin, catalogue)
+        try:
+            choice, torch = _stack_for(settings, catalogue, view, vllm, recipe)
+        except UsageError:
+            if not is_guess:
+                raise
+            # A guess refuses nothing. `pinned` judges the request once the source is known.
+            choice = choose(settings, catalogue, view, None)
+            torch = requests.torch(structs.replace(settings, torch="auto"), choice, vllm)
+        own = users_patches.read(settings.patch, pins_folder)
+        return cls(settings, view, catalogue, choice, named, origin, vllm, torch, own, recipe, name)
 
     @property
     def workspace(self) -> Workspace:
@@ -82,13 +97,47 @@ class Request:
         offline, upgrade = given.offline, given.upgrade
         return Means(self.workspace, given.cache_dir, offline, upgrade, self.jobs, self.supply)
 
-    def pinned(self, task: Task) -> Self:
-        """Return this request with its git ref, if it has one, turned into a commit."""
-        newest = self.settings.upgrade or self.settings.upgrade_source
-        origin = self.origin.pin(self.means.git(task), newest=newest)
-        if self.settings.upgrade_source and origin is self.origin:
-            task.note("--upgrade-source has no effect: --vllm is not a git ref.", warning=True)
-        return replace(self, origin=origin)
+    @property
+    def needs_pinning(self) -> bool:
+        moves = self.named.moves or any(map(users_patches.is_address, self.settings.patch))
+        return not self.is_pinned and moves
+
+    def pinned(self, task: Task, scratch: Path) -> Self:
+        """Return this request for one exact source and patches, with the stack that suits them."""
+        settings, supply, kept = self.settings, self.supply(task, scratch), self.workspace.git_pins
+        newest = settings.upgrade or settings.upgrade_source
+        origin = self.named.pin(self.means.git(task), supply, newest=newest)
+        downloads = Downloads(
+            task, settings.cache_dir, offline=settings.offline, indexes=settings.patch
+        )
+        users_patches.fetch(settings.patch, kept, downloads, newest=newest)
+        vllm = naming.guess(origin, self.catalogue)
+        choice, torch = _stack_for(settings, self.catalogue, self.view, vllm, self.recipe)
+        own = users_patches.read(settings.patch, kept)
+        return replace(
+            self,
+            choice=choice,
+            origin=origin,
+            vllm=vllm,
+            torch=torch,
+            user_patches=own,
+            is_pinned=True,
+        )
+
+    @property
+    def as_of(self) -> str | None:
+        """The date after which packages are left out."""
+        # Commits on top of a release keep its date, unless their requirements are newer.
+        row = self.catalogue.matching(self.vllm.version.partition(".post")[0])
+        row = self.catalogue.matching(self.vllm.version) or row
+        dates = filter(None, (self.vllm.exclude_newer, row.exclude_newer if row else None))
+        date = self.settings.exclude_newer or max(dates, default=None)
+        return None if date == "none" else date
+
+    @property
+    def is_untested(self) -> bool:
+        """Whether the source is none of the catalogue's releases."""
+        return not self.catalogue.matching(self.vllm.version)
 
     def jobs(self) -> int:
         return self.settings.jobs or resources.job_count(self.view)
@@ -99,6 +148,27 @@ class Request:
             house = file if file.is_dir() else file.parent
             kept = [house, house / DEPENDENCIES]
         return Supply(task, self.settings, scratch, self.choice.family, kept)
+
+
+def _stack_for(
+    settings: Settings, catalogue: Catalogue, view: HostView, vllm: Facts, recipe: Recipe | None
+) -> tuple[Choice, TorchWanted]:
+    choice = choose(settings, catalogue, view, vllm)
+    if recipe and recipe.settings["rocm"] != choice.stack.rocm:
+        raise UsageError(
+            f"{settings.lock} is for ROCm {recipe.settings['rocm']}, not {choice.stack.rocm}.",
+            "Leave out --rocm, or --lock.",
+        )
+    locked = recipe and recipe.lock.pin("torch")
+    if locked and not locked.version.startswith(f"{vllm.torch}."):
+        needs = f"vLLM {vllm.version} needs {vllm.torch}"
+        misfit = f"{settings.lock} has torch {locked.version}, and {needs}."
+        # An earlier rocmbuild gave every git ref and folder torch 2.11, and those locks still work.
+        if isinstance(vllm, Release) and not naming.git_ref(settings.vllm):
+            raise UsageError(misfit, "Leave out --lock, or --vllm.")
+        if not isinstance(vllm, Release):
+            choice.notes.append(Note(misfit, warning=True))
+    return choice, requests.torch(settings, choice, vllm)
 
 
 class BuildStage(Stage[In, R]):

@@ -33,6 +33,9 @@ class SourceTree(Outcome, frozen=True):
     triton_kernels_contents: str | None
     requirements: tuple[str, ...]
     build_requirements: tuple[str, ...]
+    triton_kernels_is_substitute: bool = False
+    without_unknown: tuple[str, ...] = ()
+    """The names given to --without that are none of the source's own requirements."""
 
     def hashes(self) -> Hashes:
         return msgspec.json.decode(self.files[0].read_bytes(), type=Hashes)

@@ -1,21 +1,21 @@
 """Make sense of what was asked for, before anything is fetched."""
 
+import re
 from collections.abc import Sequence
 from datetime import date
-from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from rocmbuild.credentials import redact, without_credentials
 from rocmbuild.errors import UsageError, suggest
 from rocmbuild.packages import vendor
 from rocmbuild.packages.torch_choice import TorchWanted
-from rocmbuild.settings import FILE_NAME, Settings
+from rocmbuild.settings import Settings
 from rocmbuild.sources.git import GitRef
-from rocmbuild.sources.origins import Folder, Origin, Published, Repository
-from rocmbuild.stacks.catalogue import Catalogue, Release
 from rocmbuild.stacks.choose import Choice
+from rocmbuild.stacks.releases import Facts, is_among
 
 _OURS = ("vllm", "torch", "torchvision", "amdsmi", "flash-attn", *vendor.TRITONS)
 
@@ -43,6 +43,14 @@ def check_extras(requirements: Sequence[str]) -> None:
 
 def check(settings: Settings) -> None:
     check_extras(settings.with_)
+    added = {canonicalize_name(Requirement(text).name) for text in settings.with_}
+    for name in settings.without:
+        if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", name):
+            raise UsageError(f"--without {name} is not a package's name.", "Give the name alone.")
+        if name in (*_OURS, "transformers") or vendor.is_vendors(name):
+            raise UsageError(f"vLLM can't run without {name}.", f"Leave out --without {name}.")
+        if name in added:
+            raise UsageError(f"--with and --without both name {name}.", "Leave one out.")
     if settings.exclude_newer not in (None, "none"):
         try:
             date.fromisoformat(settings.exclude_newer or "")
@@ -65,29 +73,20 @@ def check(settings: Settings) -> None:
         )
 
 
-def origin(settings: Settings, catalogue: Catalogue) -> Origin:
-    if settings.vllm.startswith("/"):
-        folder = Path(settings.vllm)
-        if not (folder / "setup.py").is_file() or not (folder / "requirements/rocm.txt").is_file():
-            raise UsageError(
-                f"{folder} is not vLLM's source: it has no setup.py and requirements/rocm.txt.",
-                "Point --vllm at the top of a checkout.",
-            )
-        ours = (settings.work_dir, settings.cache_dir, settings.out, folder / FILE_NAME)
-        return Folder(folder.resolve(), ours, settings.editable)
-    if settings.editable:
-        raise UsageError("--editable needs a folder.", "Clone vLLM, and pass --vllm FOLDER.")
-    if GitRef.is_one(settings.vllm):
-        return Repository(GitRef.parse(settings.vllm))
-    return Published(catalogue.release(settings.vllm))
+def require_python(vllm: Facts, python: str) -> None:
+    if not is_among(python, vllm.python):
+        raise UsageError(
+            f"vLLM {vllm.version} needs Python {vllm.python}, not {python}.",
+            "Pass another --python.",
+        )
 
 
-def torch(settings: Settings, choice: Choice, release: Release) -> TorchWanted:
+def torch(settings: Settings, choice: Choice, vllm: Facts) -> TorchWanted:
     stack, which = choice.stack, settings.torch
     if which == "auto":
         which = "release" if stack.index else "nightly"
     elif which not in ("release", "nightly"):
-        which = _exact(which, stack.rocm, release)
+        which = _exact(which, stack.rocm, vllm)
     nightly = which == "nightly" or vendor.night_of(which)
     index = settings.torch_index or (stack.nightly_index if nightly else stack.index)
     if index is None:
@@ -99,23 +98,24 @@ def torch(settings: Settings, choice: Choice, release: Release) -> TorchWanted:
     return TorchWanted(
         which=which,
         rocm=stack.rocm,
-        torch=release.torch,
-        torchvision=release.torchvision,
+        torch=vllm.torch,
+        torchvision=vllm.torchvision,
         index=index.replace("{family}", choice.family),
         release_index=releases and releases.replace("{family}", choice.family),
+        nightlies_ended=stack.nightlies_ended if nightly and not settings.torch_index else None,
     )
 
 
-def _exact(text: str, rocm: str, release: Release) -> str:
+def _exact(text: str, rocm: str, vllm: Facts) -> str:
     try:
         version = Version(text)
     except InvalidVersion:
         raise UsageError(
             f"--torch {text} is not a version.", suggest(text, ("auto", "release", "nightly"))
         ) from None
-    if f"{version.major}.{version.minor}" != release.torch:
+    if f"{version.major}.{version.minor}" != vllm.torch:
         raise UsageError(
-            f"vLLM {release.version} needs torch {release.torch}, not {text}.", "Leave out --torch."
+            f"vLLM {vllm.version} needs torch {vllm.torch}, not {text}.", "Leave out --torch."
         )
     if version.local and not f"{version.local}.".startswith(f"rocm{rocm}."):
         raise UsageError(

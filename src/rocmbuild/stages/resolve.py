@@ -25,6 +25,8 @@ from rocmbuild.packages.uv import Python
 from rocmbuild.packages.vendor import Closure
 from rocmbuild.process import Task
 from rocmbuild.stacks.choose import Choice
+from rocmbuild.stacks.releases import Facts
+from rocmbuild.stages import requests
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import Resolved, SourceTree
 from rocmbuild.wheelhouse.lock import Lock, Recipe
@@ -49,7 +51,10 @@ class _FromIndexes(Inputs, frozen=True):
     build_requirements: Keyed[tuple[str, ...]]
     keep: Keyed[Lock | None]
     """The lock whose pins --upgrade-source keeps. The result is then the lock for these inputs."""
+    vllm: Keyed[Facts]
+    """Only refuses a Python that the source doesn't support."""
     torchvision: str = "0.26"
+    without: tuple[str, ...] = ()
     local_files: dict[str, str] | None = None
     """The hash of each file that a requirement names on this machine."""
 
@@ -68,11 +73,13 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
         return _FromIndexes(
             torch=Keyed((request.torch, request.choice), self._torch_request()),
             python=settings.python,
-            as_of=self._as_of(),
+            as_of=request.as_of,
             requirements=Keyed((runtime, settings.with_), dict.fromkeys(map(redact, every), True)),
             build_requirements=Keyed(to_build, dict.fromkeys((*to_build, *_tools()), True)),
             keep=Keyed(self._lock_to_keep()),
+            vllm=Keyed(request.vllm),
             torchvision=request.torch.torchvision,
+            without=settings.without,
             local_files=_local_files((*every, *to_build)) or None,
         )
 
@@ -90,7 +97,9 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
         stored = records.every(self.request.workspace.records(self.name))
         request = records.plain(self._torch_request())
         locked = any(record.inputs.get("torch") == request for record in stored)
-        if not self.request.recipe and (self.settings.upgrade or not locked):
+        # Where nightlies have ended, an index that is gone is no error.
+        needed = not (self.request.recipe or self.request.torch.nightlies_ended)
+        if needed and (self.settings.upgrade or not locked):
             self.request.supply(task, Path()).index(self.request.torch.index).projects()
 
     @staticmethod
@@ -98,6 +107,7 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
         supply = job.supply
         python = supply.uv.find_python(inputs.python)
         if isinstance(inputs, _FromIndexes):
+            requests.require_python(inputs.vllm.value, python.version)
             lock = _resolve(inputs, supply, python)
         elif (locked := inputs.lock.value.settings["python"]) == python.version:
             lock = inputs.lock.value.lock
@@ -164,13 +174,6 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
         wanted.add(f"transformers{self.request.catalogue.pins.transformers}")
         return sorted(wanted | ({"einops"} if self.settings.flash_attn else set()))
 
-    def _as_of(self) -> str | None:
-        # Commits on top of a release's tag, whose versions have a .post, keep its date.
-        version, matching = self.made[SourceTree].version, self.request.catalogue.matching
-        release = matching(version) or matching(version.partition(".post")[0])
-        date = self.settings.exclude_newer or (release.exclude_newer if release else None)
-        return None if date == "none" else date
-
 
 def _resolve(inputs: _FromIndexes, supply: Supply, python: Python) -> Lock:
     (wanted, choice), keep = inputs.torch.value, inputs.keep.value
@@ -179,17 +182,17 @@ def _resolve(inputs: _FromIndexes, supply: Supply, python: Python) -> Lock:
     pair = torch_choice.choose(wanted, supply, python)
     devices = [f"device-{arch}" for arch in choice.archs if choice.stack.device_extras]
 
-    def resolver(prefer: Sequence[Pin], *sdk_parts: str) -> Resolver:
+    def resolver(prefer: Sequence[Pin], without: Sequence[str], *sdk_parts: str) -> Resolver:
         closure = Closure(pair.index, supply, python, pair.torch)
         for name, version in (("torch", pair.torch), ("torchvision", pair.torchvision)):
             closure.add(Requirement(f"{name}[{','.join(devices)}]=={version}"))
         if choice.stack.compiler == "sdk":
             closure.add(Requirement(f"rocm[{','.join((*sdk_parts, *devices))}]"))
-        return Resolver(closure, inputs.as_of, ("amdsmi", *vendor.TRITONS), prefer)
+        return Resolver(closure, inputs.as_of, ("amdsmi", *vendor.TRITONS), prefer, without)
 
-    run = resolver(keep.runtime if keep else (), "libraries")
+    run = resolver(keep.runtime if keep else (), inputs.without, "libraries")
     runtime = run.resolve(*inputs.requirements.value)
-    tools = resolver(keep.build if keep else (), "libraries", "devel")
+    tools = resolver(keep.build if keep else (), (), "libraries", "devel")
     build = tools.resolve(inputs.build_requirements.value, _tools())
     return Lock(
         *_triton_of(run.closure),

@@ -5,10 +5,10 @@ from pathlib import Path
 from rocmbuild import files
 from rocmbuild.compile.toolchain import own_code
 from rocmbuild.engine.stage import Inputs, Job, Keyed
-from rocmbuild.errors import PatchError
+from rocmbuild.errors import PatchError, UsageError
 from rocmbuild.host.resources import GIB
-from rocmbuild.sources import patches, project, speedups, trees, triton_kernels
-from rocmbuild.sources.origins import Fetching, Origin
+from rocmbuild.sources import leaving_out, patches, project, speedups, trees, triton_kernels
+from rocmbuild.sources.origins import Fetched, Fetching, Origin
 from rocmbuild.sources.patches import Patch
 from rocmbuild.sources.speedups import SpeedUp
 from rocmbuild.stages.context import BuildStage
@@ -25,6 +25,9 @@ class _Inputs(Inputs, frozen=True):
     rocmbuild: str
     python: Keyed[str]
     """Only lets uv ask the index for the sdist."""
+    in_catalogue: Keyed[bool]
+    """Only makes a patch of ours that doesn't fit an error, in place of a warning."""
+    without: tuple[str, ...] = ()
 
 
 class Source(BuildStage[_Inputs, SourceTree]):
@@ -34,10 +37,10 @@ class Source(BuildStage[_Inputs, SourceTree]):
     def inputs(self) -> _Inputs:
         request, origin = self.request, self.request.origin
         ours = [] if self.settings.stock or self.settings.editable else patches.built_in()
-        if origin.release:
-            ours = [patch for patch in ours if patch.fits(origin.release.version)]
+        like = request.catalogue.likeness(request.vllm)
+        ours = [patch for patch in ours if any(map(patch.fits, like))]
         every, kernels = [*ours, *request.user_patches], triton_kernels.users_copy()
-        faster = speedups.wanted(origin.release, self.settings, request.archs)
+        faster = speedups.wanted(like[0], self.settings, request.archs)
         return _Inputs(
             vllm=Keyed(origin, origin.key),
             patches=Keyed(every, {patch.name: patch.sha256[:12] for patch in every}),
@@ -49,12 +52,16 @@ class Source(BuildStage[_Inputs, SourceTree]):
             triton_kernels=Keyed(kernels, trees.fingerprint(kernels) if kernels else "not given"),
             rocmbuild=own_code(),
             python=Keyed(self.settings.python),
+            in_catalogue=Keyed(bool(origin.release) and not request.is_untested),
+            without=self.settings.without,
         )
 
     def stale(self, outcome: SourceTree) -> str | None:
         origin, kernels = self.request.origin, triton_kernels.users_copy()
         if self.settings.upgrade and not origin.release:
             return "--upgrade was given"
+        if outcome.triton_kernels_is_substitute and not self.settings.offline:
+            return "ROCm's triton_kernels couldn't be fetched last time"
         copied = outcome.triton_kernels_contents
         if not origin.gave(outcome.identity) or (
             kernels and copied and copied != trees.fingerprint(kernels)
@@ -73,6 +80,13 @@ class Source(BuildStage[_Inputs, SourceTree]):
         found = [f"The lock's build had the patch {name}; this hasn't." for name in lacking]
         if added := ", ".join(sorted(ours.keys() - locks.keys())):
             found.append(f"This build has patches that the lock's lacked: {added}.")
+        if outcome.triton_kernels_is_substitute:
+            found.append(
+                "ROCm's triton_kernels couldn't be fetched, so this build has CUDA's copy, from"
+                f" {outcome.triton_kernels_origin}. Only MXFP4 models, such as gpt-oss, use it."
+            )
+        if names := ", ".join(outcome.without_unknown):
+            found.append(f"--without {names}: vLLM itself doesn't require a package of that name.")
         return found
 
     def disk(self) -> int:
@@ -90,8 +104,16 @@ class Source(BuildStage[_Inputs, SourceTree]):
         found = origin.fetch(fetching, tree)
         if (version := found.version) == project.UNKNOWN_VERSION:
             job.task.note(f"This source has no release tag, so it is {version}.", warning=True)
-        applied, faster = _patch(inputs, job, tree, version)
+        applied, faster = _patch(inputs, job, tree, found)
+        unknown = leaving_out.unknown(project.read(tree).requirements, inputs.without)
+        if not origin.in_place:
+            leaving_out.edit(tree, inputs.without)
         listed, own = project.read(tree), inputs.triton_kernels.value
+        if origin.in_place and (direct := {*inputs.without} & listed.names):
+            raise UsageError(
+                f"--editable uses your folder, which requires {', '.join(sorted(direct))}.",
+                "Delete the requirement from the folder's files, or leave out --editable.",
+            )
         kernels = triton_kernels.fetch(
             fetching, origin.release, own, tree, draft / "triton_kernels"
         )
@@ -114,34 +136,37 @@ class Source(BuildStage[_Inputs, SourceTree]):
             fixes=tuple(patch.name for patch in applied if patch.versions is not None),
             omitted=tuple(one.omission.kernels for one in faster if one.omission),
             triton_kernels=job.out / "triton_kernels" if kernels else None,
-            triton_kernels_origin=kernels or "not used",
-            triton_kernels_contents=kernels and trees.fingerprint(job.out / "triton_kernels"),
+            triton_kernels_origin=kernels.origin if kernels else "not used",
+            triton_kernels_is_substitute=bool(kernels and kernels.is_substitute),
+            without_unknown=tuple(unknown),
+            triton_kernels_contents=trees.fingerprint(job.out / "triton_kernels")
+            if kernels
+            else None,
             requirements=listed.requirements,
             build_requirements=listed.build_requirements,
         )
 
 
 def _patch(
-    inputs: _Inputs, job: Job, tree: Path, version: str
+    inputs: _Inputs, job: Job, tree: Path, found: Fetched
 ) -> tuple[list[Patch], list[SpeedUp]]:
     if not (wanted := inputs.speed_ups.value):
-        return _apply(inputs, job, tree, version), []
+        return _apply(inputs, job, tree, found.version), []
     before = trees.stamp_each(tree)
-    applied = _apply(inputs, job, tree, version)
+    applied = _apply(inputs, job, tree, found.version)
     patched = {name for name, _ in before.items() ^ trees.stamp_each(tree).items()}
-    return applied, speedups.apply(job.task, job.scratch, wanted, tree, version, patched)
+    return applied, speedups.apply(job.task, job.scratch, wanted, tree, found.pristine, patched)
 
 
 def _apply(inputs: _Inputs, job: Job, tree: Path, version: str) -> list[Patch]:
     applied = []
     for patch in inputs.patches.value:
-        if version != project.UNKNOWN_VERSION and not patch.fits(version):
-            continue
         try:
             patches.apply(job.task, patch, tree, job.scratch)
             applied.append(patch)
         except PatchError:
-            if patch.versions is None or inputs.vllm.value.release:
+            if patch.versions is None or inputs.in_catalogue.value:
                 raise
-            job.task.note(f"Our patch {patch.name} doesn't fit, and is left out.", warning=True)
+            if patch.fits(version):  # The others were only tried in case they fit.
+                job.task.note(f"Our patch {patch.name} doesn't fit, and is left out.", warning=True)
     return applied

@@ -7,7 +7,7 @@ from rocmbuild.compile import programs
 from rocmbuild.compile.toolchain import own_code
 from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import CheckError, HostError
-from rocmbuild.host.resources import nearest_existing
+from rocmbuild.host.resources import GIB, nearest_existing
 from rocmbuild.host.view import HostView
 from rocmbuild.packages import pins
 from rocmbuild.packages.download import require_disk
@@ -23,6 +23,8 @@ from rocmbuild.verify.subject import TorchBuild
 from rocmbuild.wheelhouse import integrity
 from rocmbuild.wheels import metadata
 
+# `rocm-sdk init` unpacks the compiler and the headers into this folder of the environment.
+_UNPACKED_SDK, _SDK_BYTES = "lib/*/site-packages/_rocm_sdk_devel", 9 * GIB
 _OTHER_TORCH = "Choose another --torch or --rocm, and check --torch-index."
 
 
@@ -55,6 +57,10 @@ class Torch(BuildStage[_Inputs, Compilers]):
             host_programs=programs.on_path(),
             rocmbuild=own_code(),
         )
+
+    def disk(self) -> int:
+        unpacked = any(self.request.workspace.envs.glob(f"build-*/{_UNPACKED_SDK}"))
+        return _SDK_BYTES if self.request.sdk_family and not unpacked else 0
 
     @staticmethod
     def run(inputs: _Inputs, job: Job) -> Compilers:
@@ -105,12 +111,14 @@ def _install(inputs: _Inputs, job: Job) -> None:
 
 def _unpack_sdk(job: Job, venv: Path, env: dict[str, str]) -> Rocm:
     def sdk(*argv: str) -> str:
-        failed = HostError(f"rocm-sdk {argv[0]} failed.", "It unpacks about 12 GB; is there room?")
+        failed = HostError(f"rocm-sdk {argv[0]} failed.", "It unpacks about 9 GiB; is there room?")
         result = job.task.run(
             [venv / "bin/rocm-sdk", *argv], env=env, capture=True, or_raise=failed
         )
         return result.stdout.rpartition("\n")[2]
 
+    if not any(venv.glob(_UNPACKED_SDK)):
+        require_disk(venv, _SDK_BYTES, "unpacking AMD's pip SDK")
     sdk("init")
     root, version = Path(sdk("path", "--root")), sdk("version")
     rocm = layouts.read(HostView(), root, version)

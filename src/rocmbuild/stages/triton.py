@@ -1,13 +1,13 @@
 """`triton`: prove the Triton that came with torch, or build one from git."""
 
 import os
-import shutil
 from pathlib import Path
 
 from msgspec import field
 
 from rocmbuild import files, process
 from rocmbuild.compile import backend, trial
+from rocmbuild.compile.toolchain import find_ccache
 from rocmbuild.engine.stage import Inputs, Job, Keyed, Means
 from rocmbuild.errors import CheckError, FetchError, HostError
 from rocmbuild.host.resources import GIB
@@ -22,8 +22,11 @@ from rocmbuild.verify.probing import ProbeFailed
 from rocmbuild.wheels import write
 
 # The low byte of a code object's e_flags, from LLVM's AMDGPUUsage.
-_MACHINES = {"gfx1150": 0x43, "gfx1151": 0x4A}
-_PINNED_SERIES = "3.6"
+_MACHINES = {
+    "gfx906": 0x2F, "gfx908": 0x30, "gfx90a": 0x3F, "gfx942": 0x4C, "gfx950": 0x4F, "gfx1030": 0x36,
+    "gfx1100": 0x41, "gfx1101": 0x46, "gfx1102": 0x47, "gfx1103": 0x44, "gfx1150": 0x43,
+    "gfx1151": 0x4A, "gfx1152": 0x55, "gfx1153": 0x58, "gfx1200": 0x48, "gfx1201": 0x4E,
+}  # fmt: skip
 
 
 class _Inputs(Inputs, frozen=True):
@@ -31,11 +34,10 @@ class _Inputs(Inputs, frozen=True):
     """The name and the version under which torch requires Triton."""
     vendors: Keyed[Pin | None] = field(name="vendor's")
     from_source: bool
-    git: Keyed[GitRef]
+    git: Keyed[GitRef | None]
+    """None if no commit of that version is known."""
     python: Keyed[Python]
     targets: tuple[str, ...]
-    git_given: Keyed[bool]
-    """Only allows a build that would otherwise be refused."""
     venv: Keyed[Path]
     """Only lends its packages to the trial."""
 
@@ -49,7 +51,10 @@ class Triton(BuildStage[_Inputs, TritonWheels]):
         resolved, given = self.made[Resolved], self.settings.triton_git
         name, version = resolved.lock.triton_name, resolved.lock.triton_version
         vendors = resolved.lock.pin(name)
-        source = GitRef.parse(given or self.request.catalogue.pins.triton_git)
+        vllm, series = self.request.vllm, ".".join(version.split(".")[:2])
+        ours = self.request.catalogue.pins.triton_git.get(series)
+        address = given or ours or (vllm.triton_git if vllm.triton == series else None)
+        source = GitRef.parse(address) if address else None
         return _Inputs(
             required=Keyed((name, version), f"{name} {version}"),
             vendors=Keyed(vendors, vendors and vendors.identity),
@@ -57,7 +62,6 @@ class Triton(BuildStage[_Inputs, TritonWheels]):
             git=Keyed(source, str(source)),
             python=Keyed(resolved.python, resolved.python.version),
             targets=self.request.archs,
-            git_given=Keyed(bool(given)),
             venv=Keyed(self.made[BuildVenv].venv),
         )
 
@@ -76,14 +80,14 @@ class Triton(BuildStage[_Inputs, TritonWheels]):
         made: list[Pin] = []
         built_from = None
         if reason:
-            if not (inputs.git_given.value or version.startswith(f"{_PINNED_SERIES}.")):
+            if not (source := inputs.git.value):
                 raise CheckError(
                     f"Triton has to be built, since {reason}. But this torch requires {version},"
-                    f" and the pinned commit is of {_PINNED_SERIES}.",
+                    " of which neither rocmbuild nor this vLLM pins a commit.",
                     "Name a commit of that version with --triton-git, or choose another --rocm.",
                 )
-            job.task.note(f"Building Triton from {inputs.git.value}: {reason}.")
-            wheel, built_from = _build(inputs, job)
+            job.task.note(f"Building Triton from {source}: {reason}.")
+            wheel, built_from = _build(inputs, source, job)
             if fault := _fault(inputs, job, wheel):
                 raise CheckError(
                     f"The Triton just built is no use: {fault}.", "Check --triton-git."
@@ -108,15 +112,15 @@ def _fault(inputs: _Inputs, job: Job, wheel: Path) -> str | None:
     except ProbeFailed as failure:
         return f"{wheel.name} can't compile a kernel ({failure})"
     for arch, machine in machines.items():
-        if not machine or machine != _MACHINES.get(arch, machine):
+        if machine != _MACHINES[arch]:
             return f"{wheel.name} gave no code object for {arch}"
     return None
 
 
-def _build(inputs: _Inputs, job: Job) -> tuple[Path, str]:
-    means, uv, python, url = job.means, job.supply.uv, inputs.python.value, inputs.git.value.url
+def _build(inputs: _Inputs, source: GitRef, job: Job) -> tuple[Path, str]:
+    means, uv, python, url = job.means, job.supply.uv, inputs.python.value, source.url
     git = means.git(job.task)
-    commit = git.commit(inputs.git.value, newest=means.upgrade).hash
+    commit = git.commit(source, newest=means.upgrade).hash
     # Triton builds inside its source tree, so that tree lasts, and Ninja can resume.
     home = means.workspace.trees / f"triton-{files.digest([commit, python.version])}"
     if job.force:
@@ -140,7 +144,7 @@ def _build(inputs: _Inputs, job: Job) -> tuple[Path, str]:
         "TRITON_HOME": str(means.cache / "triton"),
         "TRITON_BUILD_PROTON": "OFF",
         "TRITON_APPEND_CMAKE_ARGS": "-DTRITON_BUILD_UT=OFF",
-        "TRITON_BUILD_WITH_CCACHE": str(bool(shutil.which("ccache"))).lower(),
+        "TRITON_BUILD_WITH_CCACHE": str(bool(find_ccache())).lower(),
         **({"CCACHE_RECACHE": "1"} if job.force else {}),
         **process.inherited(*process.NETWORK, "TRITON_OFFLINE_BUILD", "*_SYSPATH"),
     }

@@ -3,17 +3,19 @@
 from pathlib import Path
 
 from rocmbuild import files
-from rocmbuild.compile import backend
+from rocmbuild.compile import backend, rust
 from rocmbuild.compile.toolchain import Toolchain
 from rocmbuild.compile.tree import CompileTree
 from rocmbuild.compile.vllm import PLACEHOLDER, Compilation
 from rocmbuild.engine.stage import Inputs, Job, Keyed, key_of
 from rocmbuild.host.resources import GIB
 from rocmbuild.packages.pins import Pin
+from rocmbuild.process import Task
 from rocmbuild.sources import project
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import Resolved, SourceTree, VllmWheel
 from rocmbuild.wheels.label import Flavour, Label
+from rocmbuild.wheels.modules import Modules
 
 
 class _Inputs(Inputs, frozen=True):
@@ -32,6 +34,11 @@ class _Inputs(Inputs, frozen=True):
     """Only order the compile."""
     models: Keyed[tuple[str, ...]]
     """Only make a build fail sooner than `verify` would."""
+    modules: Modules
+    optional_modules: tuple[str, ...]
+    without: tuple[str, ...] = ()
+    """The packages that were left out although another package may require them."""
+    rust: Keyed[dict[str, Path]] | None = None
 
 
 class Vllm(BuildStage[_Inputs, VllmWheel]):
@@ -41,7 +48,8 @@ class Vllm(BuildStage[_Inputs, VllmWheel]):
 
     def inputs(self) -> _Inputs:
         source, request = self.made[SourceTree], self.request
-        release = request.catalogue.matching(source.version)
+        facts = request.vllm
+        cargo = rust.programs() if self.settings.rust else None
         # The extensions load with the very torch that they were compiled against, and no other.
         exact = [p for p in self.made[Resolved].lock.runtime if p.name in ("torch", "torchvision")]
         floor = f"transformers{request.catalogue.pins.transformers}"
@@ -57,10 +65,18 @@ class Vllm(BuildStage[_Inputs, VllmWheel]):
             flavour=patched if request.origin.release else "custom",
             editable=request.origin.in_place,
             place=Keyed(request.origin.place),
-            weights=Keyed(release.heavy_objects if release else {}),
+            weights=Keyed(request.catalogue.heavy_objects(source.version)),
             # A plug-in may bring the model.
             models=Keyed(() if self.settings.with_ else self.settings.check_model),
+            modules=Modules(facts.hip_modules, facts.host_modules),
+            optional_modules=facts.optional_modules,
+            without=source.without_unknown,
+            rust=Keyed(cargo, rust.identity(cargo)) if cargo else None,
         )
+
+    def precheck(self, task: Task) -> None:
+        if self.settings.rust:
+            rust.programs()
 
     def disk(self) -> int:
         debug = self.settings.debug or self.settings.stock
@@ -76,16 +92,24 @@ class Vllm(BuildStage[_Inputs, VllmWheel]):
         digest = job.digest if inputs.editable else PLACEHOLDER
         label = Label(inputs.rocm, toolchain.targets, inputs.flavour, digest)
         version, weights = f"{inputs.version}+{label}", inputs.weights.value
-        compilation = Compilation(job, toolchain, tree, version, source.triton_kernels, weights)
+        cargo = inputs.rust.value if inputs.rust else None
+        compilation = Compilation(
+            job, toolchain, tree, version, source.triton_kernels, weights, cargo
+        )
         if inputs.editable:
             pin = backend.keep(job, compilation.in_place(inputs.editable))
             libraries = sorted(inputs.editable.glob("vllm/*.so"))
         else:
             key = key_of(inputs)
-            settings = files.digest(key | {"source": None, "fixes": None})
+            settings = files.digest(key | {"source": None, "fixes": None, "without": None})
             state = compilation.copy_of(source.tree, source.hashes(), inputs.requires, settings)
             portable = key | {"toolchain": toolchain.portable}
-            pin, libraries = Pin.of_wheel(compilation.pack(state, portable, [*inputs.fixes])), []
+            configured = [name for name in inputs.optional_modules if tree.has_built(name)]
+            modules = Modules(
+                (*inputs.modules.hip, *configured), inputs.modules.host, inputs.without
+            )
+            packed = compilation.pack(state, portable, [*inputs.fixes], modules)
+            pin, libraries = Pin.of_wheel(packed), []
         wheel = job.out / pin.filename
         for other in set(job.out.glob("*.whl")) - {wheel}:  # From before the toolchain changed.
             other.unlink()

@@ -135,5 +135,7 @@ class Seal(BuildStage[_Inputs, Sealed]):
             "triton-git": self.made[TritonWheels].built_from,
         }
         kept = {name: values[name] for name in (*lock.PINNED, *lock.REPEATED)}
+        # Left out when unused, these two don't change the locks of builds that came before them.
+        kept |= {name: kept[name] or None for name in ("without", "rust")}
         settings = {name: value for name, value in kept.items() if value is not None}
         return Recipe(lock.FORMAT, settings, source.patches, resolved.lock)

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from rocmbuild.checks import Check
+from rocmbuild.stacks.releases import is_among
 from rocmbuild.verify import twins
 from rocmbuild.verify.devices import DOCTOR, Device, fix_for
 from rocmbuild.verify.probing import Prober
@@ -24,9 +25,10 @@ _ENGINE = {
 }
 # How each fault that our patches mend shows, and the releases that have the fault.
 _KNOWN_FAULTS = (
-    (r"MiniCPMV4_6.*, given video: (vLLM's prompt of|.* tokens to \d+ placeholders)", "0.22."),
-    (r"_triton_mrope_forward", "0.22."),
-    (r"no module or parameter named '[qkv]_proj' in MiniCPMV4_6ViTWindow", "0.27."),
+    (r"MiniCPMV4_6.*, given video: (vLLM's prompt of|.* tokens to \d+ placeholders)", "==0.22.*"),
+    (r"_triton_mrope_forward", ">=0.22,<0.27"),
+    (r"no module or parameter named '[qkv]_proj' in MiniCPMV4_6ViTWindow", ">=0.27,<0.30"),
+    (r"no module or parameter named '\S*qkqkv_proj", ">=0.25,<0.27"),
 )
 
 
@@ -89,7 +91,7 @@ def _ask(
     problems = {kind: one.problem for kind, one in zip(twin.requests, answers, strict=False)}
     if failure:
         problems[twin.requests[min(len(answers), len(twin.requests) - 1)]] = str(failure)
-    signs = [sign for sign, series in _KNOWN_FAULTS if vllm.startswith(series)]
+    signs = [sign for sign, versions in _KNOWN_FAULTS if is_among(vllm, versions)]
     for kind, problem in problems.items():
         detail = f"a twin of {twin.architecture} on {device.arch}, given {kind}: {problem}"
         if any(re.search(sign, detail) for sign in signs):

@@ -2,6 +2,8 @@
 
 import re
 
+from packaging.utils import canonicalize_name
+
 from rocmbuild.checks import Check
 from rocmbuild.packages.resolver import is_cuda_package
 from rocmbuild.packages.uv import Uv
@@ -31,9 +33,14 @@ def climb(subject: Subject) -> Check:
         findings.add("fail", f"amdsmi doesn't work, so vLLM won't pick ROCm: {failure}", _REMAKE)
 
     result = Uv(prober.task, prober.venv).run("pip", "check", "--python", prober.venv)
+    without = listed.without if (listed := subject.listed_modules) else ()
     if not result.ok:
         for conflict in re.findall(r"(?m)^The package .*", result.tail) or [result.tail]:
-            findings.add("fail", conflict.replace("`", ""), _REMAKE)
+            lacking = re.search(r"requires `([\w.-]+).*not installed", conflict)
+            if lacking and canonicalize_name(lacking[1]) in without:
+                findings.add("warn", conflict.replace("`", ""), "The build was made --without it.")
+            else:
+                findings.add("fail", conflict.replace("`", ""), _REMAKE)
     return findings.check(
         f"torch {installed.versions.get('torch')} for ROCm, one Triton, amdsmi, no CUDA;"
         f" {len(installed.versions)} packages are consistent"

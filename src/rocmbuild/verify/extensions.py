@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from rocmbuild.checks import Check
-from rocmbuild.verify.subject import REBUILD, Findings, Subject
+from rocmbuild.verify.subject import REBUILD, Findings, Subject, required_modules
 
 
 class _Loaded(Struct):
@@ -17,8 +17,8 @@ def climb(subject: Subject) -> Check:
     present = {
         file.name.partition(".")[0]: str(file) for file in sorted(subject.package.glob("*.so"))
     }
-    with_ops = release.hip_modules if release else ("_rocm_C",)
-    for name in (*with_ops, *(release.host_modules if release and subject.label else ())):
+    required = required_modules(subject.listed_modules, release, present, ours=bool(subject.label))
+    for name in (*required.hip, *required.host):
         if name not in present:
             findings.add("fail", f"vllm.{name} is not installed", REBUILD)
     loaded = subject.prober.ask("extension_modules", _Loaded, modules=present)
@@ -26,7 +26,7 @@ def climb(subject: Subject) -> Check:
         if name in loaded.errors:
             fix = "vLLM has to run with the very torch that it was built against. " + REBUILD
             findings.add("fail", f"vllm.{name} doesn't load: {loaded.errors[name]}", fix)
-        elif name in with_ops and not loaded.ops[name]:
+        elif name in required.hip and not loaded.ops[name]:
             findings.add("fail", f"vllm.{name} registers no op", REBUILD)
     if len(loaded.hip_runtimes) > 1:
         findings.add(

@@ -22,7 +22,7 @@ _TOLERANCE = 2e-2
 _MODULES = (
     ("gpu_torch", "torch_matmul torch_convolution torch_sdpa triton_kernel"),
     ("gpu_layers", "silu_and_mul rms_norm rotary_embedding repetition_penalties"),
-    ("gpu_layers", "moe_sum moe_top_k skinny_gemm selective_scan"),
+    ("gpu_layers", "moe_sum moe_top_k skinny_gemm long_row_gemm selective_scan"),
     ("gpu_attention", "paged_attention hybrid_attention vision_attention"),
     ("gpu_four_bit", "gptq_gemm awq_gemm int4_moe"),
     ("gpu_gguf", "gguf_dequantize gguf_gemv gguf_gemm"),
@@ -35,6 +35,7 @@ _KNOWN_FAULTS = {
     "gptq_gemm": r"qzeros shape mismatch|Zero points (dtype )?must",
     "awq_gemm": r"out_dtype=bfloat16 is unsupported",
     "hybrid_attention": r"^decoding: .* as nan for",
+    "long_row_gemm": r"^6144 inputs: ",
     "gguf_dequantize": r"^IQ3_S: ",
     "multimodal_rotary": r"^it crashed .* fault",
 }
@@ -109,7 +110,7 @@ def mismatch(got: Sequence[float], expected: Sequence[float]) -> str | None:
 def _applies(test: str, arch: str) -> bool:
     """Say whether vLLM uses the kernels of `test` on `arch`."""
     tuned = arch.startswith(("gfx11", "gfx12", "gfx90a", "gfx942", "gfx950"))
-    return tuned or test != "skinny_gemm"
+    return tuned or test not in ("skinny_gemm", "long_row_gemm")
 
 
 def _judge(findings: Findings, name: str, result: _Result, device: Device, patched: bool) -> None:

@@ -1,5 +1,6 @@
 """What the ladder is climbed on, and what is expected of it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,9 +8,11 @@ from msgspec import Struct
 
 from rocmbuild.checks import Check, Verdict
 from rocmbuild.sources import patches
-from rocmbuild.stacks.catalogue import Release
+from rocmbuild.stacks.releases import Release
 from rocmbuild.verify.probing import Prober
+from rocmbuild.wheels import modules
 from rocmbuild.wheels.label import Label
+from rocmbuild.wheels.modules import Modules
 
 REBUILD = "Build again with rocmbuild all, which replaces what is damaged."
 
@@ -43,6 +46,11 @@ class Subject:
     models: tuple[str, ...]
 
     @property
+    def listed_modules(self) -> Modules | None:
+        file = (self.installed.vllm_info or self.package) / modules.LIST_IN_WHEEL
+        return modules.listed(file.read_bytes()) if file.exists() else None
+
+    @property
     def patched(self) -> bool:
         """Whether this is a release that we built with our patches."""
         return bool(self.label and not self.label.flavour)
@@ -54,6 +62,17 @@ class Subject:
         held = listing.read_text().splitlines() if listing.exists() else []
         version = self.installed.versions["vllm"]
         return self.patched and all(p.name in held for p in patches.built_in() if p.fits(version))
+
+
+def required_modules(
+    listed: Modules | None, release: Release | None, present: Collection[str], *, ours: bool
+) -> Modules:
+    """Return the modules to require: those in the wheel's own list, or else in its release's."""
+    if listed and listed.hip:
+        return listed
+    if release and release.hip_modules:
+        return Modules(release.hip_modules, release.host_modules if ours else ())
+    return modules.of_any_version(present)
 
 
 class Findings:

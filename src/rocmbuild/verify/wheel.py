@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from rocmbuild.checks import Check
-from rocmbuild.stacks.catalogue import Release
-from rocmbuild.verify.subject import REBUILD, Findings, Subject
+from rocmbuild.stacks.releases import Release
+from rocmbuild.verify.subject import REBUILD, Findings, Subject, required_modules
 from rocmbuild.wheels import contents
 from rocmbuild.wheels.contents import Contents
 from rocmbuild.wheels.label import Label
@@ -49,11 +49,13 @@ def judge(found: Contents, archs: Sequence[str], release: Release | None) -> Che
         findings.add("fail" if archs else "warn", "it is built for CUDA, not ROCm", rebuild_for)
     elif found.name == "vllm":
         modules = {module_of(library.path): library for library in found.libraries}
-        required = release.hip_modules if release else ("_rocm_C",)
-        for name in (*required, *(release.host_modules if release and label else ())):
+        required = required_modules(
+            found.modules, release, [*filter(None, modules)], ours=bool(label)
+        )
+        for name in (*required.hip, *required.host):
             if name not in modules:
                 findings.add("fail", f"the library vllm/{name} is missing", rebuild_for)
-            elif name in required and not (modules[name].archs or modules[name].damage):
+            elif name in required.hip and not (modules[name].archs or modules[name].damage):
                 findings.add("fail", f"{modules[name].path} has no GPU code", rebuild_for)
     elif archs and not hip:
         apart = any(library.external_code for library in found.libraries)

@@ -15,8 +15,8 @@ from rocmbuild.settings import Settings
 T = TypeVar("T")
 FORMAT = 1
 # The settings that a recipe records. The first group decides the pins, so can't be changed.
-PINNED = ("arch", "rocm", "python", "with")
-REPEATED = ("vllm", "flash-attn", "triton", "triton-git", "stock", "all-kernels", "debug")
+PINNED = ("arch", "rocm", "python", "with", "without")
+REPEATED = ("vllm", "flash-attn", "triton", "triton-git", "stock", "all-kernels", "debug", "rust")
 
 
 class Lock(Struct, frozen=True):
@@ -64,15 +64,15 @@ def repeating(settings: Settings, recipe: Recipe) -> Settings:
     changes = {}
     for info in msgspec.structs.fields(Settings):
         name, value = info.encode_name, getattr(recorded, info.name)
-        if name not in recipe.settings:
-            continue
         mine = getattr(settings, info.name)
+        if name not in recipe.settings and not (name == "without" and mine):
+            continue
         if name not in settings.given:
             changes[info.name] = value
         # A path is judged later, by what is found there.
         elif name in PINNED and mine != value and not str(mine).startswith("/"):
             raise UsageError(
-                f"{settings.lock} is for {name} {recipe.settings[name]}, not {mine}.",
+                f"{settings.lock} is for {name} {recipe.settings.get(name, [])}, not {mine}.",
                 f"Leave out --{name}, or --lock.",
             )
     if "vllm" not in {*recipe.settings, *settings.given}:

@@ -10,7 +10,8 @@ from rocmbuild.packages.resolver import Resolver
 from rocmbuild.packages.supply import Supply
 from rocmbuild.packages.uv import Python
 from rocmbuild.packages.vendor import Closure
-from rocmbuild.stacks.catalogue import Catalogue, Release
+from rocmbuild.stacks.catalogue import Catalogue
+from rocmbuild.stacks.releases import Release
 
 # What vLLM builds for that index itself, besides the vendor's usual packages.
 _ITS_OWN = ("vllm", "flash-attn", "amd-aiter", "aiter", "triton-kernels")

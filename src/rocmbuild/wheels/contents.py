@@ -10,8 +10,9 @@ from typing import IO
 from msgspec import Struct
 from packaging.utils import canonicalize_name
 
-from rocmbuild.wheels import libraries, metadata
+from rocmbuild.wheels import libraries, metadata, modules
 from rocmbuild.wheels.libraries import Library
+from rocmbuild.wheels.modules import Modules
 from rocmbuild.wheels.write import record_hash
 
 
@@ -23,6 +24,8 @@ class Contents(Struct, frozen=True):
     """Each way in which the files differ from RECORD."""
     unhashed: int = 0
     """How many files RECORD lists without a hash."""
+    modules: Modules | None = None
+    """The modules that the wheel itself lists."""
 
 
 def of_wheel(wheel: Path) -> Contents:
@@ -33,11 +36,13 @@ def of_wheel(wheel: Path) -> Contents:
         listed = metadata.read_member(archive, record) if record in names else b""
         hashes = _hashes(listed.decode(errors="replace"))
         found, faults = _scan(names, hashes, archive.open)
+        own = f"{metadata.info_folder(archive)}/{modules.LIST_IN_WHEEL}"
+        required = modules.listed(metadata.read_member(archive, own)) if own in names else None
     unlisted = [name for name in names if name not in hashes and not name.startswith(record)]
     faults += [f"{name} is not in RECORD" for name in unlisted]
     unhashed = sum(not value and not name.startswith(record) for name, value in hashes.items())
     name = canonicalize_name(about["Name"])
-    return Contents(name, about["Version"], found, tuple(faults), unhashed)
+    return Contents(name, about["Version"], found, tuple(faults), unhashed, required)
 
 
 def of_installed(name: str, version: str, info: Path, package: Path) -> Contents:
@@ -50,7 +55,9 @@ def of_installed(name: str, version: str, info: Path, package: Path) -> Contents
     names = {path for path in hashes if (site / path).is_file()}
     names |= {str(path.relative_to(site)) for path in package.rglob("*.so")}
     found, faults = _scan(sorted(names), hashes, lambda path: (site / path).open("rb"))
-    return Contents(name, version, found, tuple(faults))
+    own = info / modules.LIST_IN_WHEEL
+    required = modules.listed(own.read_bytes()) if own.exists() else None
+    return Contents(name, version, found, tuple(faults), modules=required)
 
 
 def _hashes(record: str) -> dict[str, str]:

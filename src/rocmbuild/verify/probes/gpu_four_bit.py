@@ -90,7 +90,8 @@ def _linear(method: str, config: dict[str, Any], tensors: dict[str, Any], weight
             prefix="layer",
         )
         for name, tensor in tensors.items():
-            getattr(layer, name).data.copy_(tensor)
+            if name != "g_idx" or hasattr(layer, name):  # From 0.30 vLLM has no use for g_idx.
+                getattr(layer, name).data.copy_(tensor)
         layer.quant_method.process_weights_after_loading(layer)
     for tokens in (2, 24):  # Newer releases have one kernel for decoding and one for prefill.
         x, x_cpu = random(torch.bfloat16, tokens, len(weight))

@@ -101,15 +101,25 @@ def skinny_gemm() -> Cases:
         yield f"{dtype}, {tokens} tokens", ops.wvSplitK(weight, x, units), x_cpu @ weight_cpu.T
 
 
+def long_row_gemm() -> Cases:
+    """One token through a layer with few outputs, such as a router, as vLLM picks the kernel."""
+    from vllm.model_executor.layers.utils import rocm_unquantized_gemm_impl
+
+    for inputs in (4096, 6144):
+        weight, weight_cpu = random(torch.bfloat16, 8, inputs, scale=1 / 64)
+        x, x_cpu = random(torch.bfloat16, 1, inputs)
+        yield f"{inputs} inputs", rocm_unquantized_gemm_impl(x, weight), x_cpu @ weight_cpu.T
+
+
 def selective_scan() -> Cases:
     """Mamba's scan over two sequences, with a gate, as vLLM's one caller runs it."""
-    from vllm.model_executor.layers.mamba.ops.mamba_ssm import selective_scan_fn
+    from vllm.model_executor.layers.mamba.ops import mamba_ssm
 
-    for dtype in HALVES:
+    for dtype in HALVES if hasattr(ops, "selective_scan_fwd") else ():  # 0.35 dropped the kernel.
         inputs, (x, delta, gate) = random(dtype, 3, 4, 48, scale=0.5)
         weights, (b, c) = random(dtype, 2, 1, 16, 48, scale=0.5)
         decay, starts = -torch.rand(4, 16), [0, 37, 48]
-        out = selective_scan_fn(
+        out = mamba_ssm.selective_scan_fn(
             *(inputs[0], inputs.new_zeros(3, 4, 16), inputs[1], decay.cuda(), *weights),
             z=inputs[2],
             delta_softplus=True,

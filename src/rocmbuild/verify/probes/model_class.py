@@ -10,7 +10,7 @@ def probe(architecture: str, sizes: list[list[int]]) -> list[list[int]]:
 
     model = ModelRegistry.models[architecture].load_model_cls()
     module = sys.modules[model.__module__]
-    if not hasattr(module, "MiniCPMV4_6ProcessingInfo"):
+    if architecture != "MiniCPMV4_6ForConditionalGeneration":
         return []
     return [[width, height, *_token_counts(module, width, height)] for width, height in sizes]
 

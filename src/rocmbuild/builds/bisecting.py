@@ -1,0 +1,171 @@
+"""Find the first bad commit: git chooses the commits, and a build of each gives the verdict."""
+
+import io
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rocmbuild import diagnose, files
+from rocmbuild.builds import making, records
+from rocmbuild.checks import passed
+from rocmbuild.errors import CheckError, CompileError, PatchError, RocmbuildError, UsageError
+from rocmbuild.events import Listener, Note
+from rocmbuild.host.view import HostView
+from rocmbuild.process import Task, search_path
+from rocmbuild.settings import Settings
+from rocmbuild.sources.git import Git, GitRef
+from rocmbuild.sources.searching import Search
+from rocmbuild.stages.context import Request
+from rocmbuild.verify.ladder import LadderFailed
+
+# As for `git bisect run`, the exit code by which a command says that it can't judge a commit.
+_CANNOT_JUDGE = 125
+# Only these stages run the commit's code. The others may fail for a download or for the toolchain.
+_JUDGING = ("vllm", "verify", "run")
+# Failures that are the machine's, although a compile or a check reports them.
+_NOT_THE_COMMITS = ("disk-full", "compiler-oom", "device-permissions")
+_RELEASE = r"\d+\.\d"
+_AGAIN = "No verdict was recorded. Run the same bisect again to go on from here."
+
+
+class Verdict(Struct, frozen=True):
+    commit: str
+    verdict: Literal["good", "bad", "skip"]
+    message: str = ""
+    excerpt: str = ""
+    fix: str = ""
+    kind: str | None = None
+    stage: str | None = None
+    log: Path | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    suspects: list[str]
+    """The first bad commit, or all that it may be if some had to be skipped."""
+    titles: list[str]
+    failure: Verdict
+    verdicts: list[Verdict]
+
+
+@dataclass(frozen=True)
+class Bisection:
+    """`settings` are those of the build of the bad commit."""
+
+    settings: Settings
+    url: str
+    good: str
+    bad: str
+    command: str | None
+    folder: Path
+    emit: Listener
+
+    def run(self, git: Git, skip: list[str]) -> Finding:
+        search = Search(git.task, self.folder / "repository")
+        search.start(git.folder_of(self.url), self.good, self.bad)
+        if earlier := len(self._verdict_files()):
+            self.emit(Note(f"Going on after {earlier} earlier verdicts. --restart forgets them."))
+        self._require(self.good, "good")
+        self._require(self.bad, "bad")
+        while commit := search.next_commit():
+            self.emit(Note(f"{search.left()} commits are left. Trying {search.title(commit)}"))
+            asked = Verdict(commit, "skip") if commit in skip else None
+            search.mark(commit, (asked or self._verdict(commit)).verdict)
+        suspects = search.suspects()
+        verdicts = [self._verdict(file.stem) for file in self._verdict_files()]
+        failure = self._verdict(suspects[0])
+        self.forget()  # Another run is another question: the --run script may have been edited.
+        return Finding(suspects, [*map(search.title, suspects)], failure, verdicts)
+
+    def forget(self) -> None:
+        """Delete the verdicts. Their logs stay."""
+        for file in self._verdict_files():
+            file.unlink()
+
+    def _verdict_files(self) -> list[Path]:
+        return sorted(self.folder.glob("*.json"), key=lambda file: file.stat().st_mtime_ns)
+
+    def _require(self, commit: str, expected: str) -> None:
+        """If the two ends aren't what the user believes, every later verdict would mislead."""
+        if (found := self._verdict(commit)).verdict == expected:
+            return
+        self.forget()  # The user will change something and try again.
+        error = UsageError(
+            f"The {expected} commit {commit[:12]} "
+            + ("passes here." if found.verdict == "good" else f"fails here: {found.message}"),
+            "Check GOOD, BAD and --run. Every commit is built with the packages of BAD's date;"
+            " --exclude-newer chooses another date.",
+        )
+        error.excerpt, error.log = found.excerpt, found.log
+        raise error
+
+    def _verdict(self, commit: str) -> Verdict:
+        file = self.folder / f"{commit}.json"
+        if file.exists():
+            return msgspec.json.decode(file.read_bytes(), type=Verdict, dec_hook=files.decode_path)
+        try:
+            found = Verdict(commit, self._try(commit))
+        except RocmbuildError as error:
+            found = self._judged(commit, error)
+        files.write_json(file, found)
+        self.emit(Note(f"{commit[:12]} is {found.verdict}. {found.message}".strip()))
+        return found
+
+    def _try(self, commit: str) -> Literal["good", "skip"]:
+        """Build and test a commit. A failure is raised."""
+        request = Request.of(replace(self.settings, vllm=f"{self.url}@{commit}"), HostView())
+        request = making.pin(request, self.emit)
+        for problem in request.choice.problems:
+            raise problem
+        result, workspace = making.build(request, self.emit, last="verify"), request.workspace
+        assert result.venv
+        try:
+            if not passed(result.checks):
+                failure = LadderFailed(result.checks, "")
+                failure.stage, failure.log = "verify", workspace.log("verify")
+                raise failure
+            with making.holding(request, self.emit) as runner, runner.logged("run") as task:
+                return self._run_command(task, result.venv)
+        finally:
+            if not (records.read(result.venv) or workspace.is_needed(result.venv)):
+                files.remove(result.venv)
+
+    def _run_command(self, task: Task, venv: Path) -> Literal["good", "skip"]:
+        if not self.command:
+            return "good"
+        env = {**os.environ, "VIRTUAL_ENV": str(venv), "PATH": f"{venv}/bin:{search_path()}"}
+        ran = task.run(["sh", "-c", self.command], env=env)
+        if ran.code not in (0, _CANNOT_JUDGE):
+            raise CheckError(f"The command failed with exit code {ran.code}.", output=ran.tail)
+        return "good" if ran.ok else "skip"
+
+    def _judged(self, commit: str, error: RocmbuildError) -> Verdict:
+        """Return the verdict that `error` gives, or raise it if it says nothing of the commit."""
+        machines = [*_NOT_THE_COMMITS]
+        if isinstance(error, LadderFailed):
+            said = "\n".join(check.detail for check in error.checks if check.status == "fail")
+            for finding in diagnose.explain(io.BytesIO(said.encode()), self.settings.signature)[:1]:
+                error.kind, error.fix = finding.kind, finding.fix
+            # The checks need so little of the GPU's memory that another program must hold it.
+            machines.append("gpu-memory")
+        failed = isinstance(error, CompileError | CheckError) and error.stage in _JUDGING
+        failed = failed and error.kind not in machines
+        # A patch that doesn't fit, or a torch that no stack has, keeps a commit from being tried.
+        if not (failed or isinstance(error, PatchError | UsageError)):
+            error.fix = f"{error.fix} {_AGAIN} To pass over this commit, add --skip {commit[:12]}."
+            raise error
+        log = error.log and files.copy(error.log, self.folder / f"{commit}.log")
+        texts = (error.message.strip(), error.excerpt, error.fix)
+        return Verdict(commit, "bad" if failed else "skip", *texts, error.kind, error.stage, log)
+
+
+def ref_in(url: str, named: str) -> GitRef:
+    """Return the git ref for GOOD or BAD, which may also be a release's number or pr/NUMBER."""
+    ref = re.sub(r"(?i)^pr/(\d+)$", r"refs/pull/\1/head", named.strip())
+    return GitRef.parse(f"{url}@{'v' if re.match(_RELEASE, ref) else ''}{ref}")

@@ -1,0 +1,59 @@
+"""vLLM's optional Rust parts: building them with the host's cargo, and what they are for."""
+
+import shutil
+import tomllib
+from pathlib import Path
+
+from rocmbuild import files, process
+from rocmbuild.engine.stage import Job
+from rocmbuild.errors import FetchError, HostError, UsageError
+from rocmbuild.shipped import shipped
+from rocmbuild.stacks.releases import is_among
+
+_MANIFEST = "rust/Cargo.toml"
+
+
+def features(version: str) -> list[str]:
+    """Return the features of a vLLM version that need the Rust parts."""
+    table = tomllib.loads((shipped("build") / "catalogue/rust.toml").read_text())
+    return [row["feature"] for row in table["needs-rust"] if is_among(version, row["versions"])]
+
+
+def programs() -> dict[str, Path]:
+    found = {name: shutil.which(name, path=process.search_path()) for name in ("cargo", "rustc")}
+    if missing := [name for name, path in found.items() if not path]:
+        raise HostError(
+            f"--rust needs {' and '.join(missing)} on PATH.",
+            "Install Rust with rustup or from your distribution, or leave out --rust.",
+        )
+    return {name: Path(path or "") for name, path in found.items()}
+
+
+def identity(tools: dict[str, Path]) -> str:
+    """Return a text that changes when Rust is upgraded. With rustup, the source picks Rust."""
+    return files.digest([files.stamp(path.resolve()) for path in tools.values()])
+
+
+def prepare(job: Job, tools: dict[str, Path], source: Path, home: Path) -> dict[str, str]:
+    """Download the crates that the source's Cargo.lock pins, and return the build's variables."""
+    if not (source / _MANIFEST).exists():
+        raise UsageError(f"This vLLM source has no {_MANIFEST}.", "Leave out --rust.")
+    env = process.inherited("CARGO_HOME", "RUSTUP_*", "PROTOC") | {
+        "CARGO": str(tools["cargo"]),
+        "RUSTC": str(tools["rustc"]),
+        "CARGO_TARGET_DIR": str(home / "cargo"),
+        "CARGO_BUILD_JOBS": str(job.means.jobs()),
+        "VLLM_REQUIRE_RUST_FRONTEND": "1",  # Or a failure would only leave the parts out.
+    }
+    if job.force:
+        files.remove(home / "cargo")
+    job.task.run(
+        [tools["cargo"], "fetch", "--locked", *["--offline"] * job.means.offline],
+        cwd=(source / _MANIFEST).parent,
+        env=env | process.inherited(*process.NETWORK, "CARGO_HTTP_*", "CARGO_REGISTR*"),
+        or_raise=FetchError(
+            "cargo couldn't fetch the crates of vLLM's Rust parts.",
+            "Check the network and Rust's version, or leave out --rust.",
+        ),
+    )
+    return env

@@ -1,0 +1,138 @@
+"""Read from a vLLM source what it needs and builds on ROCm, without running any of its code."""
+
+import ast
+import re
+import tomllib
+from collections.abc import Callable, Iterator
+from datetime import date, timedelta
+from pathlib import Path
+
+from packaging.version import Version
+
+from rocmbuild import files
+from rocmbuild.errors import UsageError
+from rocmbuild.stacks.releases import Facts
+
+Reader = Callable[[str], str]
+"""Returns the text of a file of the source, or nothing if there is no such file."""
+
+TRITON_KERNELS = "cmake/external_projects/triton_kernels.cmake"
+# Packages that vLLM requires are often published a day or two after vLLM itself.
+_GRACE = timedelta(days=3)
+# torchvision's minor version was torch's plus this, up to torch 2.14.
+_VISION_OFFSET = 15
+
+
+def in_folder(tree: Path) -> Reader:
+    return lambda name: files.read_text(tree / name, "file") if (tree / name).is_file() else ""
+
+
+def read(text_of: Reader, version: str, changed: date | None = None) -> Facts:
+    """`changed` is the day on which the source's requirements last changed, if that is known."""
+    image, listed = text_of("docker/Dockerfile.rocm_base"), text_of("requirements/build/rocm.txt")
+    project = text_of("pyproject.toml")
+
+    def argument(pattern: str) -> str | None:
+        return _first(rf"(?m)^ARG {pattern}", image)
+
+    # Each of the two ROCm files lags in some releases. pyproject.toml names CUDA's torch.
+    torch = _newest(
+        argument(r'TORCH_VERSION="?(\d+\.\d+)'),
+        argument(r"PYTORCH_BRANCH=.*release/(\d+\.\d+)"),
+        _first(r"(?m)^torch *== *(\d+\.\d+)", listed),
+    ) or _first(r"""["']torch *== *(\d+\.\d+)""", project)
+    if torch is None:
+        raise UsageError(
+            "This vLLM source doesn't say which torch it needs.",
+            "rocmbuild reads that from docker/Dockerfile.rocm_base, requirements/build/rocm.txt"
+            " or pyproject.toml. Check that --vllm is vLLM's source, and upgrade rocmbuild.",
+        )
+    vision = _newest(
+        argument(r'(?:TORCHVISION_VERSION|PYTORCH_VISION_BRANCH)="?v?(\d+\.\d+)'),
+        _first(r"(?m)^torchvision *== *(\d+\.\d+)", listed),
+    )
+    sdk = argument(r'ROCM_SDK_VERSION="?(\d+\.\d+)')
+    rocm = sdk or argument(r"BASE_IMAGE=rocm/\S+?:(\d+\.\d+(?:\.\d+)?)")
+    triton_url, triton_ref = (
+        argument(r'TRITON_REPO="?([^"\s]+)'),
+        argument(r'TRITON_BRANCH="?(\w+)'),
+    )
+    hip, host, optional = _modules(text_of("setup.py"), text_of("CMakeLists.txt"))
+    return Facts(
+        version=version,
+        torch=torch,
+        torchvision=vision or f"0.{Version(torch).minor + _VISION_OFFSET}",
+        triton=argument(r'TRITON_(?:VERSION="?|BRANCH=.*release/\D*)(\d+\.\d+)'),
+        triton_git=triton_ref
+        and f"{triton_url or 'https://github.com/ROCm/triton.git'}@{triton_ref}",
+        rocm=rocm and ".".join(rocm.split(".")[:2]),
+        python=_python_range(project),
+        hip_modules=hip,
+        host_modules=host,
+        optional_modules=optional,
+        triton_kernels=next(iter(triton_kernels(text_of(TRITON_KERNELS))), None),
+        official_index=rocm
+        and f"https://wheels.vllm.ai/rocm/{version}/rocm{rocm.replace('.', '')}/",
+        exclude_newer=(changed + _GRACE).isoformat() if changed else None,
+    )
+
+
+def triton_kernels(cmake: str) -> list[str]:
+    """Return each URL@REF that vLLM's CMake may take the package from. ROCm's comes first."""
+    urls = re.findall(r'set\s*\(\s*TRITON_GIT\s+"([^"$]+)"', cmake)
+    refs = re.findall(r'set\s*\(\s*\w*TRITON_KERNELS_TAG\s+"([^"$]+)"', cmake)
+    found = [f"{url}@{ref}" for url, ref in zip(urls, refs, strict=False)]
+    return sorted(found, key=lambda address: "/rocm/" not in address.lower())
+
+
+def _first(pattern: str, text: str) -> str | None:
+    match = re.search(pattern, text)
+    return match[1] if match else None
+
+
+def _newest(*versions: str | None) -> str | None:
+    return max(filter(None, versions), key=Version, default=None)
+
+
+def _python_range(project: str) -> str:
+    try:
+        return str(tomllib.loads(project).get("project", {}).get("requires-python", ""))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"vLLM's pyproject.toml is not valid: {error}.", "Correct it.") from None
+
+
+def _modules(setup: str, cmake: str) -> tuple[tuple[str, ...], ...]:
+    """Return the modules with GPU code, those without, and those that only some targets get."""
+    languages = dict(re.findall(r"define_extension_target\(\s*(\w+)[^)]*?LANGUAGE\s+(\S+)", cmake))
+    try:
+        declared = sorted(set(_extensions(ast.parse(setup).body)))
+    except SyntaxError:  # The build will report it.
+        declared = []
+    required = [name for name, optional in declared if not optional]
+    return (
+        tuple(name for name in required if languages.get(name) != "CXX"),
+        tuple(name for name in required if languages.get(name) == "CXX"),
+        tuple(name for name, optional in declared if optional and name in languages),
+    )
+
+
+def _extensions(statements: list[ast.stmt]) -> Iterator[tuple[str, bool]]:
+    """Yield each extension that setup.py declares on ROCm, and whether it is optional."""
+    for statement in statements:
+        if isinstance(statement, ast.If):
+            holds = _holds_on_rocm(statement.test)
+            yield from _extensions(statement.body if holds else statement.orelse)
+        elif isinstance(statement, ast.Expr):
+            text = ast.unparse(statement)
+            if name := _first(r"CMakeExtension\((?:name=)?'vllm\.(\w+)'", text):
+                yield name, "optional=True" in text
+
+
+def _holds_on_rocm(test: ast.expr) -> bool:
+    """A condition that isn't known counts as false, so that no module is required wrongly."""
+    if isinstance(test, ast.BoolOp):
+        return (all if isinstance(test.op, ast.And) else any)(map(_holds_on_rocm, test.values))
+    known = (
+        r"_is_hip\(\)|_build_custom_ops\(\)|not _is_(?!hip)\w+\(\)|sys\.version_info >= \(3, 11\)"
+    )
+    return bool(re.fullmatch(known, ast.unparse(test)))

@@ -1,0 +1,75 @@
+"""Find a vLLM release on the user's package index, and make its catalogue row from its sdist."""
+
+import sys
+import tarfile
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+import msgspec
+
+from rocmbuild.errors import FetchError
+from rocmbuild.packages import pins
+from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.uv import Python
+from rocmbuild.sources import facts
+from rocmbuild.stacks.releases import OLDEST, Release
+
+# The answer is the same wherever rocmbuild runs, and whichever Python the build will use.
+_ANY_BUILDER = ("--python-version", "3.14", "--python-platform", "x86_64-manylinux_2_39")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What the index says of a release."""
+
+    version: str
+    sdist_url: str
+    sdist_sha256: str
+    wheel_sha256: str | None
+    uploaded: date | None
+
+
+def newest(supply: Supply, versions: str = f">={OLDEST}") -> Listing | None:
+    """Return the newest release that matches the specifier `versions`, if the index has one."""
+    options = ["--no-deps", "--refresh-package", "vllm", *_ANY_BUILDER]
+    try:
+        lock = supply.uv.resolve(Python(Path(sys.executable), "3.14"), [f"vllm{versions}"], options)
+    except FetchError as error:
+        if "No solution found" in error.output and "was not found" not in error.output:
+            return None
+        error.message = "Can't ask your package index for vLLM's releases."
+        error.fix = "Check the network and uv's index settings (UV_DEFAULT_INDEX, uv.toml)."
+        raise
+    package = pins.read_pylock(lock).packages[0]
+    if not (sdist := package.sdist):
+        raise FetchError(
+            f"Your package index has no source of vLLM {package.version}.",
+            "Use a full mirror, or pass --vllm with a git address and the release's tag.",
+        )
+    wheels = [wheel.hashes.get("sha256") for wheel in package.wheels or ()]
+    return Listing(
+        version=str(package.version),
+        sdist_url=sdist.url or (lock.parent / (sdist.path or "")).resolve().as_uri(),
+        sdist_sha256=sdist.hashes.get("sha256", ""),
+        wheel_sha256=wheels[-1] if wheels else None,
+        uploaded=sdist.upload_time and sdist.upload_time.date(),
+    )
+
+
+def describe(supply: Supply, listing: Listing) -> Release:
+    """Download the release's sdist, and return its row."""
+    sdist = supply.downloads.fetch(listing.sdist_url, listing.sdist_sha256)
+    try:
+        with tarfile.open(sdist) as tar:
+            members = {member.name.partition("/")[2]: member for member in tar if member.isfile()}
+
+            def text_of(name: str) -> str:
+                content = name in members and tar.extractfile(members[name])
+                return content.read().decode(errors="replace") if content else ""
+
+            found = facts.read(text_of, listing.version, listing.uploaded)
+    except (tarfile.TarError, EOFError) as error:
+        raise FetchError(f"{sdist.name} can't be read: {error}.", "Check its source.") from None
+    hashes = {"sdist-sha256": sdist.parent.name, "wheel-sha256": listing.wheel_sha256}
+    return msgspec.convert(msgspec.to_builtins(found) | hashes, Release)

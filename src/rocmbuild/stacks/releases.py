@@ -1,0 +1,49 @@
+"""What a vLLM source needs, and the catalogue's row for a release."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+Series = Annotated[str, Meta(pattern=r"^\d+\.\d+$")]
+Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}$")]
+OLDEST = "0.22.0"
+
+
+class Entry(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True, omit_defaults=True):
+    """A table of the catalogue, or of the user's settings file."""
+
+
+class Facts(Entry, frozen=True, kw_only=True):
+    """What a vLLM source says that it needs and builds on ROCm. sources/facts.py reads these."""
+
+    version: str
+    torch: Series
+    torchvision: Series
+    triton: Series | None = None
+    triton_git: str | None = None
+    rocm: Series | None = None
+    """The ROCm of vLLM's own images."""
+    python: str = ""
+    """The Python versions that it supports, as a specifier."""
+    hip_modules: tuple[str, ...] = ()
+    host_modules: tuple[str, ...] = ()
+    optional_modules: tuple[str, ...] = ()
+    """The HIP modules that CMake builds for some targets only."""
+    triton_kernels: str | None = None
+    """Where ROCm's `triton_kernels` is, as URL@REF."""
+    official_index: str | None = None
+    exclude_newer: str | None = None
+
+
+class Release(Facts, frozen=True, kw_only=True):
+    version: Annotated[str, Meta(pattern=r"^\d+(\.\d+)+(\.post\d+|rc\d+)?$")]
+    sdist_sha256: Sha256
+    wheel_sha256: Sha256 | None = None
+    heavy_objects: dict[str, int] = field(default_factory=dict)
+
+
+def is_among(version: str, versions: str) -> bool:
+    """Whether `version` is in the range `versions`. A candidate counts as its release."""
+    return SpecifierSet(versions).contains(Version(version).base_version)
