@@ -11,11 +11,16 @@ from pathlib import Path
 
 import psutil
 
-from rehearsal import hosts, pythons, roots, standin_index
+from rehearsal import hosts, pythons, roots, standin_github, standin_index
 from rehearsal.gpu import compiling, machine
 from rehearsal.places import CACHE, CHECKOUT, HOME, say
 from rehearsal.roots import Root
 from rocmbuild import process
+from rocmbuild.settings import Settings
+from rocmbuild.sources import naming
+from rocmbuild.stacks import catalogue
+from rocmbuild.stacks.releases import Release
+from rocmbuild.stacks.wish import Wish
 
 _NO_TEST_CHOSEN = 5  # pytest's exit code
 
@@ -31,7 +36,16 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--no-tests", action="store_true", help="leave out the slow tests")
     parser.add_argument("--host", choices=hosts.INDEXES, default="debian", help="where ROCm is")
     parser.add_argument(
-        "--index", choices=("7.2", "7.13", "7.14"), help="the stand-in index; default: the host's"
+        "--index",
+        choices=("7.2", *standin_index.SDKS),
+        help="the stand-in index; default: the one that rocmbuild would choose",
+    )
+    parser.add_argument(
+        "--torch-series",
+        action="append",
+        default=[],
+        choices=(*standin_index.TORCHES, "newest", "all"),
+        help="a stand-in torch to add to the index, besides the one for the --vllm release",
     )
     parser.add_argument("--no-network", action="store_true", help="cut the root off, for --run")
     gpu = parser.add_mutually_exclusive_group()
@@ -45,6 +59,16 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--arch", action="append", help="default: the emulated GPU, gfx1151")
     parser.add_argument("--work-dir", type=Path, help="default: one for each host")
     return parser.parse_known_args()
+
+
+def source_of(arguments: list[str]) -> tuple[Release, bool]:
+    """Return the release that --vllm names or is taken to be like, and whether it is a git ref."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--vllm", default=Settings().vllm)
+    known, named = catalogue.load(Settings()), parser.parse_known_args(arguments)[0].vllm
+    is_git = bool(naming.git_ref(named))
+    like = known.newest if is_git or named == "latest" else known.releases[Settings().vllm]
+    return known.releases.get(named, like), is_git
 
 
 def run_inside(root: Root, argv: Sequence[str | Path], env: dict[str, str]) -> int:
@@ -84,17 +108,28 @@ def main() -> int:
     root = hosts.make(options.host)
     if options.no_network:
         root = replace(root, extra=(*root.extra, "--unshare-net"))
-    index = standin_index.for_rocm(options.index or hosts.INDEXES[options.host], python)
+    release, is_git = source_of([*passed_on, *(options.run or ())])
+    archs = ",".join(options.arch or [options.gpu or "gfx1151"])
+    sdk = Wish(tuple(archs.split(",")), release, catalogue.load(Settings())).default().rocm
+    rocm = options.index or hosts.INDEXES[options.host] or sdk
+    every = [*standin_index.TORCHES]
+    for name in (*options.torch_series, release.torch):
+        for series in {"all": every, "newest": every[-1:]}.get(name, [name]):
+            index = standin_index.for_rocm(rocm, python, series)
     product = pythons.install_product(python)
     work = options.work_dir or HOME / f"work-{options.host}".removesuffix("-debian")
     passed = ("HOME", "TERM", "*COLOR*", "CCACHE_*", "ROCMBUILD_*", "HF_*")
     env = process.inherited(*process.NETWORK, *passed)
     env |= {"PATH": f"{product}/bin:/usr/bin", "LANG": "C.UTF-8", "REHEARSAL_HOME": str(HOME)}
-    archs = ",".join(options.arch or [options.gpu or "gfx1151"])
+    env |= standin_github.VARIABLES
+    if is_git:
+        standin_github.vllm()
+    elif "/ROCm/" in (release.triton_kernels or ""):  # No stand-in has the commit that it names.
+        env["TRITON_KERNELS_SRC_DIR"] = str(standin_github.triton_kernels())
     bare = root
     gpu = None if options.no_gpu else options.gpu or machine.first_among(archs)
     if gpu:
-        torch = standin_index.torch_wheel(python)
+        torch = standin_index.torch_wheels(python, series)
         root = machine.attach(root, compiling.libraries(roots.with_rocm(), torch), gpu)
         env = machine.VARIABLES | env | process.inherited("HSA_EMULATOR_LOG")
     with standin_index.serving() as address:
@@ -105,7 +140,9 @@ def main() -> int:
             "work-dir": str(work.expanduser().resolve()),
             "cache-dir": str(CACHE),
         }
-        if index.name.startswith("rocm7.1"):  # uv prefers this index to the user's default one.
+        if not index.name.startswith(
+            "rocm7.2-"
+        ):  # uv prefers this index to the user's default one.
             env["UV_INDEX"] = f"{address}/{standin_index.decoys().name}/simple/"
         variables = {f"ROCMBUILD_{k.upper().replace('-', '_')}": v for k, v in settings.items()}
         if options.run:

@@ -8,8 +8,8 @@ from rehearsal.places import HOME
 from rehearsal.roots import Root
 from rocmbuild import files
 
-# Each host, and the stand-in index of the stack that rocmbuild picks there for one target.
-INDEXES = {"debian": "7.2", "opt-rocm": "7.2", "core-7.13": "7.13", "no-rocm": "7.13"}
+# Each host, and the stand-in index of its ROCm. None stands for the source's default pip SDK.
+INDEXES = {"debian": "7.2", "opt-rocm": "7.2", "core-7.13": None, "no-rocm": None}
 
 
 def make(name: str) -> Root:

@@ -19,7 +19,7 @@ _FROM_EXPERIMENTAL = (
     *("libhipfft-dev", "libhiprand-dev", "libhipsolver-dev", "libhipsolver-fortran-dev"),
     *("libhipsparse-dev", "libmiopen-dev", "librccl-dev", "librocblas-dev", "librocm-core-dev"),
     *("librocprim-dev", "librocrand-dev", "librocsolver-dev", "librocsparse-dev"),
-    *("librocthrust-dev", "libroctx-dev"),
+    *("librocthrust-dev", "libroctx-dev", "librocm-smi-dev"),
 )
 # The emulated GPU is mounted over these two files, which a read-only root has to have already.
 _MOUNT_POINTS = (
@@ -58,8 +58,8 @@ def with_rocm() -> Root:
 
 
 def without_rocm() -> Root:
-    """Nor with ccache, so that a build without a compiler cache is rehearsed too."""
-    return make("plain", ("ca-certificates", "g++", "git", "pkgconf"))
+    """Only what docs/first-build.md asks for: no ccache, pkg-config or patch either."""
+    return make("plain", ("ca-certificates", "g++", "git"))
 
 
 def make(name: str, from_sid: Sequence[str], from_experimental: Sequence[str] = ()) -> Root:

@@ -27,7 +27,7 @@ _ON_CPU = (
 
 def environment(venv: Path) -> None:
     """The default release's published wheel, with serving_cpu.py as its platform."""
-    uv, release = find_uv_bin(), catalogue.load(Settings()).release(Settings().vllm)
+    uv, release = find_uv_bin(), catalogue.load(Settings()).releases[Settings().vllm]
     if not (venv / "bin/vllm").exists():
         say(f"installing vLLM {release.version} in {venv}")
         python = pythons.choose().path

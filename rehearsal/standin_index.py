@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -21,61 +21,95 @@ from rocmbuild.wheelhouse import simple_index
 from rocmbuild.wheels import write
 
 INDEXES = HOME / "indexes"
-_PUBLIC = ("torch==2.11.0", "torchvision==0.26.0", "triton==3.6.0")
+# For each torch series, the public torch, torchvision and Triton that the stand-ins are made from.
+TORCHES = {
+    "2.11": ("2.11.0", "0.26.0", "3.6.0"),
+    "2.12": ("2.12.1", "0.27.1", "3.7.1"),
+    "2.13": ("2.13.0", "0.28.0", "3.7.1"),
+    "2.14": ("2.14.1", "0.29.1", "3.8.0"),
+}
+# The Triton that every torch of one of AMD's releases requires.
+SDKS = {"7.13": "3.6.0", "7.14": "3.7.1", "10.0": "3.8.0", "10.1": "3.8.0", "10.2": "3.9.0"}
 _SUFFIX = "rocm7.2.standin"
 
 
-def for_rocm(release: str, python: Python) -> Path:
-    return like_pytorchs(python) if release == "7.2" else like_amds(release, python)
+def for_rocm(release: str, python: Python, series: str) -> Path:
+    """Return the index of a ROCm release. It has that torch series, and any made earlier."""
+    return like_pytorchs(python, series) if release == "7.2" else like_amds(release, python, series)
 
 
-def like_pytorchs(python: Python) -> Path:
+def like_pytorchs(python: Python, series: str) -> Path:
     """torch, torchvision and triton-rocm for ROCm 7.2, as on PyTorch's own index."""
     folder = INDEXES / f"rocm7.2-{_digest(python, 'standin_[nt]*.py')}"
-    if not folder.exists():
-        with making(folder, "the stand-in torch") as draft:
-            torch, vision, triton = unpack_public(python, draft / "scratch")
-            standin_torch.convert(torch, draft / "scratch/hipify", [vision / "torchvision/_C.so"])
-            standin_torch.relabel(torch, vision, _SUFFIX, ["triton-rocm==3.6.0"])
-            write.repack(torch, draft, "torch", f"2.11.0+{_SUFFIX}", compress=False)
-            write.repack(vision, draft, "torchvision", f"0.26.0+{_SUFFIX}", compress=False)
-            write.repack(triton, draft, "triton-rocm", "3.6.0", compress=False)
-            # The real index has old copies of common packages, which must never win.
-            write.make(draft, "cmake", "3.25.0", summary="A decoy")
-            files.remove(draft / "scratch")
-            write_pages(draft)
+    versions = dict(zip(("torch", "torchvision", "triton"), TORCHES[series], strict=True))
+    if not _has(folder, series):
+        with _adding(folder, series, f"the stand-in torch {series}") as draft:
+            torch, vision, triton = unpack_public(python, draft / "scratch", versions)
+            libraries = [*vision.glob("torchvision/_C*.so")]
+            standin_torch.convert(torch, draft / "scratch/hipify", libraries)
+            standin_torch.relabel(torch, vision, _SUFFIX, [f"triton-rocm=={versions['triton']}"])
+            for name, site in (("torch", torch), ("torchvision", vision)):
+                write.repack(site, draft, name, f"{versions[name]}+{_SUFFIX}", compress=False)
+            write.repack(triton, draft, "triton-rocm", versions["triton"], compress=False)
     return folder
 
 
-def like_amds(release: str, python: Python) -> Path:
-    """The pip SDK and its torch: 7.13 as on AMD's index for gfx1151, 7.14 as on the multi-arch."""
-    base, tree = like_pytorchs(python), amd_tree.make(roots.with_rocm(), roots.without_rocm())
+def like_amds(release: str, python: Python, series: str) -> Path:
+    """The pip SDK and its torch: 7.13 as on AMD's index for gfx1151, later ones multi-arch."""
+    base, tree = (
+        like_pytorchs(python, series),
+        amd_tree.make(roots.with_rocm(), roots.without_rocm()),
+    )
     key = files.digest([base.name, tree.name, _digest(python, "standin_[rs]*")])
-    folder = INDEXES / f"rocm{release}-{key}"
-    if folder.exists():
+    folder, sdk = INDEXES / f"rocm{release}-{key}", f"{release}.0"
+    if _has(folder, series):
         return folder
-    version, suffix = f"{release}.0", f"rocm{release}.0.standin"
     devices = () if release == "7.13" else ("gfx1150", "gfx1151")
-    with making(folder, f"the stand-in pip SDK {release}") as draft:
-        standin_sdk.pack(tree, draft, version, "gfx1151", devices)
-        standin_sdk.pack_torch_devices(draft, f"2.11.0+{suffix}", version, devices)
-        torch, vision, triton = (
-            write.unpack(next(base.glob(f"{name}-*.whl")), draft / "scratch" / name)
-            for name in ("torch", "torchvision", "triton_rocm")
+    versions = dict(zip(("torch", "torchvision"), TORCHES[series], strict=False))
+    with _adding(folder, series, f"the stand-in pip SDK {release} with torch {series}") as draft:
+        if not folder.exists():
+            standin_sdk.pack(tree, draft, sdk, "gfx1151", devices)
+        (triton,) = unpack_public(python, draft / "scratch", {"triton": SDKS[release]})
+        torch, vision = (
+            write.unpack(next(base.glob(f"{name}-{version}+*.whl")), draft / "scratch" / name)
+            for name, version in versions.items()
         )
-        needs, extras = standin_sdk.torch_needs(version, devices)
-        standin_sdk.adapt_torch(torch, vision, _SUFFIX, version, suffix, needs, extras)
-        write.repack(torch, draft, "torch", f"2.11.0+{suffix}", compress=False)
-        write.repack(vision, draft, "torchvision", f"0.26.0+{suffix}", compress=False)
-        write.repack(triton, draft, "triton", f"3.6.0+{suffix}", compress=False)
+        suffix = standin_sdk.adapt_torch(torch, vision, _SUFFIX, sdk, SDKS[release], devices)
+        for name, site in (("torch", torch), ("torchvision", vision)):
+            write.repack(site, draft, name, f"{versions[name]}+{suffix}", compress=False)
+            standin_sdk.pack_devices(draft, name, f"{versions[name]}+{suffix}", sdk, devices)
+        write.repack(triton, draft, "triton", f"{SDKS[release]}+{suffix}", compress=False)
+    return folder
+
+
+def torch_wheels(python: Python, series: str) -> dict[str, Path]:
+    """Return the stand-in torch of `series`, and of each other series that has been made."""
+    folder = like_pytorchs(python, series)
+    made = (one for one in TORCHES if _has(folder, one))
+    return {one: next(folder.glob(f"torch-{one}.*.whl")) for one in made}
+
+
+def _has(index: Path, series: str) -> bool:
+    return (index / "made" / series).exists()
+
+
+@contextlib.contextmanager
+def _adding(index: Path, series: str, what: str) -> Iterator[Path]:
+    """Yield a folder whose files are then moved into `index`."""
+    addition = index.with_name(f"{index.name}-{series}")
+    files.remove(addition)
+    with making(addition, what) as draft:
+        yield draft
+        # The real indexes have old copies of common packages, which must never win.
         write.make(draft, "cmake", "3.25.0", summary="A decoy")
         files.remove(draft / "scratch")
-        write_pages(draft)
-    return folder
-
-
-def torch_wheel(python: Python) -> Path:
-    return next(like_pytorchs(python).glob("torch-*.whl"))
+    index.mkdir(exist_ok=True)
+    for file in addition.iterdir():
+        if not (index / file.name).exists():  # Locks hold the hashes of those that are there.
+            file.rename(index / file.name)
+    files.remove(addition)
+    write_pages(index)
+    files.write(index / "made" / series, "")
 
 
 def decoys() -> Path:
@@ -84,7 +118,7 @@ def decoys() -> Path:
     if not folder.exists():
         with making(folder, "the decoys") as draft:
             for name in ("rocm", "rocm-sdk-core", "rocm-sdk-devel", "rocm-sdk-libraries-gfx1151"):
-                for version in ("7.13.0", "7.14.0", "99"):
+                for version in (*(f"{release}.0" for release in SDKS), "99"):
                     write.make(draft, name, version, summary="A decoy")
             write_pages(draft)
     return folder
@@ -97,10 +131,11 @@ def _digest(python: Python, pattern: str) -> str:
     return files.digest([python.version, *(files.sha256(f) for f in sources if f.is_file())])
 
 
-def unpack_public(python: Python, scratch: Path) -> list[Path]:
-    """The public torch, torchvision and Triton, each unpacked in a folder of its own."""
+def unpack_public(python: Python, scratch: Path, versions: Mapping[str, str]) -> list[Path]:
+    """Unpack each of these public packages in a folder of its own."""
     supply = Supply(Task(), Settings(cache_dir=CACHE), files.fresh(scratch))
-    found = pins.from_pylock(supply.uv.resolve(python, _PUBLIC, ["--no-deps"]), python.version)
+    wanted = [f"{name}=={version}" for name, version in versions.items()]
+    found = pins.from_pylock(supply.uv.resolve(python, wanted, ["--no-deps"]), python.version)
     return [write.unpack(supply.wheel(pin, python), scratch / pin.name) for pin in found]
 
 

@@ -9,8 +9,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-_LIBRARY = re.compile(r"lib(cu|nccl|nvshmem)")
-_SYMBOL = re.compile(r"_*(cu[A-Za-z]|nccl|nvshmem)")
+_LIBRARY = re.compile(r"lib(cu|nccl|nvshmem|nvrtc|nvjpeg)")
+_SYMBOL = re.compile(r"_*(cu[A-Za-z]|nccl|nvshmem|nvrtc)")
 _NO_DEVICE = 100
 
 

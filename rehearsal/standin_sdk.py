@@ -8,16 +8,26 @@ import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from packaging.version import Version
+
 from rehearsal.standin_torch import ROCM_VERSION, edit
 from rocmbuild.wheels import write
 
 _TAG = "py3-none-linux_x86_64"
-_PRELOAD = 'import rocm_sdk; rocm_sdk.initialize_process(["amdhip64", "hipblas"])'
+_PRELOAD = 'import rocm_sdk; rocm_sdk.initialize_process(["amdhip64", "hipblas", "rocm_smi64"])'
 _CORE = re.compile(
     r"lib/(llvm|rocm_sysdeps)/.*|share/amd_smi/.*|bin/.*"
     r"|lib/lib(amd|hiprtc|hsa|rocm|roctx|e_smi).*\.so.*"
 )
 _LIBRARIES = re.compile(r"lib/lib.*\.so.*")
+# Unlike Debian's, AMD's rocm_smi needs pkg-config and libdrm. Debian has no hipfile.
+_MORE_FILES = {
+    "lib/cmake/rocm_smi/rocm_smi-config.cmake": "find_package(PkgConfig REQUIRED)\n"
+    "pkg_check_modules(DRM REQUIRED IMPORTED_TARGET libdrm)\n",
+    "lib/cmake/hipfile/hipfile-config.cmake": "",
+    "lib/rocm_sysdeps/lib/pkgconfig/libdrm.pc": "Name: libdrm\nDescription: A stand-in\n"
+    "Version: 2.4.125\n",
+}
 
 
 def pack(tree: Path, index: Path, version: str, family: str, devices: Sequence[str] = ()) -> None:
@@ -28,6 +38,9 @@ def pack(tree: Path, index: Path, version: str, family: str, devices: Sequence[s
     with tarfile.open(fileobj=devel, mode="w") as tar:
         for path in sorted(p for p in tree.rglob("*") if p.is_symlink() or p.is_file()):
             name = str(path.relative_to(tree))
+            is_gone = name == "share/amd_smi/setup.py" and Version(version) >= Version("10.1")
+            if is_gone or name in _MORE_FILES:
+                continue
             entry = tar.gettarinfo(path, f"_rocm_sdk_devel/{name}")
             owner = (
                 "rocm-sdk-core"
@@ -44,6 +57,8 @@ def pack(tree: Path, index: Path, version: str, family: str, devices: Sequence[s
                 tar.addfile(entry)
             else:
                 tar.add(path, entry.name)
+        for name, text in _MORE_FILES.items():
+            _add(tar, f"_rocm_sdk_devel/{name}", text.encode())
     wheels["rocm-sdk-devel"] = {"rocm_sdk_devel/_devel.tar": devel.getvalue()}
     for arch in devices:
         wheels[f"rocm-sdk-device-{arch}"] = {f"_rocm_sdk_libraries/.kpack/{arch}.kpack": b""}
@@ -52,37 +67,49 @@ def pack(tree: Path, index: Path, version: str, family: str, devices: Sequence[s
     _write_sdist(index, version, devices)
 
 
-def torch_needs(version: str, devices: Sequence[str]) -> tuple[list[str], list[str]]:
-    """What AMD's torch requires of the SDK, and its extras."""
-    extras = [f"device-{arch}" for arch in devices]
-    per_device = [f'amd-torch-{extra}; extra == "{extra}"' for extra in extras]
-    return [f"rocm[libraries]=={version}", *per_device], extras
-
-
 def adapt_torch(
-    torch: Path, vision: Path, old: str, version: str, new: str, needs: list[str], extras: list[str]
-) -> None:
-    """Make the unpacked stand-in torch and torchvision, whose suffix is `old`, those of the SDK."""
+    torch: Path, vision: Path, old: str, version: str, triton: str, devices: Sequence[str]
+) -> str:
+    """Make the unpacked stand-in torch and torchvision, whose suffix is `old`, those of the SDK.
+
+    Return their new suffix.
+    """
+    new = f"rocm{version}.standin"
     for file in (torch / "torch/version.py", vision / "torchvision/version.py"):
         edit(file, (old, new))
-    edit(next(vision.glob("*-info/METADATA")), (f"==2.11.0+{old}", f"==2.11.0+{new}"))
     edit(torch / "torch/version.py", (f"'{ROCM_VERSION}'", f"'{version}'"))
-    edit(
-        torch / "torch/__init__.py",
-        ('ctypes.CDLL("libhipblas.so.3", mode=ctypes.RTLD_GLOBAL)', _PRELOAD),
-    )
-    lines = [f"Provides-Extra: {extra}" for extra in extras]
-    lines += [f"Requires-Dist: {need}" for need in (*needs, f"triton==3.6.0+{new}")]
-    edit(
-        next(torch.glob("*-info/METADATA")), ("Requires-Dist: triton-rocm==3.6.0", "\n".join(lines))
-    )
+    init = torch / "torch/__init__.py"
+    init.write_text(re.sub(r'(?m)(^ctypes.CDLL\("lib[hr].*\n)+', f"{_PRELOAD}\n", init.read_text()))
+    _require_amds_packages(torch / "torch/share/cmake/Caffe2/public/LoadHIP.cmake")
+    for site, name in ((torch, "torch"), (vision, "torchvision")):
+        lines = [f"Provides-Extra: device-{arch}" for arch in devices]
+        needs = [f'amd-{name}-device-{arch}; extra == "device-{arch}"' for arch in devices]
+        if name == "torch":
+            needs += [f"rocm[libraries]=={version}", f"triton=={triton}+{new}"]
+        lines += [f"Requires-Dist: {need}" for need in needs]
+        metadata = next(site.glob("*-info/METADATA"))
+        text = re.sub(r"Requires-Dist: triton-rocm.*\n", "", metadata.read_text().replace(old, new))
+        metadata.write_text(
+            text.replace("Requires-Dist: ", "\n".join([*lines, "Requires-Dist: "]), 1)
+        )
+    return new
 
 
-def pack_torch_devices(index: Path, torch: str, version: str, devices: Sequence[str]) -> None:
+def _require_amds_packages(load_hip: Path) -> None:
+    """AMD's torch 2.11 requires rocm_smi. torch 2.14 requires hipfile, from ROCm 7.14."""
+    text, hsa = load_hip.read_text(), "find_package_and_print_version(hsa-runtime64 REQUIRED)"
+    if "hipfile REQUIRED" in text:  # The stand-in's headers are those of 7.2.
+        edit(load_hip, ('VERSION_GREATER_EQUAL "7.14.0"', 'VERSION_GREATER_EQUAL "7.2.0"'))
+    elif "rocm_smi REQUIRED" not in text:
+        edit(load_hip, (hsa, f"{hsa}\n{hsa.replace('hsa-runtime64', 'rocm_smi')}"))
+
+
+def pack_devices(index: Path, name: str, release: str, sdk: str, devices: Sequence[str]) -> None:
+    """Write the packages that hold the GPU code of torch or torchvision."""
     for arch in devices:
-        members = {f"torch/.kpack/torch_{arch}.kpack": b""}
-        needs = [f"rocm-sdk-device-{arch}=={version}"]
-        write.make(index, f"amd-torch-device-{arch}", torch, members, requires=needs)
+        members = {f"{name}/.kpack/{name}_{arch}.kpack": b""}
+        needs = [f"rocm-sdk-device-{arch}=={sdk}"]
+        write.make(index, f"amd-{name}-device-{arch}", release, members, requires=needs)
 
 
 def _write_sdist(index: Path, version: str, devices: Sequence[str]) -> None:
@@ -91,6 +118,10 @@ def _write_sdist(index: Path, version: str, devices: Sequence[str]) -> None:
     with tarfile.open(index / f"rocm-{version}.tar.gz", "w:gz") as tar:
         for name, path in write.members_of(source).items():
             tar.add(path, f"rocm-{version}/{name}")
-        entry = tarfile.TarInfo(f"rocm-{version}/rocm_sdk/about.json")
-        entry.size = len(about)
-        tar.addfile(entry, io.BytesIO(about))
+        _add(tar, f"rocm-{version}/rocm_sdk/about.json", about)
+
+
+def _add(tar: tarfile.TarFile, name: str, content: bytes) -> None:
+    entry = tarfile.TarInfo(name)
+    entry.size = len(content)
+    tar.addfile(entry, io.BytesIO(content))

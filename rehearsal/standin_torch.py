@@ -1,6 +1,6 @@
 """A stand-in for ROCm's torch, made from the public CUDA wheel.
 
-torch 2.11 keeps its `c10::cuda` names in the ROCm build, so the CUDA libraries satisfy the linker.
+From 2.11, ROCm's torch keeps the `c10::cuda` names, so the CUDA libraries satisfy the linker.
 With converted headers and CMake files it compiles, links and loads HIP extensions and computes on
 the CPU. It has no GPU kernels of its own; where the emulated GPU is, it launches those of others.
 """
@@ -31,8 +31,10 @@ from hipify.hipify_python import hipify
 hipify(sys.argv[1], output_directory=sys.argv[1], hip_clang_launch=True, show_progress=False)
 """
 # ROCm's torch brings hipBLAS into the process, and vLLM's stable extension counts on it.
+# It also brings librocm_smi64, whose symbols have the same names as some of libamd_smi's.
 _BEFORE_LIBRARIES = """
 ctypes.CDLL("libhipblas.so.3", mode=ctypes.RTLD_GLOBAL)
+ctypes.CDLL("librocm_smi64.so.7", mode=ctypes.RTLD_GLOBAL)
 if _emulated := os.path.exists("/opt/emulated-gpu/emulated_torch.py"):
     import runpy as _runpy
     _emulator = _runpy.run_path("/opt/emulated-gpu/emulated_torch.py")
@@ -43,6 +45,14 @@ _C._cuda_getArchFlags = lambda: "gfx942 gfx1100 gfx1150 gfx1151"
 if _emulated:
     _emulator["after_import"](sys.modules[__name__])
 """
+# What ROCm's torch exports to all that link to it: HIP_CXX_FLAGS and
+# Caffe2_PUBLIC_HIP_DEPENDENCY_LIBS in its cmake/Dependencies.cmake.
+_OPTIONS = """-fPIC -D__HIP_PLATFORM_AMD__=1 -DCUDA_HAS_FP16=1 -DUSE_ROCM
+    -D__HIP_NO_HALF_OPERATORS__=1 -D__HIP_NO_HALF_CONVERSIONS__=1 -DTORCH_HIP_VERSION=702
+    -Wno-shift-count-negative -Wno-shift-count-overflow -DCAFFE2_USE_MIOPEN
+    -DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_HIP -DHIPBLAS_V2 -DHIP_ENABLE_WARP_SYNC_BUILTINS"""
+_LINKED = """hip::host MIOpen hiprtc::hiprtc roc::hipblas roc::rocblas hip::hipfft hip::hiprand
+    roc::hipsparse roc::hipsolver roc::hipblaslt roc::rocsolver"""
 _LOADS_LIBRARIES = "\nif (USE_RTLD_GLOBAL_WITH_LIBTORCH or"
 
 
@@ -69,7 +79,8 @@ def relabel(torch: Path, vision: Path, suffix: str, requires: list[str]) -> None
     """Give the unpacked torch and torchvision the version and requirements of a ROCm build."""
     edit(torch / "torch/version.py", ("+cu130", f"+{suffix}"))
     edit(vision / "torchvision/version.py", ("+cu130", f"+{suffix}"))
-    edit(next(vision.glob("*-info/METADATA")), ("(==2.11.0)", f"(==2.11.0+{suffix})"))
+    metadata = next(vision.glob("*-info/METADATA"))  # From 0.29 it has no exact pin of torch.
+    metadata.write_text(re.sub(r"(torch \(?==[\d.]+)", rf"\1+{suffix}", metadata.read_text()))
     metadata = next(torch.glob("*-info/METADATA"))
     text = re.sub(r"(?m)^Requires-Dist: (cuda|nvidia|triton).*\n", "", metadata.read_text())
     added = "".join(f"Requires-Dist: {requirement}\n" for requirement in requires)
@@ -106,15 +117,25 @@ def _hipify_headers(torch: Path, scratch: Path) -> None:
 def _switch_cmake_to_hip(cmake: Path) -> None:
     load_hip = '\n  include("${CMAKE_CURRENT_LIST_DIR}/public/LoadHIP.cmake")'
     load_cuda = "\n  # The file public/cuda.cmake"
+    config = cmake / "Caffe2/Caffe2Config.cmake"
+    on = "if(1)" if "if(1)" + load_cuda in config.read_text() else "if(ON)"
     edit(
-        cmake / "Caffe2/Caffe2Config.cmake",
+        config,
         ("if (OFF)" + load_hip, "if (ON)" + load_hip),
-        ("if(ON)" + load_cuda, "if(OFF)" + load_cuda),
+        (on + load_cuda, "if(OFF)" + load_cuda),
     )
-    edit(cmake / "Torch/TorchConfig.cmake", ("if(ON)\n  if(MSVC)", "if(OFF)\n  if(MSVC)"))
+    edit(cmake / "Torch/TorchConfig.cmake", (f"{on}\n  if(MSVC)", "if(OFF)\n  if(MSVC)"))
+    targets = cmake / "Caffe2/Caffe2Targets.cmake"
     edit(
-        cmake / "Caffe2/Caffe2Targets.cmake",
+        targets,
+        ("torch::cudart;c10_cuda", ";".join([*_LINKED.split(), "c10_cuda"])),
         ("torch::cudart", "hip::host"),
-        ("USE_NVSHMEM", "USE_ROCM;TORCH_HIP_VERSION=702;ROCM_VERSION=70204"),
-        ('  INTERFACE_SYSTEM_INCLUDE_DIRECTORIES "include"\n', ""),
+        (
+            'INTERFACE_COMPILE_DEFINITIONS "USE_NVSHMEM',
+            f'INTERFACE_COMPILE_OPTIONS "{";".join(_OPTIONS.split())}"\n'
+            '  INTERFACE_COMPILE_DEFINITIONS "USE_ROCM;ROCM_VERSION=70204',
+        ),
     )
+    # Before 2.13 the CUDA build exports this relative path, which CMake refuses.
+    relative = '  INTERFACE_SYSTEM_INCLUDE_DIRECTORIES "include"\n'
+    targets.write_text(targets.read_text().replace(relative, ""))

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import zipfile
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -28,8 +29,9 @@ _LIBRARIES = {
         [SOURCE / "torch/allocator.cpp", SOURCE / "torch/cuda_runtime.cpp"],
         ["-lemulator", "-lamdhip64"],
     ),
-    "libcpu_fallback.so": ([SOURCE / "torch/cpu_fallback.cpp"], ["-ltorch_cpu", "-lc10"]),
 }
+_FALLBACK = ([SOURCE / "torch/cpu_fallback.cpp"], ["-ltorch_cpu", "-lc10"])
+_Libraries = Mapping[str, tuple[list[Path], list[str]]]
 
 
 def sources() -> list[Path]:
@@ -41,15 +43,20 @@ def flags(torch: Path) -> list[str]:
     return [*_FLAGS, "-isystem", str(torch / "include")]
 
 
-def libraries(root: Root, torch_wheel: Path) -> Path:
-    """Return the folder of the compiled libraries."""
-    hashes = [files.sha256(path) for path in (*sources(), Path(__file__))]
-    folder = HOME / "gpu" / f"libraries-{files.digest([root.folder.name, torch_wheel, hashes])}"
-    if not folder.exists():
-        torch = unpack(torch_wheel)
-        with making(folder, "the emulated GPU") as draft:
-            _compile(root, torch, draft)
-    return folder
+def libraries(root: Root, torch_wheels: Mapping[str, Path]) -> list[Path]:
+    """Return the compiled libraries, with a CPU fallback for each series of torch."""
+    hashes = [root.folder.name, *(files.sha256(path) for path in (*sources(), Path(__file__)))]
+    folders = [HOME / "gpu" / f"libraries-{files.digest(hashes)}"]
+    if not folders[0].exists():
+        with making(folders[0], "the emulated GPU") as draft:
+            _compile(root, _LIBRARIES, HOME, draft)
+    for series, wheel in torch_wheels.items():
+        folders.append(HOME / "gpu" / f"fallback-{files.digest([wheel, hashes])}")
+        if not folders[-1].exists():
+            torch = unpack(wheel)
+            with making(folders[-1], f"the CPU fallback for torch {series}") as draft:
+                _compile(root, {f"libcpu_fallback-{series}.so": _FALLBACK}, torch, draft)
+    return [library for folder in folders for library in folder.iterdir()]
 
 
 def unpack(wheel: Path) -> Path:
@@ -64,7 +71,7 @@ def unpack(wheel: Path) -> Path:
     return folder / "torch"
 
 
-def _compile(root: Root, torch: Path, out: Path) -> None:
+def _compile(root: Root, wanted: _Libraries, torch: Path, out: Path) -> None:
     objects = files.fresh(out / "objects")
     env = {"PATH": "/usr/bin", "CCACHE_DIR": str(CACHE / "emulator-ccache")}
 
@@ -76,9 +83,9 @@ def _compile(root: Root, torch: Path, out: Path) -> None:
         clang(*flags(torch), "-c", source, "-o", objects / f"{source.stem}.o")
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        every = [source for units, _ in _LIBRARIES.values() for source in units]
-        list(pool.map(compile_one, reversed(every)))  # torch's headers take longest.
-    for name, (units, link) in _LIBRARIES.items():
+        every = [source for units, _ in wanted.values() for source in units]
+        list(pool.map(compile_one, every))
+    for name, (units, link) in wanted.items():
         parts = sorted(objects / f"{source.stem}.o" for source in units)
         places = (f"-L{out}", f"-L{torch}/lib", "-Wl,-rpath,$ORIGIN")
         clang("-shared", *parts, "-o", out / name, f"-Wl,-soname,{name}", *places, *link)

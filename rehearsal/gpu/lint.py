@@ -26,7 +26,9 @@ def main() -> None:
         raise SystemExit("scripts/lint-emulator --format mends the formatting.")
     if options.format:
         return
-    flags = compiling.flags(compiling.unpack(standin_index.torch_wheel(pythons.choose())))
+    flags = compiling.flags(
+        compiling.unpack(standin_index.torch_wheels(pythons.choose(), "2.11")["2.11"])
+    )
     units = [source for source in reversed(sources) if source.suffix == ".cpp"]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = pool.map(lambda unit: passes("clang-tidy", "--quiet", unit, "--", *flags), units)

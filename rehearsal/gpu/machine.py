@@ -47,13 +47,13 @@ def first_among(archs: str) -> str:
     return next((arch for arch in archs.split(",") if arch in MODELS), "gfx1151")
 
 
-def attach(root: Root, libraries: Path, arch: str) -> Root:
+def attach(root: Root, libraries: list[Path], arch: str) -> Root:
     """Return `root` with an emulated GPU of that architecture in place of any real one."""
     folder = HOME / "gpu" / f"{arch}-{files.digest(files.sha256(Path(__file__)))}"
     if not folder.exists():
         with making(folder, f"the sysfs of an emulated {arch}") as draft:
             _write(draft, MODELS[arch])
-    mounts = {f"{MOUNT}/{path.name}": path for path in libraries.iterdir()}
+    mounts = {f"{MOUNT}/{path.name}": path for path in libraries}
     mounts[f"{MOUNT}/emulated_torch.py"] = SOURCE / "torch/emulated_torch.py"
     mounts["/etc/ld.so.preload"] = folder / "ld.so.preload"
     mounts |= {f"/sys/{name}": folder / "sys" / name for name in ("class", "module")}

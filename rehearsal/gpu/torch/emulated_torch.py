@@ -36,7 +36,8 @@ def before_libraries() -> None:
 
 def after_import(torch: ModuleType) -> None:
     """Send torch's own ops on GPU tensors to their CPU kernels."""
-    fallback = ctypes.PyDLL(str(_FOLDER / "libcpu_fallback.so"))
+    series = ".".join(torch.__version__.split(".")[:2])
+    fallback = ctypes.PyDLL(str(_FOLDER / f"libcpu_fallback-{series}.so"))
     for full_name in torch._C._dispatch_get_all_op_names():
         name, _, overload = full_name.partition(".")
         space, _, op = name.partition("::")
