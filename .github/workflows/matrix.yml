@@ -13,7 +13,7 @@ on:
         description: GPU targets, such as gfx1151. Empty for the catalogue's.
         type: string
       vllm:
-        description: A vLLM release, or a git URL with @REF. Empty for the default.
+        description: Anything that --vllm takes. Empty for the default and the newest release.
         type: string
 
 permissions: {}
@@ -43,6 +43,7 @@ jobs:
         env:
           ROCMBUILD_ROCM: ${{ inputs.rocm }}
           ROCMBUILD_ARCH: ${{ inputs.arch }}
+          ROCMBUILD_VLLM: ${{ inputs.vllm }}
           SYSTEM_ROCM_RUNNER: ${{ vars.SYSTEM_ROCM_RUNNER }}
 
   build:
@@ -53,13 +54,14 @@ jobs:
       matrix:
         include: ${{ fromJSON(needs.list.outputs.cells) }}
     runs-on: ${{ matrix.compiler == 'system' && vars.SYSTEM_ROCM_RUNNER || 'ubuntu-24.04' }}
-    timeout-minutes: 180
+    timeout-minutes: 240
     permissions:
       contents: read
     env:
       CELL: ${{ matrix.name }}
       IMAGE: ${{ matrix.image }}
       ROCMBUILD_VLLM: ${{ inputs.vllm }}
+      ROCMBUILD_WITHOUT: ${{ vars.WITHOUT }}
       CCACHE_DIR: ${{ github.workspace }}/dist/ccache
       CCACHE_MAXSIZE: 1G
     steps:
