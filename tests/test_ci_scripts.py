@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -11,8 +12,12 @@ import pytest
 
 from rehearsal.containerfile import instructions
 from rocmbuild import files
+from rocmbuild.settings import Settings
+from rocmbuild.stacks import catalogue
+from tests import world as worlds
 
 CHECKOUT = Path(__file__).parent.parent
+NEWEST = catalogue.load(Settings()).newest.version
 BUILT = {
     "ok": True,
     "wheel": "/out/vllm-1-py3-none-any.whl",
@@ -108,6 +113,49 @@ def test_system_stacks_need_a_runner_for_them_or_to_be_named(ci, env, compilers)
     assert {cell["compiler"] for cell in listed} == compilers
     workflow = (CHECKOUT / ".github/workflows/matrix.yml").read_text()
     assert set(re.findall(r"\bmatrix\.(\w+)", workflow)) <= listed[0].keys()
+
+
+@pytest.mark.parametrize(
+    ("env", "added"),
+    [
+        ({"GITHUB_EVENT_NAME": "push"}, {NEWEST}),
+        ({"GITHUB_EVENT_NAME": "schedule"}, {NEWEST, "main"}),
+        ({"ROCMBUILD_VLLM": "pr/5"}, set()),
+    ],
+)
+def test_the_newest_vllm_is_always_built_and_main_on_a_schedule(ci, program, cells, env, added):
+    listed = json.loads(ci("list-cells", **env).stdout.removeprefix("cells="))
+    assert {cell["vllm"] for cell in listed} == {"", *added}
+    program("rocmbuild", 'echo "$@"')
+    for cell in listed[0], listed[-1]:
+        assert ci("build-cell", cell["name"]).returncode == 0
+        words = f"all --rocm {cell['rocm']} --arch {cell['arch']} --json --vllm {cell['vllm']}"
+        said = (cells / cell["name"] / "result.json").read_text().strip()
+        assert said == words.removesuffix(" --vllm ")
+
+
+def test_a_new_release_is_proposed_once(ci, program, tmp_path):
+    origin, row = tmp_path / "origin", "build/catalogue/releases.toml"
+    shutil.copytree(CHECKOUT / "ci", origin / "ci")
+    scripts = {
+        "update-pins": f'[ -z "$NEW" ] || echo "version = \\"$NEW\\"" >>{row}',
+        "make-docs": "",
+    }
+    for name, body in scripts.items():
+        files.write(origin / "scripts" / name, f"#!/bin/sh\n{body}\n")
+        (origin / "scripts" / name).chmod(0o755)
+    for name in (row, "docs/reference.md"):
+        files.write(origin / name, "")
+    worlds.repository(origin, files.fresh(tmp_path / "empty"))
+    program("gh", 'echo "$@"')
+    proposals = []
+    for number, new in enumerate(("", "0.37.0", "0.37.0")):
+        worlds.git(tmp_path, "clone", "-q", origin, clone := tmp_path / f"clone{number}")
+        done = ci(clone / "ci/propose-releases", NEW=new)
+        assert done.returncode == 0, done.stderr
+        proposals.append("pr create --head catalogue/vllm-0.37.0" in done.stdout)
+    assert proposals == [False, True, False]
+    worlds.git(origin, "grep", "-q", "0.37.0", "catalogue/vllm-0.37.0", "--", row)
 
 
 def test_the_table_says_what_was_not_proven_and_which_cell_vanished(ci, cells):

@@ -89,8 +89,6 @@ CASES = {
     "sdk without libatomic": Case(
         "sdk-libraries", "fail", {"opt": None, "usr/lib/x86_64-linux-gnu/libatomic.so.1": None},
         "libatomic.so.1", "apt install libatomic1"),
-    "sdk without pkg-config": Case(
-        "libdrm", "warn", {"opt": None, "usr/bin/pkg-config": None}, fix="install pkg-config"),
     "libdrm wanted and absent": Case("libdrm", "fail", WANTS_LIBDRM, SMI, "install libdrm-dev"),
     "libdrm wanted and there": Case(
         "libdrm", "ok", WANTS_LIBDRM | {"usr/lib/x86_64-linux-gnu/pkgconfig/libdrm.pc": ""}),
@@ -288,7 +286,7 @@ def test_build_checks_start_no_process_and_leave_disk_to_the_engine(
 ) -> None:
     monkeypatch.delattr(subprocess, "Popen")
     chosen, view = settings.load({}), HostView()
-    checks = build_checks(chosen, choose(chosen, catalogue.load(chosen), view), view)
+    checks = build_checks(chosen, choose(chosen, catalogue.load(chosen), view, None), view)
     statuses = {check.id: check.status for check in checks}
     assert statuses["platform"] == statuses["git"] == "ok"
     assert statuses["rocm"] != "fail"

@@ -76,7 +76,7 @@ def answers(host, *change, models=(MINICPM,), vllm="0.22.0+rocm7.2", patched=Tru
 
 def test_kernels_that_match_pass(host):
     check = kernels(host)
-    detail = "vLLM picks ROCm; 23 tests on gfx1151 (Radeon 8060S) match the CPU"
+    detail = "vLLM picks ROCm; 24 tests on gfx1151 (Radeon 8060S) match the CPU"
     assert (check.status, check.detail) == ("ok", detail)
 
 
@@ -105,7 +105,7 @@ def test_a_hang_is_stopped(host):
 
 def test_skipped_tests_are_listed_and_not_run(host):
     check = kernels(host, "graph", "os.abort()", skip=gpu.skipped(["graph", "torch_*"]))
-    assert check.status == "ok" and "19 tests" in check.detail
+    assert check.status == "ok" and "20 tests" in check.detail
     assert check.detail.endswith("torch_matmul, torch_convolution, torch_sdpa, graph")
 
 

@@ -10,6 +10,7 @@ from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue, matrix
 
 KNOWN = catalogue.load(Settings())
+DEFAULT = [matrix.Source("", KNOWN.releases["0.22.0"])]
 
 
 def names(cells) -> list[str]:
@@ -17,28 +18,44 @@ def names(cells) -> list[str]:
 
 
 def test_every_release_and_target_is_built_or_has_a_reason():
-    cells, left_out = matrix.cells(KNOWN)
+    cells, left_out = matrix.cells(KNOWN, DEFAULT)
     every = [f"rocm{rocm}-{arch}" for rocm in KNOWN.stacks for arch in ("gfx1150", "gfx1151")]
     assert sorted(names(cells) + names(left_out)) == sorted(every)
-    assert names(left_out) == ["rocm7.0-gfx1151", "rocm7.1-gfx1151"]
-    assert all("crash" in cell.reason for cell in left_out)
+    reasons = {cell.name: cell.reason for cell in left_out}
+    assert "crash" in reasons["rocm7.1-gfx1151"]
+    assert {name for name, reason in reasons.items() if "no torch 2.11" in reason} == {
+        f"rocm{rocm}-{arch}" for rocm in ("10.1", "10.2") for arch in ("gfx1150", "gfx1151")
+    }
+    assert "only ever a nightly" in reasons["rocm7.0-gfx1150"]
+    assert len(reasons) == 7
+
+
+def test_another_vllm_adds_jobs_for_the_stacks_that_fit_and_renames_none():
+    more = [matrix.Source(name, KNOWN.releases[name]) for name in ("0.31.0", "0.36.0")]
+    cells, left_out = matrix.cells(KNOWN, [*DEFAULT, *more], archs=["gfx1151"])
+    assert names(cells) == [
+        *(f"rocm{rocm}-gfx1151" for rocm in ("7.2", "7.13", "7.14", "10.0")),
+        *(f"vllm-0.31.0-rocm{rocm}-gfx1151" for rocm in ("7.2", "10.0", "10.1")),
+        *(f"vllm-0.36.0-rocm{rocm}-gfx1151" for rocm in ("7.2", "10.1", "10.2")),
+    ]
+    assert "block pointers" in {c.name: c.reason for c in left_out}["vllm-0.31.0-rocm10.2-gfx1151"]
 
 
 def test_a_crashing_cell_is_there_with_a_warning_once_its_release_is_named():
-    (sound, crashing), left_out = matrix.cells(KNOWN, "7.1")
+    (sound, crashing), left_out = matrix.cells(KNOWN, DEFAULT, "7.1")
     assert (crashing.name, sound.warning, left_out) == ("rocm7.1-gfx1151", "", [])
     assert "crash" in crashing.warning
 
 
 def test_only_a_system_rocm_needs_an_image():
-    cells, _ = matrix.cells(KNOWN)
-    sdk, _ = matrix.cells(KNOWN, sdk_only=True)
-    assert {cell.rocm for cell in cells if cell.image} == {"7.0", "7.1", "7.2"}
+    cells, _ = matrix.cells(KNOWN, DEFAULT)
+    sdk, _ = matrix.cells(KNOWN, DEFAULT, sdk_only=True)
+    assert {cell.rocm for cell in cells if cell.image} == {"7.1", "7.2"}
     assert sdk == [cell for cell in cells if not cell.image]
 
 
 def test_another_target_goes_only_with_the_stacks_that_have_a_torch_for_it():
-    cells, left_out = matrix.cells(KNOWN, archs=["gfx906"])
+    cells, left_out = matrix.cells(KNOWN, DEFAULT, archs=["gfx906"])
     assert {cell.compiler for cell in cells} == {"system"}
     assert matrix.LeftOut("rocm7.13-gfx906", "it has no torch for gfx906") in left_out
 
@@ -53,7 +70,7 @@ def test_another_target_goes_only_with_the_stacks_that_have_a_torch_for_it():
 )
 def test_a_choice_that_gives_no_cell_is_refused(rocm, arch, message):
     with pytest.raises(UsageError, match=message):
-        matrix.cells(KNOWN, rocm, [arch])
+        matrix.cells(KNOWN, DEFAULT, rocm, [arch])
 
 
 def test_the_command_has_the_users_stacks_and_ignores_a_borrowed_target(tmp_path):

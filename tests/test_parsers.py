@@ -168,6 +168,20 @@ def test_no_wheel_writes_outside_its_folder(tmp_path):
     assert list(tmp_path.rglob("escaped")) == [tmp_path / "site/escaped"]
 
 
+def test_a_cxx_place_is_the_whole_function_with_its_macros(tmp_path):
+    def places(text):
+        files.write(tmp_path / "csrc/a.cu", text)
+        return reach.places(tmp_path, "op", r"\bop\b")
+
+    base = (
+        "namespace n {\n#define INNER \\\n 128\n#define OUTER (x == INNER)\n#define UNUSED 7\n"
+        'void other() { say("}"); }\nvoid use() {\n  if (OUTER && y) {\n    op(1);\n  }\n}\n}\n'
+        'TORCH_LIBRARY(a, m) {\n  m.def("op",\n  first);\n  m.def("more", second);\n}\n'
+    )
+    for old, matters in {"&& y": 1, "128": 1, "first": 1, "say": 0, "7": 0, "second": 0}.items():
+        assert (places(base) != places(base.replace(old, "z"))) == matters, old
+
+
 def test_places_are_the_functions_that_use_a_name_and_not_the_comments(tmp_path):
     def places(text):
         files.write(tmp_path / "vllm/a.py", text)

@@ -53,7 +53,7 @@ def test_a_file_saved_on_windows_with_paths_relative_to_itself(tmp_path):
     file.write_bytes(b'\xef\xbb\xbfarch = "gfx1150"\r\nrocm = 7.2\r\npatch = ["a.patch"]\r\n')
     loaded = settings.load({}, file)
     assert (loaded.arch, loaded.rocm) == (("gfx1150",), "7.2")
-    assert loaded.patch == (tmp_path / "conf/a.patch",)
+    assert loaded.patch == (str(tmp_path / "conf/a.patch"),)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Where vLLM, torch and Triton come from."""
 
+import re
 import shutil
 import subprocess
 import tomllib
@@ -187,17 +188,30 @@ def checkout(user):
     return folder
 
 
-def test_a_checkouts_version_and_the_date_of_its_packages_follow_its_tags(user):
+def test_a_checkouts_version_and_the_date_of_its_packages_follow_its_tags(user, monkeypatch):
     folder = checkout(user)
     assert "no release tag" in user.run("stage", "resolve", "--vllm", folder).err
-    worlds.git(folder, "tag", "v0.22.0")
-    for version in ("0.22.0", "0.22.0.post0.dev1"):
-        # The local index has nothing as old as that release.
-        said = user.run("stage", "resolve", "--vllm", folder, expect=4).err
-        assert f"vLLM {version}," in said
-        assert "uploaded before 2026-06-0" in said
+
+    def resolved_as_of():
+        # The local index gives no upload dates, so a warning names the date.
+        said = user.run("stage", "resolve", "--vllm", folder, "--upgrade").err
         assert "no release tag" not in said
-        worlds.git(folder, "commit", "--allow-empty", "-m", "Mine")
+        return re.search(r"vLLM (\S+),", said)[1], re.search(r"newer than (\S{10})", said)[1]
+
+    def change_requirements(day):
+        with (folder / "requirements/rocm.txt").open("a") as file:
+            file.write(f"# {day}\n")
+        monkeypatch.setenv("GIT_COMMITTER_DATE", f"{day}T12:00Z")
+        worlds.git(folder, "commit", "-qam", "Mine")
+
+    change_requirements("2026-05-01")
+    worlds.git(folder, "tag", "v0.22.0")
+    assert resolved_as_of() == ("0.22.0", "2026-06-01")
+    monkeypatch.setenv("GIT_COMMITTER_DATE", "2026-07-01T12:00Z")
+    worlds.git(folder, "commit", "--allow-empty", "-m", "Mine")
+    assert resolved_as_of() == ("0.22.0.post0.dev1", "2026-06-01")
+    change_requirements("2026-07-10")
+    assert resolved_as_of() == ("0.22.0.post0.dev2", "2026-07-13")
 
 
 def test_another_users_checkout_is_editable_only_once_git_trusts_it(user):

@@ -1,16 +1,20 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
 import tomllib
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from rocmbuild import files
+from rocmbuild.stacks.releases import Release
 from rocmbuild.wheelhouse import simple_index
 from rocmbuild.wheels import write
+from tests.world import TINY
 
 SCRIPT = Path(__file__).parent.parent / "ci/update_pins.py"
 RELEASES = "build/catalogue/releases.toml"
@@ -79,6 +83,21 @@ def test_versions_and_hashes_are_refreshed_and_shown(project):
     assert texts[RELEASES].count("# Kept") == 2
     flash_attn = files.sha256(project.index / "flash_attn-2.0.tar.gz")
     assert flash_attn in texts["build/catalogue/pins.toml"]
+
+
+def test_a_new_release_gets_a_row_from_its_source_and_the_rest_stays(project, tmp_path):
+    source = shutil.copytree(TINY / "vllm", tmp_path / "vllm-0.40.0")
+    files.write(source / "PKG-INFO", "Metadata-Version: 2.2\nName: vllm\nVersion: 0.40.0\n")
+    files.write(source / "docker/Dockerfile.rocm_base", "ARG TORCH_VERSION=2.15.0+rocm10.2.0\n")
+    with tarfile.open(sdist := project.index / "vllm-0.40.0.tar.gz", "w:gz") as tar:
+        tar.add(source, source.name)
+    assert project.update("--releases-only").returncode == 0
+    *old, new = tomllib.loads(project.texts()[RELEASES])["release"]
+    row = msgspec.convert(new, Release)
+    assert (row.version, row.torch, row.hip_modules) == ("0.40.0", "2.15", ("_C", "_rocm_C"))
+    assert (row.sdist_sha256, len(old)) == (files.sha256(sdist), 2)
+    assert project.texts()["ci/linters.txt"] == STALE["ci/linters.txt"]
+    assert project.update("--releases-only").stderr == "The pins are up to date.\n"
 
 
 def test_a_dry_run_writes_nothing(project):

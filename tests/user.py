@@ -54,6 +54,10 @@ class User:
             "UV_CACHE_DIR": str(self.world / "uv"),
             "UV_DEFAULT_INDEX": f"{server.url}/public/simple/",
             "UV_NO_CONFIG": "1",
+            # So that no test can reach the real GitHub.
+            "GIT_CONFIG_COUNT": "1",
+            "GIT_CONFIG_KEY_0": f"url.{home.as_uri()}/github/.insteadOf",
+            "GIT_CONFIG_VALUE_0": "https://github.com/",
             "UV_PYTHON_DOWNLOADS": "never",
             "ROCMBUILD_TORCH_INDEX": f"{server.url}/rocm7.2/simple/",
             "ROCMBUILD_TRITON_GIT": f"file://{home}/no-triton@main",

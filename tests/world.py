@@ -22,6 +22,12 @@ def amdsmi_get_lib_version():
     here = pathlib.Path(__file__).parent
     ctypes.CDLL(str([*here.glob("libamd_smi.so"), *here.glob("../../../lib/libamd_smi.so.*")][0]))
 """
+# As much of transformers and Pillow as the `model` check uses.
+_TRANSFORMERS = {
+    "transformers.py": b"class MiniCPMV4_6ImageProcessor:\n"
+    b"    __call__ = lambda self, sizes, **_: {'target_sizes': sizes}\n",
+    "PIL/Image.py": b"new = lambda mode, size: size\n",
+}
 
 
 def make(world):
@@ -29,6 +35,7 @@ def make(world):
     _make_public(world / "public")
     index = world / "rocm7.2"
     add_torch(index, "2.11.0+rocm7.2")
+    add_torch(index, "2.14.0+rocm7.2", vision="0.29.0+rocm7.2")
     add_torch(index, "2.10.0+rocm7.2", vision="0.25.0+rocm7.2")
     add_torch(index, "2.11.0.dev20260205+rocm7.2")
     # The newest night has no torchvision.
@@ -40,10 +47,11 @@ def make(world):
         index = world / f"rocm{version[:4]}"
         for family in BOTH:
             standin_sdk.pack(world / "rocm", index, version, family, devices)
-        needs, extras = standin_sdk.torch_needs(version, devices)
+        extras = [f"device-{arch}" for arch in devices]
+        needs = [f"rocm[libraries]=={version}", *(f'amd-torch-{e}; extra == "{e}"' for e in extras)]
         torch = f"2.11.0+rocm{version}"
         add_torch(index, torch, rocm=version[:6], needs=[*needs, "triton"], extras=extras)
-        standin_sdk.pack_torch_devices(index, torch, version, devices)
+        standin_sdk.pack_devices(index, "torch", torch, version, devices)
         add_triton(index, "triton", f"3.6.0+rocm{version}")
         write_pages(index)
 
@@ -106,7 +114,7 @@ def _make_public(index):
         script = f'#!/bin/sh\nexec {real} "$@"\n'.encode()
         write.make(index, name, version, {f"{name}-{version}.data/scripts/{name}": script})
     for name, version in (("transformers", "4.56"), ("transformers", "5.9"), ("psutil", "7")):
-        write.make(index, name, version)
+        write.make(index, name, version, _TRANSFORMERS if name == "transformers" else {})
     write.make(index, "xgrammar", "1", requires=["torch", "triton"])
     write.make(index, "soundfile", "0.13", {"soundfile.py": b""})
     write.make(index, "needs-cuda", "1", requires=["nvidia-cublas"])

@@ -11,6 +11,7 @@ import pytest
 
 from rocmbuild import files
 from rocmbuild.serving import recipes
+from rocmbuild.settings import Settings
 from rocmbuild.sources import speedups
 
 SWEEP = """
@@ -173,6 +174,7 @@ QUICK = "vllm/distributed/device_communicators/quick_all_reduce.py"
         ("vllm/logger.py", "import os", "scan = ops.selective_scan_fwd", ["scan-variants"]),
         ("csrc/cuda_compat.h", "deviceProp.warpSize", "64", ["wave64-topk"]),
         ("csrc/rocm/skinny_gemms.cu", "= on_gfx1x()", "= false", ["wave64-gemms"]),
+        ("csrc/rocm/attention.cu", "bool is_navi = is_navi_gpu()", "bool is_navi = 0", [VARIANTS]),
         (QUICK, '"gfx95"]', '"gfx95", "gfx11"]', ["quickreduce"]),
     ],
 )
@@ -182,11 +184,11 @@ def test_the_guard_notices_each_new_way_to_the_kernels(
     tree = Path(shutil.copytree(stock_source, tmp_path / "tree", copy_function=os.link))
     assert old in (tree / file).read_text()
     files.write(tree / file, (tree / file).read_text().replace(old, new, 1))
-    # A build reads only the patched files, so the catalogue has to be right about all the others.
-    for patched in ({file}, None):
+    ours = [one.patch.name for one in speedups.wanted("0.22.0", Settings(), ["gfx1151"])]
+    for pristine in (stock_source, None):  # Of a release, a build reads only the patched files.
         changed = [
             name.removeprefix("omit-").removesuffix(".patch")
             for name, omission in speedups.omissions().items()
-            if speedups.doubt_of(omission, tree, "0.22.0", patched)
+            if name in ours and speedups.doubt_of(omission, tree, pristine, {file})
         ]
         assert changed == doubted

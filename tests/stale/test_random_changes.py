@@ -34,7 +34,7 @@ def outcome(scene, place, *, ccache=False):
     result = Result(start(scene, place, ccache=ccache))
     if result.code:
         return result.code, result.json["error"]["stage"]
-    name = result.err.rpartition("[vllm] ")[2].split()[-1]
+    name = result.err.rpartition("[vllm] ")[2].splitlines()[0].split()[-1]
     made = (place / "work/records/vllm/latest").resolve().stem
     return name, files.sha256(place / f"work/out/vllm-{made}" / name)
 

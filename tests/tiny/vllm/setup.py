@@ -9,6 +9,14 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 
+def CMakeExtension(name, optional=False):
+    return Extension(name, [], py_limited_api=True, optional=optional)
+
+
+def _is_hip():
+    return os.environ["VLLM_TARGET_DEVICE"] == "rocm"
+
+
 class cmake_build_ext(build_ext):
     def build_extensions(self):
         options = [f"-DPython_EXECUTABLE={sys.executable}", *os.environ["CMAKE_ARGS"].split()]
@@ -24,13 +32,18 @@ def requirements(name):
         yield from requirements(line[3:]) if line.startswith("-r") else [line]
 
 
+ext_modules = []
+if _is_hip():
+    ext_modules.append(CMakeExtension(name="vllm._C"))
+    ext_modules.append(CMakeExtension(name="vllm._rocm_C"))
+
 version = os.environ["VLLM_VERSION_OVERRIDE"]
 Path("vllm/_version.py").write_text(f"__version__ = {version!r}\n")
 setup(
     name="vllm",
     version=version,
-    packages=["vllm"],
+    packages=["vllm", "vllm.multimodal"],
     install_requires=list(requirements("rocm.txt")),
-    ext_modules=[Extension(f"vllm.{n}", [], py_limited_api=True) for n in ("_C", "_rocm_C")],
+    ext_modules=ext_modules,
     cmdclass={"build_ext": cmake_build_ext},
 )

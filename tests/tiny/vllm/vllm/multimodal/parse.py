@@ -1,0 +1,1 @@
+from types import SimpleNamespace as ImageSize  # noqa: F401
