@@ -19,8 +19,8 @@ from rocmbuild import process
 from rocmbuild.settings import Settings
 from rocmbuild.sources import naming
 from rocmbuild.stacks import catalogue
+from rocmbuild.stacks.query import StackQuery
 from rocmbuild.stacks.releases import Release
-from rocmbuild.stacks.wish import Wish
 
 _NO_TEST_CHOSEN = 5  # pytest's exit code
 
@@ -110,7 +110,7 @@ def main() -> int:
         root = replace(root, extra=(*root.extra, "--unshare-net"))
     release, is_git = source_of([*passed_on, *(options.run or ())])
     archs = ",".join(options.arch or [options.gpu or "gfx1151"])
-    sdk = Wish(tuple(archs.split(",")), release, catalogue.load(Settings())).default().rocm
+    sdk = StackQuery(tuple(archs.split(",")), release, catalogue.load(Settings())).default().rocm
     rocm = options.index or hosts.INDEXES[options.host] or sdk
     every = [*standin_index.TORCHES]
     for name in (*options.torch_series, release.torch):

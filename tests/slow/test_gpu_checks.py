@@ -95,6 +95,19 @@ def test_each_of_stock_vllm_0_27s_faults_fails_and_only_warns_without_our_patche
     assert checks["gpu"]["status"] == checks["answer"]["status"] == "warn"
 
 
+def test_stock_vllms_product_of_one_token_is_wrong_for_long_rows(real, clone, tmp_path):
+    stock.unpack_source(CACHE, tmp_path / "vllm", real.version)
+    files.copy(tmp_path / "vllm/vllm/_custom_ops.py", site(clone) / "vllm/_custom_ops.py")
+    detail = verify(real, clone, "long_row_gemm", expect=7)["gpu"]["detail"]
+    assert re.findall(r"(\d+) inputs: \d+ of 8 numbers are wrong", detail) == ["6144"]
+
+
+def test_amdsmi_finds_no_gpu_unless_it_is_loaded_before_torch(real, clone):
+    files.write(site(clone) / "rocmbuild_amdsmi.py", "")
+    detail = verify(real, clone, "rms_norm", expect=7)["gpu"]["detail"]
+    assert "1 GPUs before torch is imported and 0 after" in detail
+
+
 def test_a_kernel_with_a_wrong_constant_fails_both_checks(real, clone):
     """exp(x) is computed as 2 to the power of x times log2(e). SiLU gets that factor halved."""
     for library in site(clone).glob("vllm/_C*.so"):

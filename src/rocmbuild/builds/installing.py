@@ -22,7 +22,7 @@ from rocmbuild.packages.uv import Python
 from rocmbuild.settings import Settings
 from rocmbuild.sources import naming
 from rocmbuild.sources.git import Git, Pins
-from rocmbuild.sources.origins import Unlisted
+from rocmbuild.sources.release_origins import Unlisted
 from rocmbuild.stacks import catalogue
 from rocmbuild.wheelhouse import choose, environment, integrity, official
 from rocmbuild.wheelhouse.locations import open_wheelhouse

@@ -10,7 +10,7 @@ from rocmbuild import errors, settings
 from rocmbuild.cli import main
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
-from rocmbuild.stacks.wish import Wish
+from rocmbuild.stacks.query import StackQuery
 
 _START = """<!-- scripts/make-docs writes this page. -->
 # Reference
@@ -81,7 +81,7 @@ def _stacks() -> Iterator[str]:
     yield _table(
         "vLLM,torch,Python,Default ROCm for gfx1151",
         (
-            (r.version, r.torch, r.python, Wish(("gfx1151",), r, known).default().rocm)
+            (r.version, r.torch, r.python, StackQuery(("gfx1151",), r, known).default().rocm)
             for r in known.releases.values()
         ),
     )

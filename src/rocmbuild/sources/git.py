@@ -3,7 +3,6 @@
 import contextlib
 import posixpath
 import re
-import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import date
@@ -22,7 +21,7 @@ from rocmbuild.process import NETWORK, Completed, Task, inherited
 from rocmbuild.sources import trees
 from rocmbuild.stacks.releases import Facts
 
-_LAST_CHANGE = ("log", "-1", "--format=%cs")
+LAST_CHANGE = ("log", "-1", "--format=%cs")
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class Git:
                 tags = "+refs/tags/*:refs/tags/*"
                 repository.git("fetch", "--quiet", "--prune", source.url, tags)
             described = repository.git("describe", "--tags", "--long", "--match=v[0-9]*", found)
-        self.pins.set(source, commit := Commit(found, _version(described.stdout)))
+        self.pins.set(source, commit := Commit(found, version_in(described.stdout)))
         return commit
 
     def export(self, url: str, commit: str, target: Path) -> None:
@@ -135,10 +134,11 @@ class Git:
 
     @contextlib.contextmanager
     def reading(self, url: str, commit: str) -> Iterator[tuple[Callable[[str], str], date | None]]:
-        """Yield a function that returns the text of a commit's file, and `requirements_date`."""
+        """Yield a function that returns the text of a commit's file, and the day on which the
+        commit's requirements last changed."""
         with self._copy_of(url) as repository:
             repository.find(GitRef(url, commit), offline=self.offline)
-            changed = _date(repository.git(*_LAST_CHANGE, commit, "--", "requirements").stdout)
+            changed = date_in(repository.git(*LAST_CHANGE, commit, "--", "requirements").stdout)
             yield lambda name: repository.git("show", f"{commit}:{name}").stdout, changed
 
     def folder_of(self, url: str) -> Path:
@@ -214,48 +214,12 @@ def submodule_address(parent: str, submodule: str) -> str:
     return host + posixpath.normpath(f"{path}/{submodule}")
 
 
-def version_of_checkout(task: Task, folder: Path) -> str | None:
-    if not (folder / ".git").exists():
-        return None
-    describe = ["git", "--git-dir", str(folder / ".git"), "describe", "--tags", "--long"]
-    return _version(task.run([*describe, "--match=v[0-9]*"], capture=True).stdout)
-
-
-def requirements_date(task: Task, folder: Path) -> date | None:
-    """Return the day on which a checkout's requirements last changed, unless that is unknown."""
-    if not (folder / ".git").exists():
-        return None
-    git = [
-        "git",
-        "--no-optional-locks",
-        "--git-dir",
-        str(folder / ".git"),
-        "--work-tree",
-        str(folder),
-    ]
-
-    def ask(*words: str) -> str:
-        return task.run([*git, *words, "--", "requirements"], cwd=folder, capture=True).stdout
-
-    return None if ask("status", "--porcelain") else _date(ask(*_LAST_CHANGE))
-
-
-def _date(logged: str) -> date | None:
+def date_in(logged: str) -> date | None:
+    """Return the date in the output of `git` with LAST_CHANGE."""
     return date.fromisoformat(logged) if logged else None
 
 
-def require_trusted(task: Task, folder: Path) -> None:
-    """setuptools-scm ends a build in a checkout that git distrusts."""
-    ask = ["git", "-C", str(folder), "rev-parse"]
-    if (folder / ".git").exists() and "safe.directory" in task.run(ask).tail:
-        raise UsageError(
-            f"{folder} is another user's, so git refuses to work in it.",
-            "Leave out --editable. Or, if you trust the folder, run:"
-            f" git config --global --add safe.directory {shlex.quote(str(folder))}",
-        )
-
-
-def _version(described: str) -> str | None:
+def version_in(described: str) -> str | None:
     """Return the version for the output of `git describe --long`.
 
     A commit after a tag sorts after that tag, and before any release that could follow it.

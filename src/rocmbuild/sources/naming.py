@@ -8,7 +8,8 @@ from packaging.version import InvalidVersion, Version
 from rocmbuild.errors import UsageError, suggest
 from rocmbuild.settings import FILE_NAME, Settings
 from rocmbuild.sources.git import GitRef
-from rocmbuild.sources.origins import Folder, Origin, Published, Repository, Unlisted
+from rocmbuild.sources.origins import Folder, Origin, Repository
+from rocmbuild.sources.release_origins import Published, Unlisted
 from rocmbuild.stacks.catalogue import Catalogue
 from rocmbuild.stacks.releases import OLDEST, Facts
 

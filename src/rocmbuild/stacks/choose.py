@@ -12,8 +12,8 @@ from rocmbuild.settings import Settings
 from rocmbuild.stacks import layouts
 from rocmbuild.stacks.catalogue import Catalogue, Stack
 from rocmbuild.stacks.layouts import Rocm
+from rocmbuild.stacks.query import StackQuery
 from rocmbuild.stacks.releases import Facts
-from rocmbuild.stacks.wish import Wish
 
 _ASSUMED_ARCH = "gfx1151"
 
@@ -48,8 +48,8 @@ def choose(settings: Settings, catalogue: Catalogue, view: HostView, vllm: Facts
     if not archs:
         detected = tuple(sorted({gpu.arch for gpu in find_gpus(view)}))
         archs = tuple(arch for arch in detected if arch in catalogue.pins.targets)
-    wish = Wish(archs or (_ASSUMED_ARCH,), vllm, catalogue)
-    choice = _automatic(wish, view) if settings.rocm == "auto" else _named(settings, wish, view)
+    query = StackQuery(archs or (_ASSUMED_ARCH,), vllm, catalogue)
+    choice = _automatic(query, view) if settings.rocm == "auto" else _named(settings, query, view)
     if not archs:
         found = (
             f"vLLM doesn't support {', '.join(detected)}" if detected else "No AMD GPU was found"
@@ -61,58 +61,60 @@ def choose(settings: Settings, catalogue: Catalogue, view: HostView, vllm: Facts
     stack, where = choice.stack, f"ROCm {choice.stack.rocm}"
     cautions = {f"{where} on {arch}": stack.crashes.get(arch) for arch in choice.archs}
     if vllm:
-        cautions[f"{where} with vLLM {vllm.version}"] = stack.failure((), wish.version)
+        cautions[f"{where} with vLLM {vllm.version}"] = stack.failure((), query.version)
         cautions[f"{where} with torch {vllm.torch}"] = stack.torch_warnings.get(vllm.torch)
     choice.notes += [Note(f"{what}: {why}.", True) for what, why in cautions.items() if why]
     return choice
 
 
-def _named(settings: Settings, wish: Wish, view: HostView) -> Choice:
-    wanted, stacks = settings.rocm, wish.catalogue.stacks
+def _named(settings: Settings, query: StackQuery, view: HostView) -> Choice:
+    wanted, stacks = settings.rocm, query.catalogue.stacks
     if wanted.startswith("/"):
-        rocm = layouts.read(view, Path(wanted), torch=wish.torch)
+        rocm = layouts.read(view, Path(wanted), torch=query.torch)
         if not rocm or rocm.series not in stacks:
             found = f"ROCm {rocm.version} is not in the catalogue" if rocm else "There is no ROCm"
             fix = f"Point --rocm at one of {', '.join(stacks)}, or leave it out."
             problem = HostError(f"{found} at {wanted}.", fix)
-            return Choice(wish.archs, wish.default(), problems=[problem])
+            return Choice(query.archs, query.default(), problems=[problem])
         wanted, found_here = rocm.series, [rocm]
     elif wanted in stacks:
-        found_here = [rocm for rocm in layouts.installed(view, wish.torch) if rocm.series == wanted]
+        found_here = [
+            rocm for rocm in layouts.installed(view, query.torch) if rocm.series == wanted
+        ]
     else:
         raise UsageError(f"ROCm {wanted} is not in the catalogue.", suggest(wanted, stacks))
     # Another index, a lock or a nightly may well have a torch that the stack's releases lack.
     nightly = settings.torch not in ("auto", "release")
     any_torch = settings.torch_index or settings.lock or nightly
-    if lack := (replace(wish, vllm=None) if any_torch else wish).lack(stacks[wanted]):
-        raise UsageError(f"ROCm {wanted} {lack}.", wish.alternatives())
+    if lack := (replace(query, vllm=None) if any_torch else query).lack(stacks[wanted]):
+        raise UsageError(f"ROCm {wanted} {lack}.", query.alternatives())
     return _with(
-        stacks[wanted], min(found_here, key=lambda r: len(r.lacks), default=None), wish.archs
+        stacks[wanted], min(found_here, key=lambda r: len(r.lacks), default=None), query.archs
     )
 
 
-def _automatic(wish: Wish, view: HostView) -> Choice:
+def _automatic(query: StackQuery, view: HostView) -> Choice:
     notes: list[Note] = []
-    for rocm in layouts.installed(view, wish.torch):
-        stack, warning = wish.catalogue.stacks.get(rocm.series), True
+    for rocm in layouts.installed(view, query.torch):
+        stack, warning = query.catalogue.stacks.get(rocm.series), True
         if stack is None:
             reason = "the catalogue has no torch for it"
-        elif objection := wish.objection(stack):
+        elif objection := query.objection(stack):
             reason = objection
         elif stack.compiler == "system" and rocm.lacks:
             reason = f"it lacks {', '.join(rocm.lacks)}"
-        elif stack.compiler == "sdk" and stack is not wish.default():
+        elif stack.compiler == "sdk" and stack is not query.default():
             # Its torch brings its own ROCm, so the installed one is no reason to change stacks.
             reason, warning = f"pass --rocm {stack.rocm} to build with that release", False
         else:
-            choice = _with(stack, rocm, wish.archs)
+            choice = _with(stack, rocm, query.archs)
             choice.notes[:0] = notes
             return choice
         notes.append(Note(f"Not using ROCm {rocm.version} at {rocm.root}: {reason}.", warning))
-    stack = wish.default()
+    stack = query.default()
     why = "" if notes else "No ROCm is installed. "
     notes.append(Note(f"{why}Using AMD's pip SDK {stack.rocm}, inside the build environment."))
-    return Choice(wish.archs, stack, notes=notes)
+    return Choice(query.archs, stack, notes=notes)
 
 
 def _with(stack: Stack, rocm: Rocm | None, archs: tuple[str, ...]) -> Choice:

@@ -9,8 +9,8 @@ from msgspec import Struct
 from rocmbuild.errors import UsageError, suggest
 from rocmbuild.stacks.catalogue import Catalogue, Stack
 from rocmbuild.stacks.choose import require_known_targets
+from rocmbuild.stacks.query import StackQuery
 from rocmbuild.stacks.releases import Facts
-from rocmbuild.stacks.wish import Wish
 
 
 class Cell(Struct, frozen=True):
@@ -55,12 +55,12 @@ def cells(
     included, left_out = [], []
     for source, stack, arch in product(sources, stacks, archs or catalogue.pins.matrix_targets):
         name = f"vllm-{source.name}-" * bool(source.name) + f"rocm{stack.rocm}-{arch}"
-        wish = Wish((arch,), source.facts, catalogue)
-        if reason := _objection(stack, wish, named=named, sdk_only=sdk_only):
+        query = StackQuery((arch,), source.facts, catalogue)
+        if reason := _objection(stack, query, named=named, sdk_only=sdk_only):
             left_out.append(LeftOut(name, reason))
         else:
             image = (stack.image if stack.compiler == "system" else None) or ""
-            warning = wish.objection(stack) or ""
+            warning = query.objection(stack) or ""
             included.append(
                 Cell(name, stack.rocm, arch, stack.compiler, image, warning, source.name)
             )
@@ -70,7 +70,7 @@ def cells(
     return included, left_out
 
 
-def _objection(stack: Stack, wish: Wish, *, named: bool, sdk_only: bool) -> str | None:
-    if (wish.lack(stack) or not named) and (objection := wish.objection(stack)):
+def _objection(stack: Stack, query: StackQuery, *, named: bool, sdk_only: bool) -> str | None:
+    if (query.lack(stack) or not named) and (objection := query.objection(stack)):
         return objection
     return "it needs a system ROCm" if sdk_only and stack.compiler == "system" else None

@@ -8,7 +8,7 @@ from rocmbuild.stacks.releases import Facts, is_among
 
 
 @dataclass(frozen=True)
-class Wish:
+class StackQuery:
     archs: tuple[str, ...]
     vllm: Facts | None
     catalogue: Catalogue
