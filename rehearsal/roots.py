@@ -58,8 +58,11 @@ def with_rocm() -> Root:
 
 
 def without_rocm() -> Root:
-    """Only what docs/first-build.md asks for: no ccache, pkg-config or patch either."""
-    return make("plain", ("ca-certificates", "g++", "git"))
+    """Only what docs/first-build.md asks for: no ccache, pkg-config or patch either.
+
+    The Python that runs inside comes from the host, and needs SQLite.
+    """
+    return make("plain", ("ca-certificates", "g++", "git", "libsqlite3-0"))
 
 
 def make(name: str, from_sid: Sequence[str], from_experimental: Sequence[str] = ()) -> Root:

@@ -4,7 +4,9 @@ import io
 import json
 import os
 import re
+import subprocess
 import tarfile
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -59,12 +61,26 @@ def pack(tree: Path, index: Path, version: str, family: str, devices: Sequence[s
                 tar.add(path, entry.name)
         for name, text in _MORE_FILES.items():
             _add(tar, f"_rocm_sdk_devel/{name}", text.encode())
+    for runtime in tree.glob("lib/libamdhip64.so.?"):
+        wheels["rocm-sdk-core"]["_rocm_sdk_core/lib/libamdhip64.so"] = _forwarder(runtime)
     wheels["rocm-sdk-devel"] = {"rocm_sdk_devel/_devel.tar": devel.getvalue()}
     for arch in devices:
         wheels[f"rocm-sdk-device-{arch}"] = {f"_rocm_sdk_libraries/.kpack/{arch}.kpack": b""}
     for name, members in wheels.items():
         write.make(index, name, version, members, tag=_TAG, compress=False)
     _write_sdist(index, version, devices)
+
+
+def _forwarder(library: Path) -> bytes:
+    """Return an empty library that loads `library`.
+
+    HIP 7.2's hipGetProcAddress opens libamdhip64.so, a name that no wheel has. The SDK's own HIP
+    opens libamdhip64.so.7, and needs no such file.
+    """
+    with tempfile.NamedTemporaryFile() as out:
+        link = ["-xnone", "-Wl,--no-as-needed", str(library), "-o", out.name]
+        subprocess.run(["gcc", "-shared", "-xc", "/dev/null", *link], check=True)
+        return Path(out.name).read_bytes()
 
 
 def adapt_torch(

@@ -17,6 +17,7 @@ from tests.user import PROGRAM
         ("--rocm 7.31", 2, "ROCm 7.31 is not in the catalogue"),
         ("--rocm /nowhere", 3, "There is no ROCm at /nowhere"),
         ("--rocm 7.13 --arch gfx1150,gfx1151", 2, "--rocm 7.2 or 7.14 or 10.0"),
+        ("--vllm 1234", 2, "write pr/1234"),
         ("--vllm 0.21.0", 2, "older than 0.22.0"),
         ("--vllm .", 2, "is not vLLM's source"),
         ("--torch 2.10.0", 2, "needs torch 2.11"),

@@ -12,7 +12,6 @@ from tests import world as worlds
 
 NEEDS_TOOLS = """
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(DRM REQUIRED only-in-rocm)
 file(WRITE "${CMAKE_BINARY_DIR}/shadow/a.h" "old\\n")
 file(WRITE "${CMAKE_BINARY_DIR}/a.patch" "--- a/a.h\\n+++ b/a.h\\n@@ -1 +1 @@\\n-old\\n+new\\n")
 execute_process(COMMAND patch --batch --forward -p1 "--input=${CMAKE_BINARY_DIR}/a.patch"
@@ -20,16 +19,20 @@ execute_process(COMMAND patch --batch --forward -p1 "--input=${CMAKE_BINARY_DIR}
 """
 
 
-def test_a_build_needs_neither_pkg_config_nor_patch(user):
-    folder, rocm = user.folder(), user.own_rocm()
-    files.write(rocm / "lib/pkgconfig/only-in-rocm.pc", "Name: a\nDescription: b\nVersion: 1\n")
+def test_the_default_route_needs_neither_pkg_config_nor_patch(user):
+    folder = user.folder()
+    user.env |= {
+        "ROCMBUILD_ROCM": "7.13",
+        "ROCMBUILD_TORCH_INDEX": f"{user.server.url}/rocm7.13/simple/",
+    }
     with (folder / "CMakeLists.txt").open("a") as cmake:
         # CMake would also look in /usr/bin, which isn't on this user's PATH.
         cmake.write(f"set(CMAKE_FIND_USE_CMAKE_SYSTEM_PATH OFF){NEEDS_TOOLS}")
     user.run("stage", "vllm", "--vllm", folder)
     (objects,) = user.work.glob("trees/vllm-*/objects")
     assert (objects / "shadow/a.h").read_text() == "new\n"
-    assert f"={user.work}/trees/tools/pkg-config" in (objects / "CMakeCache.txt").read_text()
+    (ours,) = user.work.glob("envs/build-*/bin/pkg-config")
+    assert f"={ours}" in (objects / "CMakeCache.txt").read_text()
 
 
 def test_amdsmi_is_loaded_before_torch_and_only_then(builder):

@@ -115,6 +115,8 @@ def _make_public(index):
         write.make(index, name, version, {f"{name}-{version}.data/scripts/{name}": script})
     for name, version in (("transformers", "4.56"), ("transformers", "5.9"), ("psutil", "7")):
         write.make(index, name, version, _TRANSFORMERS if name == "transformers" else {})
+    script = {"pkgconf-3.data/scripts/pkg-config": b"#!/bin/sh\necho 3.0\n"}
+    write.make(index, "pkgconf", "3", script)
     write.make(index, "xgrammar", "1", requires=["torch", "triton"])
     write.make(index, "soundfile", "0.13", {"soundfile.py": b""})
     write.make(index, "needs-cuda", "1", requires=["nvidia-cublas"])

@@ -12,7 +12,7 @@ from rocmbuild.engine.stage import Inputs, Job
 from rocmbuild.packages.uv import SOURCE_DATE_EPOCH
 from rocmbuild.shipped import shipped
 from rocmbuild.sources import trees
-from rocmbuild.stacks.layouts import PKG_CONFIG_FOLDERS, Rocm
+from rocmbuild.stacks.layouts import Rocm
 
 _HELPERS = ("cmake", "launcher")
 
@@ -35,25 +35,13 @@ def find_ccache() -> str | None:
     return shutil.which("ccache", path=process.search_path())
 
 
-def _spares(job: Job) -> Path:
-    """Return a folder with a pkg-config and a patch, which comes last on a build's PATH.
-
-    AMD's torch needs the one and vLLM's CMake the other, and installing either would take root.
-    """
-    import pkgconf
-
-    folder = job.means.workspace.trees / "tools"
-    program = shlex.quote(str(pkgconf.get_executable()))
-    scripts = {
-        "pkg-config": f'#!/bin/sh\nexec {program} "$@"\n',
-        "patch": (shipped("build") / "tools/patch").read_text(),
-    }
-    for name, text in scripts.items():
-        if not ((folder / name).exists() and (folder / name).read_text() == text):
-            files.write(folder / name, text)
-        if not os.access(folder / name, os.X_OK):
-            (folder / name).chmod(0o755)
-    return folder
+def _spare_patch(job: Job) -> Path:
+    """Return a folder with a `patch` for machines that have none. It comes last on PATH."""
+    script, copy = shipped("build") / "tools/patch", job.means.workspace.trees / "tools/patch"
+    if not (os.access(copy, os.X_OK) and copy.read_bytes() == script.read_bytes()):
+        files.write(copy, script.read_bytes())
+        copy.chmod(0o755)  # An installed package's data files may not be executable.
+    return copy.parent
 
 
 class Toolchain(Inputs, frozen=True):
@@ -83,7 +71,7 @@ class Toolchain(Inputs, frozen=True):
         path = [rocm.root / "bin"] if rocm.layout == "amd" else []
         env = {
             "PATH": ":".join(
-                map(str, [*path, self.venv / "bin", process.search_path(), _spares(job)])
+                map(str, [*path, self.venv / "bin", process.search_path(), _spare_patch(job)])
             ),
             "PYTHONUNBUFFERED": "1",
             "CXX": str(self.cxx),
@@ -115,13 +103,10 @@ class Toolchain(Inputs, frozen=True):
         }
         if rocm.layout == "amd":
             env["CMAKE_PREFIX_PATH"] = f"{rocm.root}:{rocm.lib / 'cmake'}"
-        if self.sdk_family or not shutil.which("pkg-config", path=process.search_path()):
-            # Our own pkg-config doesn't know where this distribution keeps its files.
-            folders = (rocm.lib / "rocm_sysdeps/lib", rocm.lib, *PKG_CONFIG_FOLDERS)
-            env["PKG_CONFIG_PATH"] = ":".join(f"{folder}/pkgconfig" for folder in folders)
         if self.sdk_family:
             system_libraries = rocm.lib / "rocm_sysdeps/lib"
             env["ROCM_SDK_TARGET_FAMILY"] = self.sdk_family
+            env["PKG_CONFIG_PATH"] = str(system_libraries / "pkgconfig")
             env["LD_LIBRARY_PATH"] = f"{rocm.lib}:{system_libraries}"
         return env
 

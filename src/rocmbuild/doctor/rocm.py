@@ -109,11 +109,22 @@ def _libdrm(rocm: Rocm, view: HostView, advice: Advice) -> Check:
     asker = next((file for file in configs if ASKS_FOR_LIBDRM.search(view.read(file))), None)
     if asker is None:
         return Check("libdrm", "ok", "This ROCm's CMake files don't ask for libdrm.")
-    folders = (rocm.lib / "rocm_sysdeps/lib", rocm.lib, *layouts.PKG_CONFIG_FOLDERS)
-    if any(view.exists(Path(folder, "pkgconfig/libdrm.pc")) for folder in folders):
-        return Check("libdrm", "ok", f"libdrm is there for {asker.name}.")
-    detail = f"{asker} asks pkg-config for libdrm, whose development files are missing."
-    return Check("libdrm", "fail", detail, advice.install("libdrm"))
+    folders = (
+        *(rocm.lib / "rocm_sysdeps/lib", rocm.lib, "/usr/lib/x86_64-linux-gnu"),
+        *("/usr/lib64", "/usr/lib", "/usr/share", "/usr/local/lib"),
+    )
+    present = {
+        "pkg-config": _has_pkg_config(view),
+        "libdrm": any(view.exists(Path(folder, "pkgconfig/libdrm.pc")) for folder in folders),
+    }
+    if missing := [need for need, there in present.items() if not there]:
+        detail = f"{asker} finds libdrm with pkg-config; missing: {', '.join(missing)}."
+        return Check("libdrm", "fail", detail, advice.install(*missing))
+    return Check("libdrm", "ok", f"pkg-config and libdrm are there for {asker.name}.")
+
+
+def _has_pkg_config(view: HostView) -> bool:
+    return bool(view.which("pkg-config") or view.which("pkgconf"))
 
 
 def _rocm_path(named: str, view: HostView) -> Check:

@@ -45,6 +45,10 @@ def origin(settings: Settings, catalogue: Catalogue) -> Origin:
             f"{suggest(named, ('latest', 'main', 'pr/NUMBER', *catalogue.releases))} Write another"
             f" branch as {UPSTREAM}@BRANCH.",
         ) from None
+    if named.isdigit():
+        raise UsageError(
+            f"--vllm {named} is not a release.", f"For a pull request, write pr/{named}."
+        )
     if row := catalogue.matching(named):
         return Published(row)
     if version.is_prerelease or version.is_devrelease:  # vLLM tags these, and doesn't publish them.

@@ -17,13 +17,6 @@ CMAKE_PACKAGES = (
 )
 # Those that only some series of PyTorch's own torch require.
 _ALSO_FOR_TORCH = {"2.12": ("rocm_smi",), "2.13": ("rocm_smi",)}
-PKG_CONFIG_FOLDERS = (
-    "/usr/lib/x86_64-linux-gnu",
-    "/usr/lib64",
-    "/usr/lib",
-    "/usr/share",
-    "/usr/local/lib",
-)
 _LIBS = ("lib", "lib64", "lib/*-linux-gnu")
 _LLVMS = ("lib/llvm", "llvm", "lib64/rocm/llvm", "lib/llvm-*")
 

@@ -33,6 +33,8 @@ from rocmbuild.wheelhouse.lock import Lock, Recipe
 
 # FlashAttention's setup.py would fetch this. It is always there, so --flash-attn remakes nothing.
 _ALSO_TO_BUILD = ("psutil",)
+# AMD's torch requires rocm_smi, whose CMake file requires pkg-config (ROCm/rocm-systems#3808).
+_FOR_THE_SDK = "pkgconf"
 # Marks beside the lock, for its public run-time packages.
 _TO_DOWNLOAD, _FAILED = "to-download", "download-failed"
 
@@ -86,6 +88,10 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
     def stale(self, outcome: Resolved) -> str | None:
         if self.settings.upgrade:
             return "--upgrade was given"
+        # Earlier locks have no pkgconf. They stay wherever the machine has a pkg-config.
+        needs_ours = self.request.sdk_family and not self.request.view.which("pkg-config")
+        if needs_ours and not (outcome.lock.pin(_FOR_THE_SDK) or self.request.recipe):
+            return "its lock has no pkg-config, and neither has this machine"
         # The lock may name a mirror that is gone.
         return "its downloads failed" if _mark(outcome, _FAILED).exists() else None
 
@@ -193,7 +199,10 @@ def _resolve(inputs: _FromIndexes, supply: Supply, python: Python) -> Lock:
     run = resolver(keep.runtime if keep else (), inputs.without, "libraries")
     runtime = run.resolve(*inputs.requirements.value)
     tools = resolver(keep.build if keep else (), (), "libraries", "devel")
-    build = tools.resolve(inputs.build_requirements.value, _tools())
+    build = tools.resolve(
+        inputs.build_requirements.value,
+        [*_tools(), *[_FOR_THE_SDK] * (choice.stack.compiler == "sdk")],
+    )
     return Lock(
         *_triton_of(run.closure),
         build=tuple(pin for pin in build if pin.name not in vendor.TRITONS),
