@@ -38,7 +38,8 @@ def test_a_full_disk_in_each_stage_is_named_and_loses_nothing(user, small_disk):
     resize("1g")
     flags = ["--patch", user.patch("mine.patch", "csrc/base.h", "40", "50")]
     assert "this build needs" in user.build(*flags, expect=3).err
-    for stage in (name for name in NAMES if name != "flash-attn"):
+
+    def build_until_full(stage):
         resize("16g")
         small_disk("cd work_dir && rm -rf records out trees logs envs/build-*")
         child = user.start("all", *flags)
@@ -46,8 +47,12 @@ def test_a_full_disk_in_each_stage_is_named_and_loses_nothing(user, small_disk):
         child.send_signal(signal.SIGSTOP)
         fill()
         child.send_signal(signal.SIGCONT)
-        said = child.stderr.read()
-        assert (child.wait(), "space" in said) == (3, True), said
+        return child.stderr.read(), child.wait()
+
+    for stage in (name for name in NAMES if name != "flash-attn"):
+        # If the stop comes late, the stage's scratch folder is deleted and makes room for the rest.
+        said, code = next(run for run in map(build_until_full, [stage] * 5) if run[1])
+        assert (code, "space" in said) == (3, True), said
         user.run("verify")
         small_disk("cd out && sha256sum --quiet --check SHA256SUMS")
         resize("16g")
