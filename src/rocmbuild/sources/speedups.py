@@ -18,13 +18,15 @@ from rocmbuild.sources import patches, reach
 from rocmbuild.sources.patches import Patch
 
 
-class Omission(Struct, frozen=True, forbid_unknown_fields=True):
+class Omission(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
     kernels: str
     targets: str
     word: str
     names: str
     places: dict[str, tuple[str, ...]]
     """The reviewed digests of each place."""
+    optional_places: tuple[str, ...] = ()
+    """The places that only some of the reviewed sources have."""
 
 
 @dataclass(frozen=True)
@@ -94,9 +96,11 @@ def doubt_of(
         seen |= {
             place: digest for place, digest in untouched if place.partition(":")[0] not in patched
         }
-    if new := sorted(p for p, digest in seen.items() if digest not in omission.places.get(p, ())):
-        return f"{', '.join(new[:3])} changed, and may now reach those kernels"
-    return None if seen else "this source has those kernels under another name"
+    new = {place for place, digest in seen.items() if digest not in omission.places.get(place, ())}
+    gone = omission.places.keys() - seen.keys() - set(omission.optional_places)
+    if changed := sorted(new | gone):
+        return f"{', '.join(changed[:3])} changed, and may now reach those kernels"
+    return None
 
 
 def _remembered_places(omission: Omission, pristine: Path) -> dict[str, str]:
