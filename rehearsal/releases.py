@@ -10,6 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from uv import find_uv_bin
+
 from rehearsal import standin_github, stock
 from rehearsal.places import HOME
 from rehearsal.servers import ask, require
@@ -45,6 +47,7 @@ def resolve() -> None:
         require(stale == ["exclude_newer"], "its row says what its source says")
         for made in (source.tree.parent, *WORK.glob("trees/sdist-*")):
             files.remove(made)
+        subprocess.run([find_uv_bin(), "cache", "prune", "--quiet"], check=True)
 
 
 def configure() -> None:
@@ -100,10 +103,10 @@ def bisect() -> None:
         with (repository / name).open("a") as file:
             file.write(f"{'//' if number % 4 == 0 else '#'} Change {number}\n")
         if number == 13:
-            kernel = repository / "csrc/activation_kernels.cu"
-            old, new = "(1.0f + expf((float)-x))", "(1.5f + expf((float)-x))"
+            kernel = repository / "csrc/libtorch_stable/activation_kernels.cu"
+            old, new = "1.0f + expf(", "1.5f + expf("
             require(old in kernel.read_text(), "the source has the SiLU that is to be spoilt")
-            kernel.write_text(kernel.read_text().replace(old, new, 1))
+            kernel.write_text(kernel.read_text().replace(old, new))
             culprit = standin_github.commit(repository, "Tune SiLU")
         else:
             standin_github.commit(repository, f"Change {number}")
