@@ -91,7 +91,7 @@ def run_slow_tests(root: Root, bare: Root, flags: list[str], env: dict[str, str]
     pytest = 'python -m pytest -q -p no:cacheprovider -n auto --dist loadgroup -m "$1"'
     script = f'cd "$0" && exec {pytest} ${{REHEARSAL_TESTS:-tests/slow}} >&2'
     given = {"REHEARSAL_FLAGS": "\n".join(flags), "REHEARSAL_CWD": str(Path.cwd())}
-    env = env | given | process.inherited("REHEARSAL_TESTS")
+    env = env | given
     codes = []
     for place, marker in ((root, "not no_gpu"), (bare, "no_gpu")):
         codes.append(run_inside(place, ["sh", "-c", script, CHECKOUT, marker], env))
@@ -118,7 +118,7 @@ def main() -> int:
             index = standin_index.for_rocm(rocm, python, series)
     product = pythons.install_product(python)
     work = options.work_dir or HOME / f"work-{options.host}".removesuffix("-debian")
-    passed = ("HOME", "TERM", "*COLOR*", "CCACHE_*", "ROCMBUILD_*", "HF_*")
+    passed = ("HOME", "TERM", "*COLOR*", "CCACHE_*", "ROCMBUILD_*", "HF_*", "REHEARSAL_*")
     env = process.inherited(*process.NETWORK, *passed)
     env |= {"PATH": f"{product}/bin:/usr/bin", "LANG": "C.UTF-8", "REHEARSAL_HOME": str(HOME)}
     env |= standin_github.VARIABLES

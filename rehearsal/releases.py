@@ -24,15 +24,16 @@ from rocmbuild.stages.outcomes import Resolved, SourceTree
 
 KNOWN = catalogue.load(Settings())
 WORK = Path(os.environ.get("ROCMBUILD_WORK_DIR", ""))
-# vLLM 0.36.0 pins a version of this package that some indexes lack.
-WITHOUT = {"0.36.0": ["--without", "runai-model-streamer-azure"]}
+# These releases pin a version of this package that some indexes lack.
+WITHOUT = {f"0.{n}.0": ["--without", "runai-model-streamer-azure"] for n in (34, 35, 36)}
 NEWEST = WITHOUT.get(KNOWN.newest.version, [])
 
 
 def resolve() -> None:
-    """Run the source stage and the resolve for every release of the catalogue."""
+    """Run the source stage and the resolve for every release, or for $REHEARSAL_RELEASES."""
     kernels = {"TRITON_KERNELS_SRC_DIR": str(standin_github.triton_kernels())}
-    for version, row in KNOWN.releases.items():
+    for version in os.environ.get("REHEARSAL_RELEASES", "").split() or KNOWN.releases:
+        row = KNOWN.releases[version]
         env = kernels if "/ROCm/" in (row.triton_kernels or "") else {}
         answer = ask("stage", "resolve", "--vllm", version, *WITHOUT.get(version, []), **env)
         require(answer["ok"], f"{version} is patched and resolves")
