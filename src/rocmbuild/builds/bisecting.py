@@ -75,8 +75,7 @@ class Bisection:
         self._require(self.bad, "bad")
         while commit := search.next_commit():
             self.emit(Note(f"{search.left()} commits are left. Trying {search.title(commit)}"))
-            asked = Verdict(commit, "skip") if commit in skip else None
-            search.mark(commit, (asked or self._verdict(commit)).verdict)
+            search.mark(commit, "skip" if commit in skip else self._verdict(commit).verdict)
         suspects = search.suspects()
         verdicts = [self._verdict(file.stem) for file in self._verdict_files()]
         failure = self._verdict(suspects[0])

@@ -19,7 +19,7 @@ from rocmbuild.sources import naming
 from rocmbuild.sources.git import Git, Pins
 from rocmbuild.stages.context import Request
 from rocmbuild.ui import view
-from rocmbuild.ui.messages import say
+from rocmbuild.ui.messages import say, show_excerpt
 from rocmbuild.verify import gpu
 
 # A bisect makes no wheelhouse and no link, and builds only commits of one repository.
@@ -56,7 +56,7 @@ def command(
     settings = replace(
         call.settings, lock=None, venv=None, editable=False, upgrade=False, upgrade_source=False
     )
-    request = Request.of(replace(settings, vllm=str(url)), HostView())
+    request = Request.of(replace(settings, vllm=url), HostView())
     request.workspace.require_plain_path()
     gpu.skipped(settings.skip_gpu_test)
     with (
@@ -115,8 +115,7 @@ def _report(call: Call, finding: Finding) -> None:
         for title in finding.titles:
             say(f"  {title}")
     say(failure.message, "Failure: ")
-    for line in failure.excerpt.splitlines():
-        say(line, "  | ", "dim")
+    show_excerpt(failure.excerpt)
     # Without a known kind, the fix would only say to correct the error and build again.
     if failure.kind:
         say(failure.fix, "Fix:     ")

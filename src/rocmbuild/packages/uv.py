@@ -22,7 +22,7 @@ _ASK_PYTHON = (
     "import json, os, sys, sysconfig; print(json.dumps(['%d.%d' % sys.version_info[:2],"
     " os.path.exists(os.path.join(sysconfig.get_path('include'), 'Python.h'))]))"
 )
-_NETWORK_FIX = "Check the network and uv's index settings (UV_DEFAULT_INDEX, uv.toml)."
+NETWORK_FIX = "Check the network and uv's index settings (UV_DEFAULT_INDEX, uv.toml)."
 
 
 class Python(Struct, frozen=True):
@@ -118,7 +118,7 @@ class Uv:
             *("--format", "pylock.toml", "--output-file", lock, *options),
             or_raise=FetchError(
                 "uv couldn't resolve the packages.",
-                f"If --with or --exclude-newer caused a conflict, loosen it. {_NETWORK_FIX}",
+                f"If --with or --exclude-newer caused a conflict, loosen it. {NETWORK_FIX}",
             ),
         )
         return lock
@@ -133,7 +133,7 @@ class Uv:
                 return file.url or (lock.parent / (file.path or "")).resolve().as_uri()
         raise FetchError(
             f"Your package index has no {kind} of {name} {version} with the hash {sha256}.",
-            _NETWORK_FIX,
+            NETWORK_FIX,
         )
 
     def sync(
@@ -162,7 +162,7 @@ class Uv:
             *("pip", verb, "--python", venv, "--preview-features", "pylock", *options, lock),
             or_raise=FetchError(
                 "uv couldn't install the locked packages.",
-                "Run once without --offline." if self.offline else _NETWORK_FIX,
+                "Run once without --offline." if self.offline else NETWORK_FIX,
             ),
         )
 
@@ -170,7 +170,7 @@ class Uv:
         return Path(self.run("cache", "dir", capture=True).stdout)
 
     def install(self, venv: Path, *argv: str | Path) -> None:
-        error = FetchError(f"uv couldn't install into {venv}.", _NETWORK_FIX)
+        error = FetchError(f"uv couldn't install into {venv}.", NETWORK_FIX)
         self.run("pip", "install", "--python", venv, *argv, or_raise=error)
 
     def wheel_from_sdist(

@@ -112,10 +112,7 @@ class Git:
 
     def export_folder(self, source: GitRef, folder: str, target: Path, newest: bool) -> str:
         """Put one folder of a commit in `target`, and return the commit. No history is fetched."""
-        archive, pointer = (
-            target.with_name(f".{target.name}.tar"),
-            f"refs/asked/{files.digest(source.ref)}",
-        )
+        archive, pointer = target.with_name(f".{target.name}.tar"), _pointer_to(source)
         with self._copy_of(source.url, "-shallow") as repository:
             if not self.offline and (newest or not repository.hash_of(pointer)):
                 repository.git(
@@ -166,7 +163,7 @@ class _BareCopy:
 
     def find(self, source: GitRef, *, offline: bool) -> str:
         """Return the hash of the newest commit of `source`, and fetch it if need be."""
-        pointer = f"refs/asked/{files.digest(source.ref)}"
+        pointer = _pointer_to(source)
         is_hash = re.fullmatch(r"[0-9a-f]{7,40}", source.ref)
         if not offline and not (is_hash and self.hash_of(source.ref)):
             fetch = ("fetch", "--quiet", "--force", "--tags", source.url)
@@ -204,6 +201,11 @@ class _BareCopy:
 
     def hash_of(self, name: str) -> str:
         return self.git("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}").stdout
+
+
+def _pointer_to(source: GitRef) -> str:
+    """Return the ref in which a bare copy keeps what was last fetched for `source`."""
+    return f"refs/asked/{files.digest(source.ref)}"
 
 
 def submodule_address(parent: str, submodule: str) -> str:

@@ -11,7 +11,7 @@ import msgspec
 from rocmbuild.errors import FetchError
 from rocmbuild.packages import pins
 from rocmbuild.packages.supply import Supply
-from rocmbuild.packages.uv import Python
+from rocmbuild.packages.uv import NETWORK_FIX, Python
 from rocmbuild.sources import facts
 from rocmbuild.stacks.releases import OLDEST, Release
 
@@ -39,7 +39,7 @@ def newest(supply: Supply, versions: str = f">={OLDEST}") -> Listing | None:
         if "No solution found" in error.output and "was not found" not in error.output:
             return None
         error.message = "Can't ask your package index for vLLM's releases."
-        error.fix = "Check the network and uv's index settings (UV_DEFAULT_INDEX, uv.toml)."
+        error.fix = NETWORK_FIX
         raise
     package = pins.read_pylock(lock).packages[0]
     if not (sdist := package.sdist):

@@ -7,6 +7,8 @@ from rocmbuild import files
 from rocmbuild.errors import UsageError
 from rocmbuild.process import Completed, Task
 
+_GOODS = "--glob=refs/bisect/good-*"
+
 
 @dataclass
 class Search:
@@ -32,9 +34,8 @@ class Search:
         return None if self._is_over else self._git("rev-parse", "BISECT_HEAD").stdout
 
     def mark(self, commit: str, verdict: str) -> None:
-        goods = self._git("rev-parse", "--glob=refs/bisect/good-*").stdout.split()
         # vLLM tags its releases on branches, so git first tries where GOOD branched off.
-        is_base = self._git("merge-base", "--is-ancestor", commit, goods[0]).ok
+        is_base = self._git("merge-base", "--is-ancestor", commit, self._goods()[0]).ok
         if is_base and verdict == "bad":
             raise UsageError(
                 f"GOOD's branch starts at {self.title(commit)}, which is already bad. So that"
@@ -47,14 +48,8 @@ class Search:
 
     def suspects(self) -> list[str]:
         """Return the commits that may be the first bad one. The one known to be bad comes first."""
-        listed = (
-            "rev-list",
-            "--topo-order",
-            "refs/bisect/bad",
-            "--not",
-            "--glob=refs/bisect/good-*",
-        )
-        is_certain = len(self._git("rev-parse", "--glob=refs/bisect/good-*").stdout.split()) > 1
+        listed = ("rev-list", "--topo-order", "refs/bisect/bad", "--not", _GOODS)
+        is_certain = len(self._goods()) > 1
         # Until a commit on BAD's own line is good, the fault may be as old as a skipped base.
         return [*self._git(*listed).stdout.split(), *(() if is_certain else self._skipped_bases)]
 
@@ -63,6 +58,9 @@ class Search:
 
     def title(self, commit: str) -> str:
         return f"{commit[:12]} {self._git('log', '-1', '--format=%s', commit).stdout}"
+
+    def _goods(self) -> list[str]:
+        return self._git("rev-parse", _GOODS).stdout.split()
 
     def _step(self, *words: str) -> None:
         result = self._git("bisect", *words)

@@ -105,10 +105,11 @@ class Source(BuildStage[_Inputs, SourceTree]):
         if (version := found.version) == project.UNKNOWN_VERSION:
             job.task.note(f"This source has no release tag, so it is {version}.", warning=True)
         applied, faster = _patch(inputs, job, tree, found)
-        unknown = leaving_out.unknown(project.read(tree).requirements, inputs.without)
-        if not origin.in_place:
-            leaving_out.edit(tree, inputs.without)
         listed, own = project.read(tree), inputs.triton_kernels.value
+        unknown = leaving_out.unknown(listed.requirements, inputs.without)
+        if inputs.without and not origin.in_place:
+            leaving_out.edit(tree, inputs.without)
+            listed = project.read(tree)
         if origin.in_place and (direct := {*inputs.without} & listed.names):
             raise UsageError(
                 f"--editable uses your folder, which requires {', '.join(sorted(direct))}.",

@@ -44,10 +44,14 @@ def show_checks(checks: Iterable[Check]) -> None:
             say(check.fix, " " * (width + 10) + "fix: ")
 
 
+def show_excerpt(excerpt: str) -> None:
+    for line in excerpt.splitlines():
+        say(line, "  | ", "dim")
+
+
 def show_error(error: RocmbuildError) -> None:
     say(error.message, "error: ", STYLES["fail"])
-    for line in error.excerpt.splitlines():
-        say(line, "  | ", "dim")
+    show_excerpt(error.excerpt)
     if error.fix:
         say(error.fix, "fix: ")
     if error.log:

@@ -47,8 +47,7 @@ class Subject:
 
     @property
     def listed_modules(self) -> Modules | None:
-        file = (self.installed.vllm_info or self.package) / modules.LIST_IN_WHEEL
-        return modules.listed(file.read_bytes()) if file.exists() else None
+        return modules.installed(self.installed.vllm_info or self.package)
 
     @property
     def patched(self) -> bool:

@@ -55,9 +55,7 @@ def of_installed(name: str, version: str, info: Path, package: Path) -> Contents
     names = {path for path in hashes if (site / path).is_file()}
     names |= {str(path.relative_to(site)) for path in package.rglob("*.so")}
     found, faults = _scan(sorted(names), hashes, lambda path: (site / path).open("rb"))
-    own = info / modules.LIST_IN_WHEEL
-    required = modules.listed(own.read_bytes()) if own.exists() else None
-    return Contents(name, version, found, tuple(faults), modules=required)
+    return Contents(name, version, found, tuple(faults), modules=modules.installed(info))
 
 
 def _hashes(record: str) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The compiled modules that a vLLM wheel has to hold."""
 
 from collections.abc import Collection
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct
@@ -29,6 +30,12 @@ def listed(text: bytes) -> Modules | None:
         return msgspec.json.decode(text, type=Modules)
     except msgspec.MsgspecError:
         return None
+
+
+def installed(info: Path) -> Modules | None:
+    """Return the modules that an installed wheel lists in its dist-info folder `info`."""
+    file = info / LIST_IN_WHEEL
+    return listed(file.read_bytes()) if file.exists() else None
 
 
 def of_any_version(present: Collection[str]) -> Modules:
