@@ -1,19 +1,20 @@
 """Stock vLLM's build against ours, inside the rehearsal's root. docs/speed.md has the method.
 
-Arguments go to rocmbuild.
+Other arguments go to rocmbuild.
 """
 
+import argparse
 import difflib
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from rehearsal import chart, kernels, measure, stock
+from rehearsal import chart, kernels, measure, released, stock
 from rehearsal.measure import Cost
 from rehearsal.places import CACHE, CHECKOUT, HOME, say
 from rehearsal.stock import StockBuild
@@ -34,6 +35,7 @@ EDITS = {
         "fmaxf(amax, 2e-4) / kFp8",
     ),
 }
+KEYS = ("cold", "critical_path", "only_for", "noop", *EDITS, "warm_cache", "all", "kernels")
 _LIST_OPS = """import glob, sys, torch
 before = set(map(str, torch._C._jit_get_all_schemas()))
 for library in glob.glob(sys.argv[1] + "/vllm/*_C*.so"): torch.ops.load_library(library)
@@ -43,28 +45,8 @@ for schema in torch._C._jit_get_all_schemas():
 """
 
 
-def ours(work: Path, *words: str | Path) -> Cost:
-    flags = [f"--work-dir={work}", f"--out={RUN / 'wheelhouse'}", f"--jobs={JOBS}", *sys.argv[1:]]
-    env = os.environ | {"CCACHE_DIR": str(RUN / "ccache-ours")}
-    with (RUN / "ours.log").open("a") as log:
-        child = subprocess.Popen(["rocmbuild", *words, *flags], env=env, stdout=log, stderr=log)
-        return measure.wait(child, RUN / "ours.log")
-
-
 def theirs(build: StockBuild) -> Cost:
     return measure.wait(build.start(), build.folder / "build.log")
-
-
-def new_work_folder(name: str) -> Path:
-    """With the build environment that stock is given too."""
-    ours(RUN / name, "stage", "canary")
-    return RUN / name
-
-
-def source_to_wheel(work: Path) -> Cost:
-    for made in ("records/source", "trees"):
-        files.remove(work / made)
-    return ours(work, "stage", "vllm")
 
 
 def edit(tree: Path, key: str) -> Path:
@@ -79,19 +61,6 @@ def edit(tree: Path, key: str) -> Path:
     )
     files.write(RUN / f"{key}.patch", "".join(diff))
     return RUN / f"{key}.patch"
-
-
-def reference_wheel(work: Path) -> Path:
-    """Return stock with our fixes and no debug information. It is kept until an input changes."""
-    build = StockBuild(HOME / "benchmark/reference", work, None, ARCH, JOBS, reference=True)
-    versions, kept = stock.outcome(work, "torch", Compilers).versions, build.folder / "toolchain"
-    key = files.digest([versions, [patch.sha256 for patch in stock.fixes()]])
-    if not (kept.exists() and kept.read_text() == key):
-        say("building the reference for the comparison of kernels")
-        build.prepare(CACHE)
-        theirs(build)
-        kept.write_text(key)
-    return build.wheel
 
 
 def ops_of(wheel: Path, work: Path) -> set[str]:
@@ -110,70 +79,159 @@ def disk(*folders: Path) -> int:
     return int(total.split()[-2])
 
 
-def main() -> int:
-    files.fresh(RUN)
-    work = new_work_folder("work")
-    reference = reference_wheel(work)
-    rows: dict[str, dict[str, float]] = {}
+@dataclass
+class Benchmark:
+    version: str
+    flags: list[str]
+    keys: Sequence[str]
+    rows: dict[str, dict[str, float]] = field(default_factory=dict)
+    facts: dict[str, object] = field(default_factory=dict)
 
-    def row(key: str, baseline: float, seconds: float) -> None:
-        ratio = round(baseline / seconds, 2)
-        rows[key] = {
-            "baseline_seconds": round(baseline, 2),
-            "seconds": round(seconds, 2),
-            "ratio": ratio,
+    def ours(self, work: Path, *words: str, program: Sequence[str] = ("rocmbuild",)) -> Cost:
+        """Run rocmbuild. Work folders of one name share a compiler cache."""
+        places = [f"--work-dir={work}", f"--out={work}-wheelhouse"]
+        argv = [*program, *words, *places, f"--vllm={self.version}", f"--jobs={JOBS}", *self.flags]
+        env = os.environ | {"CCACHE_DIR": str(RUN / f"ccache-{work.name}")}
+        with (RUN / "ours.log").open("a") as log, (RUN / "ours.json").open("w") as answer:
+            child = subprocess.Popen([*argv, "--json"], env=env, stdout=answer, stderr=log)
+            return measure.wait(child, RUN / "ours.log")
+
+    def source_to_wheel(self, work: Path, *words: str) -> Cost:
+        """The build environment, which stock is given too, is made before the time starts."""
+        self.ours(work, "stage", "canary")
+        for made in ("records/source", "trees"):
+            files.remove(work / made)
+        return self.ours(work, "stage", "vllm", *words)
+
+    def stock(self, folder: Path, work: Path) -> StockBuild:
+        build = StockBuild(self.version, folder, work, RUN / "ccache-stock", ARCH, JOBS)
+        build.prepare(CACHE)
+        return build
+
+    def reference(self, work: Path) -> Path:
+        """Return stock with our fixes and no debug information, kept until an input changes."""
+        folder = HOME / f"benchmark/reference-{self.version}"
+        build = StockBuild(self.version, folder, work, None, ARCH, JOBS, reference=True)
+        versions, kept = stock.outcome(work, "torch", Compilers).versions, folder / "toolchain"
+        key = files.digest([versions, [patch.sha256 for patch in stock.fixes(self.version)]])
+        if not (kept.exists() and kept.read_text() == key):
+            say("building the reference for the comparison of kernels")
+            build.prepare(CACHE)
+            say(f"the reference took {theirs(build)}")
+            kept.write_text(key)
+        return build.wheel
+
+    def row(self, key: str, baseline: Cost, cost: Cost) -> None:
+        if key not in self.keys:
+            return
+        figures = {
+            "baseline_seconds": baseline.seconds,
+            "seconds": cost.seconds,
+            "ratio": baseline.seconds / cost.seconds,
+            "baseline_cpu_seconds": baseline.cpu_seconds,
+            "cpu_seconds": cost.cpu_seconds,
         }
-        say(f"{key}: {rows[key]}")
+        self.rows[key] = {name: round(value, 2) for name, value in figures.items() if value}
+        say(f"{key}: {self.rows[key]}")
 
-    def median(run: Callable[[], Cost]) -> float:
-        return statistics.median(run().seconds for _ in range(3))
+    def against_stock(self) -> bool:
+        """Measure the keys that compare with stock. Return whether the kernels are stock's."""
+        work = RUN / "work"
+        our_cold, wheel = self.source_to_wheel(work), wheel_in(work)
+        reference = self.reference(work)
+        compared = kernels.compare(reference, wheel)
+        their_ops, our_ops = ops_of(reference, work), ops_of(wheel, work)
+        say(f"ours took {our_cold}; kernels: {compared}")
+        self.facts |= {
+            "kernels": compared,
+            "ops": {"stock": len(their_ops), "different": sorted(their_ops ^ our_ops)},
+            "wheel_sha256": files.sha256(wheel),
+        }
+        same = not compared["different"] and their_ops == our_ops and bool(their_ops)
+        if not {*self.keys} - {"all", "kernels"}:
+            return same
+        base = self.stock(RUN / "stock", work)
+        their_cold = theirs(base)
+        self._cold(base, work, their_cold, our_cold)
+        if "only_for" in self.keys:
+            pruned = RUN / "only-for"
+            cost = self.source_to_wheel(pruned, "--only-for=minicpm-v-4.6")
+            self.row("only_for", their_cold, cost)
+            self.facts["only_for_kernels"] = found = kernels.compare(reference, wheel_in(pruned))
+            same = same and not found["different"]
+        self._rebuilds(base, work)
+        if "kernel_edit" in self.keys:
+            noticed = kernels.compare(reference, wheel_in(work))["different"]
+            self.facts["kernels_different_after_edit"] = noticed
+            same = same and bool(noticed)
+        if "warm_cache" in self.keys:
+            second = RUN / "another/work"
+            our_warm = self.source_to_wheel(second)
+            self.row("warm_cache", theirs(self.stock(RUN / "another/stock", second)), our_warm)
+        return same
 
-    base = StockBuild(RUN / "stock", work, RUN / "ccache-stock", ARCH, JOBS)
-    base.prepare(CACHE)
-    our_cold, wheel = source_to_wheel(work), wheel_in(work)
-    compared = kernels.compare(reference, wheel)
-    their_ops, our_ops = ops_of(reference, work), ops_of(wheel, work)
-    say(f"ours took {our_cold.seconds:.0f} s; kernels: {compared}")
-    their_cold = theirs(base)
-    row("cold", their_cold.seconds, our_cold.seconds)
-    (objects,) = work.glob("trees/vllm-*/objects")
-    ninja = stock.outcome(work, "venv", BuildVenv).venv / "bin/ninja"
-    row("critical_path", *(measure.critical_path(one, ninja) for one in (base.objects, objects)))
-    sizes = {
-        "peak_memory": (their_cold.peak_bytes, our_cold.peak_bytes),
-        "wheel_size": (base.wheel.stat().st_size, wheel.stat().st_size),
-        "disk": (
-            disk(base.folder, RUN / "ccache-stock"),
-            disk(work / "trees", work / "out", RUN / "ccache-ours"),
-        ),
-    }
-    say(f"bytes, for stock and for ours: {sizes}")
-    ours(work, "all")
-    row("noop", theirs(base).seconds, median(lambda: ours(work, "all")))
-    patches: list[str] = []
-    for key in EDITS:
-        patches.append(f"--patch={edit(base.tree, key)}")
-        row(key, theirs(base).seconds, ours(work, "stage", "vllm", *patches).seconds)
-    noticed = kernels.compare(reference, wheel_in(work))["different"]
-    second = new_work_folder("another/work")
-    our_warm = source_to_wheel(second)
-    moved = StockBuild(RUN / "another/stock", second, RUN / "ccache-stock", ARCH, JOBS)
-    moved.prepare(CACHE)
-    row("warm_cache", theirs(moved).seconds, our_warm.seconds)
+    def against_first_release(self) -> None:
+        """Time `all` from an empty work folder, less its `vllm` stage, with warm downloads."""
+        if not (program := released.command(RUN / "released")):
+            raise SystemExit(f"The key all needs the commit {released.COMMIT} in this checkout.")
+        costs = []
+        for name, command in (("released", program), ("work", ("rocmbuild",))):
+            self.ours(RUN / "warming" / name, "stage", "resolve", program=command)
+            whole = self.ours(RUN / "empty" / name, "all", program=command)
+            stages = json.loads((RUN / "ours.json").read_bytes())["stages"]
+            compiling = next(one["seconds"] for one in stages if one["name"] == "vllm")
+            costs.append(Cost(whole.seconds - compiling))
+        self.row("all", *costs)
 
-    result = {
-        **rows,
-        **{key: {"baseline_bytes": pair[0], "bytes": pair[1]} for key, pair in sizes.items()},
-        "kernels": compared,
-        "kernels_different_after_edit": noticed,
-        "ops": {"stock": len(their_ops), "different": sorted(their_ops ^ our_ops)},
-        "wheel_sha256": files.sha256(wheel),
-        "jobs": JOBS,
-    }
-    files.write(CHECKOUT / "benchmark.json", json.dumps(result, indent=2) + "\n")
-    files.write(CHECKOUT / "docs/speed.svg", chart.draw(rows))
-    same = not compared["different"] and their_ops == our_ops and their_ops
-    return 0 if same and noticed else 1
+    def _cold(self, base: StockBuild, work: Path, their_cold: Cost, our_cold: Cost) -> None:
+        self.row("cold", their_cold, our_cold)
+        (objects,) = work.glob("trees/vllm-*/objects")
+        ninja = stock.outcome(work, "venv", BuildVenv).venv / "bin/ninja"
+        chains = (measure.critical_path(one, ninja) for one in (base.objects, objects))
+        self.row("critical_path", *chains)
+        sizes = {
+            "peak_memory": (their_cold.peak_bytes, our_cold.peak_bytes),
+            "wheel_size": (base.wheel.stat().st_size, wheel_in(work).stat().st_size),
+            "disk": (
+                disk(base.folder, RUN / "ccache-stock"),
+                disk(work / "trees", work / "out", RUN / "ccache-work"),
+            ),
+        }
+        self.facts |= {key: {"baseline_bytes": a, "bytes": b} for key, (a, b) in sizes.items()}
+
+    def _rebuilds(self, base: StockBuild, work: Path) -> None:
+        if "noop" in self.keys:
+            self.ours(work, "all")
+            three = sorted((self.ours(work, "all") for _ in range(3)), key=lambda c: c.seconds)
+            self.row("noop", theirs(base), three[1])
+        patches: list[str] = []
+        for key in filter(self.keys.__contains__, EDITS):
+            patches.append(f"--patch={edit(base.tree, key)}")
+            self.row(key, theirs(base), self.ours(work, "stage", "vllm", *patches))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--vllm", default=stock.VERSION, metavar="VERSION", help="a release")
+    parser.add_argument("--keys", nargs="+", help=f"default: all of {', '.join(KEYS)}")
+    options, flags = parser.parse_known_args()
+    version, is_default = options.vllm, options.vllm == stock.VERSION
+    known = [key for key in KEYS if is_default or key != "all"]  # The first release had no other.
+    keys = " ".join(options.keys or known).replace(",", " ").split()
+    if unknown := sorted({*keys} - {*known}):
+        parser.error(f"{version} has no key {', '.join(unknown)}; it has {', '.join(known)}")
+    files.fresh(RUN)
+    benchmark = Benchmark(version, [*stock.needed_flags(version), *flags], keys)
+    same = keys == ["all"] or benchmark.against_stock()
+    if "all" in keys:
+        benchmark.against_first_release()
+    result = {**benchmark.rows, **benchmark.facts, "jobs": JOBS}
+    name = "benchmark.json" if is_default else f"benchmark-{version}.json"
+    files.write(CHECKOUT / name, json.dumps(result, indent=2) + "\n")
+    if is_default and not options.keys:
+        against_stock = {key: row for key, row in benchmark.rows.items() if key != "all"}
+        files.write(CHECKOUT / "docs/speed.svg", chart.draw(against_stock))
+    return 0 if same else 1
 
 
 if __name__ == "__main__":

@@ -16,11 +16,12 @@ from rehearsal import servers
 from rehearsal.places import CHECKOUT, HOME, say
 from rehearsal.servers import SMALL_MODEL, require
 from rocmbuild import files, process
+from rocmbuild.models import recipes
+from rocmbuild.models.recipes import Recipe
 from rocmbuild.process import Task
-from rocmbuild.serving import media, preflight, recipes, smoke
+from rocmbuild.serving import media, preflight, smoke
 from rocmbuild.serving.client import Client
 from rocmbuild.serving.device import Device
-from rocmbuild.serving.recipes import Recipe
 from rocmbuild.verify import answer, twins
 from rocmbuild.verify.probing import Prober
 

@@ -24,9 +24,7 @@ from rocmbuild.stages.outcomes import Resolved, SourceTree
 
 KNOWN = catalogue.load(Settings())
 WORK = Path(os.environ.get("ROCMBUILD_WORK_DIR", ""))
-# These releases pin a version of this package that some indexes lack.
-WITHOUT = {f"0.{n}.0": ["--without", "runai-model-streamer-azure"] for n in (34, 35, 36)}
-NEWEST = WITHOUT.get(KNOWN.newest.version, [])
+NEWEST = stock.needed_flags(KNOWN.newest.version)
 
 
 def resolve() -> None:
@@ -35,14 +33,15 @@ def resolve() -> None:
     for version in os.environ.get("REHEARSAL_RELEASES", "").split() or KNOWN.releases:
         row = KNOWN.releases[version]
         env = kernels if "/ROCm/" in (row.triton_kernels or "") else {}
-        answer = ask("stage", "resolve", "--vllm", version, *WITHOUT.get(version, []), **env)
+        answer = ask("stage", "resolve", "--vllm", version, *stock.needed_flags(version), **env)
         require(answer["ok"], f"{version} is patched and resolves")
         source = stock.outcome(WORK, "source", SourceTree)
         torch = stock.outcome(WORK, "resolve", Resolved).lock.pin("torch")
         require(torch and torch.version.startswith(f"{row.torch}."), f"with torch {row.torch}")
         ours = {patch.name for patch in patches.built_in() if patch.fits(version)}
-        ours |= {one.patch.name for one in speedups.wanted(version, Settings(), ["gfx1151"])}
-        require(source.patches.keys() == ours, f"all {len(ours)} patches and speed-ups are applied")
+        faster = speedups.wanted(version, Settings(), ["gfx1151"])
+        ours |= {one.patch.name for one in faster if one.is_expected}
+        require(source.patches.keys() >= ours, f"all {len(ours)} patches and speed-ups are applied")
         read = facts.read(facts.in_folder(source.tree), version)
         stale = [n for n in read.__struct_fields__ if getattr(read, n) != getattr(row, n)]
         require(stale == ["exclude_newer"], "its row says what its source says")

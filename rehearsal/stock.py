@@ -16,9 +16,16 @@ from rocmbuild.process import Task
 from rocmbuild.settings import Settings
 from rocmbuild.sources import patches, trees
 from rocmbuild.stacks import catalogue
+from rocmbuild.stacks.releases import is_among
 from rocmbuild.stages.outcomes import BuildVenv, Compilers, SourceTree
 
 VERSION = "0.22.0"
+
+
+def needed_flags(version: str) -> list[str]:
+    """Return the flags without which a release doesn't resolve on every package index."""
+    lacking = is_among(version, ">=0.34,<0.37")
+    return ["--without=runai-model-streamer-azure"] if lacking else []
 
 
 def outcome(work: Path, stage: str, kind: type[R]) -> R:
@@ -29,9 +36,9 @@ def outcome(work: Path, stage: str, kind: type[R]) -> R:
     return made
 
 
-def fixes() -> list[patches.Patch]:
-    """Return our patches for this release's faults. The speed-ups are not among them."""
-    return [patch for patch in patches.built_in() if patch.fits(VERSION)]
+def fixes(version: str) -> list[patches.Patch]:
+    """Return our patches for a release's faults. The speed-ups are not among them."""
+    return [patch for patch in patches.built_in() if patch.fits(version)]
 
 
 def unpack_source(cache: Path, target: Path, version: str = VERSION) -> None:
@@ -45,6 +52,7 @@ def unpack_source(cache: Path, target: Path, version: str = VERSION) -> None:
 class StockBuild:
     """It borrows the build environment of `work`, so both sides have one compiler and torch."""
 
+    version: str
     folder: Path
     work: Path
     ccache: Path | None
@@ -67,8 +75,8 @@ class StockBuild:
         return next((self.folder / "dist").glob("*.whl"))
 
     def prepare(self, cache: Path) -> None:
-        unpack_source(cache, files.fresh(self.folder) / "vllm")
-        for patch in fixes() if self.reference else ():
+        unpack_source(cache, files.fresh(self.folder) / "vllm", self.version)
+        for patch in fixes(self.version) if self.reference else ():
             patches.apply(Task(), patch, self.tree, self.folder)
         # CMake sends HIP links through a helper that Debian doesn't ship.
         helper = self.folder / "link-helper"

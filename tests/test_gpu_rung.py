@@ -12,10 +12,11 @@ import pytest
 from rocmbuild import files
 from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
+from rocmbuild.models import recipes
 from rocmbuild.process import Task
-from rocmbuild.serving import recipes
 from rocmbuild.verify import answer, devices, gpu, ladder, twins
 from rocmbuild.verify.probing import Prober
+from rocmbuild.wheels.kernels import LEFT_OUT
 
 PLATFORM = {
     "platform": "RocmPlatform",
@@ -142,6 +143,14 @@ def test_a_known_fault_only_warns_in_a_wheel_without_our_patches(host, fault):
 def test_a_platform_that_is_not_right_fails(host, platform, said):
     found = find(host, **platform)[1]
     assert found.status == "fail" and said in found.detail
+
+
+def test_a_test_of_kernels_that_only_for_left_out_is_skipped_and_named(host):
+    check = kernels(host, "moe_sum", f"error = 'RuntimeError: they were {LEFT_OUT}.'")
+    assert check.status == "ok" and "23 tests" in check.detail
+    assert check.detail.endswith("--only-for left out moe_sum")
+    unreachable = "error = 'left out of this build. Build with rocmbuild all --all-kernels.'"
+    assert kernels(host, "moe_sum", unreachable).status == "fail"
 
 
 def test_the_target_is_found_behind_another_gpu(host):

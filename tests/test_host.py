@@ -80,6 +80,12 @@ def test_jobs_are_bounded_by_cores_and_by_memory(available: int, jobs: int, tmp_
     assert resources.job_count(HostView(tree)) == jobs
 
 
+@pytest.mark.parametrize(("available", "largest", "jobs"), [(5, 3, 1), (6, 3, 2), (5, 1, 2)])
+def test_jobs_leave_room_for_the_largest_compile(available, largest, jobs, tmp_path):
+    tree = write_tree(tmp_path, {"proc/meminfo": f"MemAvailable: {available << 20} kB"})
+    assert resources.job_count(HostView(tree), largest) == jobs
+
+
 @pytest.mark.parametrize("relative", [False, True])
 def test_no_link_leads_out_of_a_tree(relative: bool, tmp_path: Path) -> None:
     outside = write_tree(tmp_path / "outside", {"version": "real"})

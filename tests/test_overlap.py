@@ -102,3 +102,13 @@ def test_both_sides_can_be_the_first_to_look_for_uv():
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_stage_runs_beside_the_canary_and_its_failure_ends_the_canarys_compiler(user):
+    stuck = user.home / "stuck"
+    user.compiler(f'case "$*" in *module.cpp*) echo $$ >{stuck}; exec /bin/sleep 200; esac')
+    result = user.build("--triton=source", expect=None)
+    statuses = {stage["name"]: stage["status"] for stage in result.json["stages"]}
+    assert (result.json["error"]["stage"], statuses["triton"]) == ("triton", "failed")
+    assert "[canary] running" in result.err and "vllm" not in statuses
+    assert list(statuses)[-3:] == ["triton", "amdsmi", "canary"] and statuses["canary"] == "skipped"

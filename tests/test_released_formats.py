@@ -1,43 +1,23 @@
 """What the released rocmbuild stored opens whole. That release is run from git's history."""
 
-import io
 import shutil
-import subprocess
-import sys
-import tarfile
 import tomllib
 from pathlib import Path
 
 import pytest
 
+from rehearsal import released as first_release
 from rocmbuild.sources import trees
 from rocmbuild.wheels import write
 from tests import world as worlds
-
-RELEASED = "985f356"
-_START = """import sys
-sys.meta_path[:] = [one for one in sys.meta_path if "editable" not in type(one).__module__]
-sys.path.insert(0, sys.argv.pop(1))
-import rocmbuild.cli
-assert rocmbuild.cli.__file__.startswith(sys.path[0])
-rocmbuild.cli.main()
-"""
 
 
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
     """Return the command that starts the released rocmbuild."""
-    words = ["git", "-C", Path(__file__).parent.parent, "archive", RELEASED]
-    archive = subprocess.run([*words, "src", "build", "patches"], capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this checkout lacks the commit {RELEASED}")
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-        for member in filter(tarfile.TarInfo.isfile, tar):
-            target = folder / "rocmbuild" / member.name.removeprefix("src/rocmbuild/")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(tar.extractfile(member).read())
-    return sys.executable, "-c", _START, folder
+    if not (command := first_release.command(tmp_path_factory.mktemp("released"))):
+        pytest.skip(f"this checkout lacks the commit {first_release.COMMIT}")
+    return command
 
 
 def pins(lock):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from rocmbuild.host.resources import GIB
-from rocmbuild.serving import checkpoints
+from rocmbuild.models import checkpoints
 from tests.data.hosts.builder import CARD, GPU, NODES, gpu, write_host
 from tests.test_serving_kit import alone, answering, ask, program, run  # noqa: F401
 

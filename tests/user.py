@@ -45,7 +45,7 @@ class User:
         (home / "bin").mkdir(parents=True)
         (home / "rocmbuild.toml").write_text(worlds.settings_text(self.world))
         # Only what a build needs, so that the host's own ccache, cargo or ROCm plays no part.
-        for name in ("as", "ld", "gcc", "git", "sh", "tar", "uname", *["ccache"] * ccache):
+        for name in ("as", "ld", "nm", "gcc", "git", "sh", "tar", "uname", *["ccache"] * ccache):
             (home / "bin" / name).symlink_to(shutil.which(name))
         self.compiler("")
         self.env = {

@@ -24,7 +24,8 @@ function(rocmbuild_add_parts target)
 endfunction()
 
 # Ninja starts with the objects that have the most steps after them, so these get one more.
-function(rocmbuild_start_first target names)
+# `target` is the module itself, or an object library that the module links.
+function(rocmbuild_start_first module target names)
   get_target_property(sources ${target} SOURCES)
   set(objects)
   foreach(source IN LISTS sources)
@@ -40,6 +41,6 @@ function(rocmbuild_start_first target names)
       OUTPUT "${stamp}" DEPENDS ${objects} VERBATIM
       COMMAND ${CMAKE_COMMAND} -E touch "${stamp}" COMMENT "The long objects of ${target} are done")
     add_custom_target(${target}_long_objects DEPENDS "${stamp}")
-    set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS "${stamp}")
+    set_property(TARGET ${module} APPEND PROPERTY LINK_DEPENDS "${stamp}")
   endif()
 endfunction()

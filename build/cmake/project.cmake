@@ -1,5 +1,6 @@
 # Included after project() in the canary and in vLLM, so that both are built the same way.
 
+include(${CMAKE_CURRENT_LIST_DIR}/left_out.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/parts.cmake)
 
 # Send every compile in and below a folder through the launcher, and have each link list its inputs.
@@ -20,6 +21,21 @@ function(rocmbuild_use_launcher folder)
   foreach(one IN LISTS below)
     rocmbuild_use_launcher("${one}")
   endforeach()
+endfunction()
+
+# Set `result` to a module and the object libraries that it links.
+function(rocmbuild_with_object_libraries result module)
+  get_target_property(libraries ${module} LINK_LIBRARIES)
+  set(found ${module})
+  foreach(library IN LISTS libraries)
+    if(TARGET "${library}")
+      get_target_property(type ${library} TYPE)
+      if(type STREQUAL "OBJECT_LIBRARY")
+        list(APPEND found ${library})
+      endif()
+    endif()
+  endforeach()
+  set(${result} ${found} PARENT_SCOPE)
 endfunction()
 
 function(rocmbuild_finish)
@@ -45,8 +61,12 @@ function(rocmbuild_finish)
     get_target_property(type ${target} TYPE)
     if(type STREQUAL "MODULE_LIBRARY")
       if(ROCMBUILD_SPEED_UPS)
-        rocmbuild_add_parts(${target})
-        rocmbuild_start_first(${target} "${ROCMBUILD_LONG_OBJECTS}")
+        rocmbuild_with_object_libraries(members ${target})
+        rocmbuild_remove_sources(${target} "${members}")
+        foreach(member IN LISTS members)
+          rocmbuild_add_parts(${member})
+          rocmbuild_start_first(${target} ${member} "${ROCMBUILD_LONG_OBJECTS}")
+        endforeach()
       endif()
       # AMD's clang adds its own folders to RUNPATH. Only ours, which are relative, may stay.
       add_custom_command(
@@ -58,5 +78,9 @@ function(rocmbuild_finish)
 endfunction()
 
 if(CMAKE_CURRENT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
+  file(GLOB rocmbuild_choices "${CMAKE_SOURCE_DIR}/rocmbuild-kernels/*.cmake")
+  foreach(rocmbuild_choice IN LISTS rocmbuild_choices)
+    include("${rocmbuild_choice}")
+  endforeach()
   cmake_language(DEFER CALL rocmbuild_finish)
 endif()

@@ -18,10 +18,11 @@ _SETS = Path(__file__).with_name("headers")
 _FOLDER = Path("precompiled")
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*([<"])([^>"]+)', re.MULTILINE)
 _LIBRARIES = ("torch", "ATen", "c10", "hip", "hipblas", "hipcub")
-_WITH_A_VALUE = ("-o", "-MT", "-MF", "-x")
+_WITH_A_VALUE = ("-o", "-MT", "-MF", "-x", "-mllvm")
 # These differ between sources or libraries, and torch's headers don't look at them.
 _NOT_SHARED = re.compile(
-    r"-c|-MD|-cuid=.*|--offload-arch=.*|-I.*|-D(TORCH_EXTENSION_NAME=|CUTLASS_|\w+_EXPORTS$).*"
+    r"-c|-MD|-cuid=.*|--offload-arch=.*|-I.*"
+    r"|-D(TORCH_EXTENSION_NAME=|Py_LIMITED_API=|CUTLASS_|VLLM_|\w+_EXPORTS$).*"
 )
 
 

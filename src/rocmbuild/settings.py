@@ -63,7 +63,17 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
         False
     )
     stock: Annotated[bool, _option("Turn off all our patches and speed-ups.")] = False
-    all_kernels: Annotated[bool, _option("Also compile the kernels that vLLM can't reach.")] = False
+    all_kernels: Annotated[
+        bool, _option("Also compile the kernels that vLLM can't reach, and every attention shape.")
+    ] = False
+    only_for: Annotated[
+        tuple[str, ...],
+        _option("Compile only the kernels that this recipe, model id or folder can use.", "MODEL"),
+    ] = ()
+    attention_for: Annotated[
+        tuple[str, ...],
+        _option("Also compile gfx1151's own attention for this recipe, id or folder.", "MODEL"),
+    ] = ()
     editable: Annotated[bool, _option("Install the --vllm folder in place.")] = False
     debug: Annotated[bool, _option("Keep debug information in the libraries.")] = False
     with_: Annotated[
@@ -252,6 +262,8 @@ def _tidy(name: str, value: Any, folder: Path) -> Any:
         texts = sorted(
             set(re.findall(r"[^\s,;]+", re.sub(r"[-_.]+", "-", " ".join(texts).lower())))
         )
+    elif name in ("only-for", "attention-for"):
+        texts = sorted({model for text in texts for model in _models(text, folder)})
     elif name == "with":
         texts = sorted(set(texts))
     elif name == "rocm":
@@ -268,6 +280,17 @@ def _tidy(name: str, value: Any, folder: Path) -> Any:
 
 def _absolute(text: str, folder: Path) -> str:
     return os.path.normpath(folder / Path(text).expanduser())
+
+
+def _models(text: str, folder: Path) -> list[str]:
+    """Return the recipes, ids and absolute folders in `text`, which commas may separate."""
+    if text and Path(path := _absolute(text, folder)).exists():
+        return [path]
+    if "," in text:
+        return [model for part in text.split(",") for model in _models(part.strip(), folder)]
+    if text.startswith(("~", ".", "/")):
+        return [_absolute(text, folder)]
+    return [re.sub(r"^https?://(huggingface|hf)\.co/", "", text).rstrip("/")] if text else []
 
 
 def _is_source_word(text: str, folder: Path) -> bool:

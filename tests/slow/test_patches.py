@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from rocmbuild import files
-from rocmbuild.serving import recipes
+from rocmbuild.models import recipes
 from rocmbuild.settings import Settings
 from rocmbuild.sources import speedups
 
@@ -184,7 +184,8 @@ def test_the_guard_notices_each_new_way_to_the_kernels(
     tree = Path(shutil.copytree(stock_source, tmp_path / "tree", copy_function=os.link))
     assert old in (tree / file).read_text()
     files.write(tree / file, (tree / file).read_text().replace(old, new, 1))
-    ours = [one.patch.name for one in speedups.wanted("0.22.0", Settings(), ["gfx1151"])]
+    wanted = speedups.wanted("0.22.0", Settings(), ["gfx1151"])
+    ours = [one.patch.name for one in wanted if one.is_expected]
     for pristine in (stock_source, None):  # Of a release, a build reads only the patched files.
         changed = [
             name.removeprefix("omit-").removesuffix(".patch")

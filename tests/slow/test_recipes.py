@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from rocmbuild.serving import bench, command, media, plan, recipes, smoke
+from rocmbuild.models import recipes
+from rocmbuild.serving import bench, command, media, plan, smoke
 from rocmbuild.serving.client import Model
 from rocmbuild.serving.device import Device
 

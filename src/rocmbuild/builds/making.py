@@ -12,16 +12,19 @@ from rocmbuild.builds import earlier, records
 from rocmbuild.builds.records import Record, Value
 from rocmbuild.builds.store import Build, Store
 from rocmbuild.checks import Check
-from rocmbuild.credentials import without_credentials
+from rocmbuild.credentials import redact, without_credentials
 from rocmbuild.engine.cache import claim_cache
 from rocmbuild.engine.plan import up_to
 from rocmbuild.engine.runner import Runner
 from rocmbuild.engine.stage import Outcomes
 from rocmbuild.events import Listener, Note
+from rocmbuild.settings import options
 from rocmbuild.stages import flow
 from rocmbuild.stages.context import Request
 from rocmbuild.stages.outcomes import Environment, Proof, Sealed
 from rocmbuild.wheelhouse import environment
+
+_FOR_ONE_RUN = ("upgrade", "upgrade-source", "offline", "jobs")
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,8 @@ def _finish(request: Request, made: Outcomes, stages: list[str]) -> Result:
             files.link_or_copy(log, copy)
     record = Record.of_manifest(sealed.manifest)
     settings = record.settings | _as_typed(request)
-    records.write(venv, replace(record, settings=settings, checks=made[Proof].checks))
+    record = replace(record, settings=settings, flags=_flags(request), checks=made[Proof].checks)
+    records.write(venv, record)
     with store.switching():
         if request.settings.venv:
             store.link(venv, request.settings.venv)
@@ -111,6 +115,24 @@ def _as_typed(request: Request) -> dict[str, Value]:
         "editable": settings.editable,
         "rust": settings.rust,
         "without": list(settings.without),
+        "only-for": [model.name for model in request.only_for],
+        "attention-for": [model.name for model in request.attention_for],
         "exclude-newer": settings.exclude_newer,
         "lock": str(settings.lock) if settings.lock else None,
     }
+
+
+def _flags(request: Request) -> tuple[str, ...]:
+    """Return the settings that the user gave, as flags. One that holds a secret is left out."""
+    words = ["--name", request.name] if request.name else []
+    for option in options():
+        value = getattr(request.settings, option.attribute)
+        if option.name not in request.settings.given or option.name in _FOR_ONE_RUN:
+            continue
+        if option.kind == "flag":
+            words.append(f"--{option.name}" if value else f"--no-{option.name}")
+            continue
+        texts = [str(one) for one in (value if option.kind == "list" else [value])]
+        if all(redact(without_credentials(text)) == text for text in texts):
+            words += [word for text in texts for word in (f"--{option.name}", text)]
+    return tuple(words)

@@ -35,6 +35,8 @@ class Record(Struct, frozen=True, kw_only=True):
     patches: dict[str, str] = {}
     settings: dict[str, Value] = {}
     """The settings that made the build what it is, by the names of their flags."""
+    flags: tuple[str, ...] = ()
+    """The flags with which `rocmbuild all` makes this build again, if it was made here."""
     checks: tuple[Check, ...] = ()
     checked_with: str = ""
     """For an install, a digest of the settings and the GPU with which the checks ran."""

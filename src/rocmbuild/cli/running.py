@@ -1,5 +1,7 @@
 """The running of stages, which `all` and `stage` share."""
 
+from threading import Lock
+
 from msgspec.structs import replace
 
 from rocmbuild import doctor
@@ -13,6 +15,7 @@ from rocmbuild.events import Event, Finished, Note
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.sources.project import UNKNOWN_VERSION
+from rocmbuild.stages import flow
 from rocmbuild.stages.context import Request
 from rocmbuild.ui import listing, messages, summary, view
 from rocmbuild.verify import gpu
@@ -32,12 +35,15 @@ def run_stages(call: Call, last: str, *, force: bool, name: str | None = None) -
     request = pinned(request)
     require_fit_host(call, request)
     with view.watching() as show:
+        one_at_a_time = Lock()  # Some stages run side by side.
 
         def emit(event: Event) -> None:
-            if isinstance(event, Finished):
-                seconds = round(event.seconds, 2)
-                stages.append({"name": event.stage, "status": event.status, "seconds": seconds})
-            show(event)
+            with one_at_a_time:
+                if isinstance(event, Finished):
+                    seconds = round(event.seconds, 2)
+                    stages.append({"name": event.stage, "status": event.status, "seconds": seconds})
+                    stages.sort(key=lambda one: flow.NAMES.index(str(one["name"])))
+                show(event)
 
         try:
             result = build(request, emit, last=last, force=force)

@@ -17,11 +17,12 @@ from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import HostError, UsageError
 from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
-from rocmbuild.serving import checkpoints, container, device, flags, launch, preflight, recipes
+from rocmbuild.models import checkpoints, lookup, recipes
+from rocmbuild.models.recipes import Knowledge, Recipe
+from rocmbuild.serving import container, device, flags, kernels, launch, preflight
 from rocmbuild.serving import plan as plans
 from rocmbuild.serving.command import Command, in_venv, require_vllm
 from rocmbuild.serving.plan import Plan
-from rocmbuild.serving.recipes import Knowledge, Recipe
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.choose import require_known_targets
@@ -80,7 +81,7 @@ def command(
         raise UsageError(
             "Name a recipe, a model or a folder.", "rocmbuild serve --list shows some."
         )
-    recipe = plans.find_recipe(name, model, listed)
+    recipe = lookup.find_recipe(name, model, listed)
     if not force:
         checkpoints.require_checkpoint(recipe.model)
     address = [w for pair in (("--host", host), ("--port", port)) if pair[1] for w in pair if w]
@@ -90,6 +91,9 @@ def command(
         venv = _environment(call, build, dry_run)
         server = in_venv(plan, venv, settings.cache_dir)
         checks = preflight.fit(plan, known)
+        if venv:
+            is_own = recipe.name in listed and listed[recipe.name].model == recipe.model
+            checks += kernels.checks(plan, venv, recipe.name if is_own else recipe.model)
         if passed(checks):  # This one imports vLLM, which takes a while.
             checks.append(preflight.architecture(plan, venv))
     elif build:

@@ -27,7 +27,8 @@ def own_code() -> str:
     """Return a hash of the parts of rocmbuild that shape a wheel, so that an upgrade is noticed."""
     package = Path(__file__).parent.parent
     folders = (package / name for name in ("compile", "sources", "stages", "wheels"))
-    backend = files.sha256(shipped("build") / "call_backend.py")
+    scripts = ("call_backend.py", "tracing/sitecustomize.py")
+    backend = [files.sha256(shipped("build") / name) for name in scripts]
     return files.digest([_helpers(), backend, *map(trees.fingerprint, folders)])
 
 

@@ -46,14 +46,18 @@ class Reads:
     by_compiler: set[str] = field(default_factory=set)
     outside: set[str] = field(default_factory=set)
     """Paths elsewhere on the machine. Some name a file that was looked for and is missing."""
+    traced: set[str] = field(default_factory=set)
+    """The project's Python scripts that have noted what they read."""
 
     def add_trace(self, trace: Path) -> None:
         if not trace.exists():  # The project didn't pass our options on to CMake.
             self.by_backend.add(EVERYTHING)
             return
         scripts = set()
-        for text in trace.read_text(errors="replace").splitlines():
-            line = msgspec.json.decode(text, type=_Line)
+        texts = trace.read_text(errors="replace").splitlines()
+        lines = [msgspec.json.decode(text, type=_Line) for text in texts]
+        self.traced.update(line.file for line in lines if line.cmd == "traced")
+        for line in lines:
             scripts.add(line.file)
             if not line.file.startswith(f"{self.home}/cmake/"):  # These scripts are rocmbuild's.
                 self._add_line(line)
@@ -99,11 +103,19 @@ class Reads:
             if command == "open" and first.startswith(f"{self.home}/objects/"):
                 self.by_backend.add("csrc")
         elif command in _RUNS_A_PROGRAM and not _ACCOUNTED_FOR.fullmatch(os.path.basename(first)):
+            if command == "execute_process" and self._runs_traced_script(line.args):
+                return
             given: set[str] = set()
             for path in self._paths(line):
                 self._add(path, given)
             if given:  # There is no telling what one of the project's own scripts reads.
                 self.by_backend.add(EVERYTHING)
+
+    def _runs_traced_script(self, words: list[str]) -> bool:
+        """Whether the one command of an `execute_process` is Python with a traced script."""
+        if words[:1] != ["COMMAND"] or words.count("COMMAND") > 1 or "INPUT_FILE" in words:
+            return False
+        return len(words) > 2 and "python" in os.path.basename(words[1]) and words[2] in self.traced
 
     def _paths(self, line: _Line) -> Iterator[str]:
         """Yield the words of a command that name a file, or a folder of the source."""

@@ -20,6 +20,7 @@ from msgspec import Struct
 from rocmbuild import files
 from rocmbuild.sources import trees
 from rocmbuild.sources.trees import Hashes
+from rocmbuild.wheels import libraries
 
 _KEPT = re.compile(r"precompiled/.*|(.*/)?CMakeFiles/[^/]+\.dir/.*\.o(\.inputs)?")
 
@@ -81,6 +82,12 @@ class CompileTree:
     def has_built(self, module: str) -> bool:
         return any(self.objects.glob(f"{module}.*so"))
 
+    def has_gpu_code(self, module: str) -> bool:
+        for file in self.objects.glob(f"{module}.*so"):
+            with file.open("rb") as stream:
+                return bool(libraries.read(file.name, stream).archs)
+        return False
+
     def start_afresh(self) -> None:
         """Delete all that an earlier build left, but for the objects and precompiled headers."""
         for made in (self.source, self.site, self.home / "fetched", *self.traces):
@@ -115,7 +122,7 @@ class CompileTree:
         site = trees.hashes(self.site, files.below(self.site))
         packaged = {name for name, content in site.items() if sources.get(name) == content}
         made = {name: content for name, content in site.items() if name not in packaged}
-        contents, libraries = set(made.values()), set(self.libraries)
+        contents, modules = set(made.values()), set(self.libraries)
         others = {name for name, content in sources.items() if name in made or content in contents}
         products = {Path(name).name: self.objects / name for name in files.below(self.objects)}
         for name in made:
@@ -123,7 +130,7 @@ class CompileTree:
             is_copy = bool(product and filecmp.cmp(product, self.site / name, shallow=False))
             # After Ninja alone, just the libraries at the top of the build folder are carried over.
             carried = is_copy and product == self.objects / Path(name).name
-            if not carried if name in libraries else is_copy:
+            if not carried if name in modules else is_copy:
                 others.add("csrc")
         return packaged, others
 

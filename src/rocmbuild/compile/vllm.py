@@ -12,10 +12,9 @@ from rocmbuild.compile.trace import CMAKE_QUERY, EVERYTHING, Reads
 from rocmbuild.compile.tree import CompileTree, State
 from rocmbuild.engine import watch
 from rocmbuild.engine.stage import Job
-from rocmbuild.sources import patches, project, trees
+from rocmbuild.sources import project, trees
 from rocmbuild.sources.trees import Hashes
 from rocmbuild.wheels import write
-from rocmbuild.wheels.modules import LIST_IN_WHEEL, Modules
 
 # The backend builds under this digest. The real one covers the wheel's contents, so it comes last.
 PLACEHOLDER = "0123456789"
@@ -61,8 +60,11 @@ class Compilation:
                 return self._finish(state)
         return self._finish(self._in_full(source, hashes, requires, settings, started))
 
-    def pack(self, state: State, inputs: object, fixes: list[str], modules: Modules) -> Path:
-        """Pack the backend's wheel with today's modules, under a digest of its inputs and files."""
+    def pack(self, state: State, inputs: object, extras: dict[str, bytes]) -> Path:
+        """Pack the backend's wheel with today's modules, under a digest of its inputs and files.
+
+        `extras` are more files for its dist-info folder.
+        """
         site = write.members_of(self.tree.site)
         made = trees.hashes(self.tree.site, site.keys() - state.packaged)
         del made[next(name for name in made if name.endswith(".dist-info/RECORD"))]
@@ -75,10 +77,7 @@ class Compilation:
                 content = text.replace(old.encode(), new.encode())
             members[name.replace(old, new)] = content
         info = next(self.tree.site.glob("*.dist-info")).name.replace(old, new)
-        if modules.hip or modules.without:
-            members[f"{info}/{LIST_IN_WHEEL}"] = files.to_json(modules)
-        if fixes:
-            members[f"{info}/{patches.LIST_IN_WHEEL}"] = "".join(f"{n}\n" for n in fixes).encode()
+        members |= {f"{info}/{name}": content for name, content in extras.items()}
         name = write.filename(self.tree.site).replace(old, new)
         return write.pack(self.job.out / name, members)
 
@@ -142,7 +141,9 @@ class Compilation:
         )
         tree.drop_unused_objects()
         reads = Reads(folder, tree.home)
-        for trace in tree.traces:
+        for trace in reversed(
+            tree.traces
+        ):  # The backend's says which of CMake's scripts it covers.
             reads.add_trace(trace)
         if self.cargo:  # There is no trace of what cargo reads.
             reads.by_backend.add(EVERYTHING)

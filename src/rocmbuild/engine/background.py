@@ -1,15 +1,15 @@
-"""Work that goes on beside the stages. If either side fails, the other's processes are ended."""
+"""Work that goes on side by side. If one part fails, the processes of the others are ended."""
 
 import sysconfig
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rocmbuild.process import Stopped
 
 
 class Background:
-    """Every task on both sides has to be given `stop`."""
+    """Every task, the caller's too, has to be given `stop`."""
 
     def __init__(self) -> None:
         self.stop = threading.Event()
@@ -21,7 +21,7 @@ class Background:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.stop.set()
-        self._join()
+        _join(self._threads)
         if isinstance(error, Stopped):
             raise self._errors[0] from None
 
@@ -29,7 +29,7 @@ class Background:
     def busy(self) -> bool:
         return any(thread.is_alive() for thread in self._threads)
 
-    def start(self, work: Callable[[], None]) -> None:
+    def start(self, work: Callable[[], None]) -> threading.Thread:
         def attempt() -> None:
             try:
                 work()
@@ -44,13 +44,15 @@ class Background:
         thread = threading.Thread(target=attempt)
         thread.start()
         self._threads.append(thread)
+        return thread
 
-    def wait(self) -> None:
-        self._join()
+    def wait(self, only: Sequence[threading.Thread] | None = None) -> None:
+        _join(self._threads if only is None else only)
         if self._errors:
             raise Stopped
 
-    def _join(self) -> None:
-        # Not join(): before Python 3.13, a signal that breaks into it marks the thread as ended.
-        while self.busy:
-            time.sleep(0.02)
+
+def _join(threads: Sequence[threading.Thread]) -> None:
+    # Not join(): before Python 3.13, a signal that breaks into it marks the thread as ended.
+    while any(thread.is_alive() for thread in threads):
+        time.sleep(0.02)

@@ -5,7 +5,9 @@ import errno
 import io
 import time
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 from rocmbuild import diagnose, files
@@ -17,7 +19,7 @@ from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import CompileError, HostError, RocmbuildError
 from rocmbuild.events import Finished, Listener, Note, Planned, Started
 from rocmbuild.packages.download import require_disk
-from rocmbuild.process import Task
+from rocmbuild.process import Stopped, Task
 from rocmbuild.settings import Tables
 
 
@@ -43,33 +45,49 @@ class Runner:
                 with self.logged(stage.name, keep_last=True) as task:
                     stage.precheck(task)
         self._emit(Planned(tuple(stage.name for stage in stages)))
+        beside: list[Thread] = []
         with self._background:
             for stage in stages:
+                if not stage.runs_beside:
+                    self._background.wait(beside)
                 if stage.waits_for_downloads:
                     self._await_downloads()
-                if reason := stage.off():
-                    self._emit(Finished(stage.name, "skipped", 0, reason))
-                    continue
-                inputs = stage.inputs()
-                key = key_of(inputs)
-                file = records.file_for(self._workspace.records(stage.name), key)
-                # With nothing due, the plan has just judged every stage.
-                forced = stage.name in force
-                verdict = (
-                    decide(stage, key, self._workspace, forced) if due else outcomes[stage.outcome]
-                )
-                if not isinstance(verdict, str) and any(stage.name in one.needs for one in due):
-                    verdict = stage.damage(verdict) or verdict
-                if isinstance(verdict, str):
-                    outcomes.add(self._do(stage, inputs, file, means, verdict, forced))
+                bring = partial(self._bring, stage, outcomes, means, due, stage.name in force)
+                if stage.runs_beside and due and means.jobs() > 1:
+                    beside.append(self._background.start(bring))
                 else:
-                    outcomes.add(verdict)
-                    records.mark_latest(file)
-                    self._emit(Finished(stage.name, "skipped", 0, verdict.summary))
-                for text in stage.warnings(outcomes[stage.outcome]):
-                    self._emit(Note(text, warning=True))
-                self._start_downloads(stage, outcomes[stage.outcome])
+                    bring()
+            self._background.wait(beside)
             self._await_downloads()
+
+    def _bring(
+        self,
+        stage: Stage[Any, Any],
+        outcomes: Outcomes,
+        means: Means,
+        due: Sequence[Stage[Any, Any]],
+        forced: bool,
+    ) -> None:
+        """Add the stage's outcome to `outcomes`, from its record or by running the stage."""
+        if reason := stage.off():
+            self._emit(Finished(stage.name, "skipped", 0, reason))
+            return
+        inputs = stage.inputs()
+        key = key_of(inputs)
+        file = records.file_for(self._workspace.records(stage.name), key)
+        # With nothing due, the plan has just judged every stage.
+        verdict = decide(stage, key, self._workspace, forced) if due else outcomes[stage.outcome]
+        if not isinstance(verdict, str) and any(stage.name in one.needs for one in due):
+            verdict = stage.damage(verdict) or verdict
+        if isinstance(verdict, str):
+            outcomes.add(self._do(stage, inputs, file, means, verdict, forced))
+        else:
+            outcomes.add(verdict)
+            records.mark_latest(file)
+            self._emit(Finished(stage.name, "skipped", 0, verdict.summary))
+        for text in stage.warnings(outcomes[stage.outcome]):
+            self._emit(Note(text, warning=True))
+        self._start_downloads(stage, outcomes[stage.outcome])
 
     def _start_downloads(self, stage: Stage[Any, R], outcome: R) -> None:
         def download() -> None:
@@ -101,8 +119,11 @@ class Runner:
                 files.copy(workspace.log(stage.name), file.with_suffix(".log"))
                 watched = watch.take(read, workspace.root, since)
                 records.save(file, key_of(inputs), outcome, time.monotonic() - started, watched)
-        except BaseException:
-            self._emit(Finished(stage.name, "failed", time.monotonic() - started, ""))
+        except BaseException as error:
+            if isinstance(error, Stopped) and stage.runs_beside:  # The fault is another's.
+                self._emit(Finished(stage.name, "skipped", 0, "it was stopped"))
+            else:
+                self._emit(Finished(stage.name, "failed", time.monotonic() - started, ""))
             raise
         self._emit(Finished(stage.name, "done", time.monotonic() - started, outcome.summary))
         return outcome

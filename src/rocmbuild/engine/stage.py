@@ -116,6 +116,8 @@ class Stage(ABC, Generic[In, R]):
     name: ClassVar[str]
     needs: ClassVar[tuple[str, ...]] = ()
     waits_for_downloads: ClassVar[bool] = False
+    runs_beside: ClassVar[bool] = False
+    """Whether the stage runs beside its neighbours that say the same. None may need another."""
     outcome: type[R]
 
     @abstractmethod

@@ -13,8 +13,10 @@ GIB = 1 << 30
 BYTES_PER_JOB = int(2.5 * GIB)
 
 
-def job_count(view: HostView) -> int:
-    return max(1, min(cores(view), available_memory(view) // BYTES_PER_JOB))
+def job_count(view: HostView, largest_gib: float = 0) -> int:
+    """`largest_gib` is the memory of the one largest compile, where that is more than a job's."""
+    spare = available_memory(view) - max(0, int(largest_gib * GIB) - BYTES_PER_JOB)
+    return max(1, min(cores(view), spare // BYTES_PER_JOB))
 
 
 def cores(view: HostView) -> int:

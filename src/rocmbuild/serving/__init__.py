@@ -1,1 +1,1 @@
-"""From an environment to a model that answers: recipes, launching, smoke tests, benchmarks."""
+"""From an environment to a model that answers: plans, launching, smoke tests, benchmarks."""

@@ -13,12 +13,13 @@ from rocmbuild.checks import Check
 from rocmbuild.errors import UsageError
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
-from rocmbuild.serving import checkpoints, command
+from rocmbuild.models import checkpoints
+from rocmbuild.models.recipes import Image
+from rocmbuild.serving import command
 from rocmbuild.serving import flags as flag
 from rocmbuild.serving.command import Command
 from rocmbuild.serving.flags import Flag
 from rocmbuild.serving.plan import Plan
-from rocmbuild.serving.recipes import Image
 
 ENGINES = ("docker", "podman")
 _CLIENT = ("DOCKER_*", "CONTAINER*", "REGISTRY_AUTH_FILE", "DBUS_SESSION_BUS_ADDRESS")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import Struct
 
 from rocmbuild.errors import UsageError
-from rocmbuild.serving.recipes import FlagValue
+from rocmbuild.models.recipes import FlagValue
 
 _SHORT = {"-tp": "tensor-parallel-size", "-pp": "pipeline-parallel-size", "-q": "quantization"}
 # vLLM takes any unique beginning of a flag. These are the ones that we have to recognise.

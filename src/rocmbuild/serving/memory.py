@@ -5,8 +5,8 @@ import math
 from msgspec import Struct
 
 from rocmbuild.host.resources import GIB
+from rocmbuild.models.checkpoints import Checkpoint
 from rocmbuild.serving import flags as flag
-from rocmbuild.serving.checkpoints import Checkpoint
 from rocmbuild.serving.flags import Flags
 
 MOST_SHARE = 0.9

@@ -1,23 +1,22 @@
 """One server's flags and variables: the GPU's, then the recipe's, then the user's."""
 
 import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rocmbuild.errors import UsageError, suggest
-from rocmbuild.serving import checkpoints, memory, secrets
+from rocmbuild.errors import UsageError
+from rocmbuild.models import checkpoints
+from rocmbuild.models.checkpoints import Checkpoint
+from rocmbuild.models.recipes import Knowledge, Layer, Recipe
 from rocmbuild.serving import flags as flag
-from rocmbuild.serving.checkpoints import Checkpoint
+from rocmbuild.serving import memory, secrets
 from rocmbuild.serving.device import Device
 from rocmbuild.serving.flags import Flag
-from rocmbuild.serving.recipes import Knowledge, Layer, Recipe
 
 YOURS = "given by you"
 _SECRET_FLAGS = {"api-key": "VLLM_API_KEY", "hf-token": "HF_TOKEN"}
-_SETTINGS = ("flags", "env", "why", "on")
 _DEFAULTS = Layer(
     flags={"host": "127.0.0.1", "port": 8000},
     why={"host": "only this machine can connect", "port": "vLLM's usual port"},
@@ -52,30 +51,6 @@ class Plan(Struct, frozen=True):
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         scheme = "https" if "ssl-certfile" in self.flags else "http"
         return f"{scheme}://{f'[{host}]' if ':' in host else host}:{self.port}"
-
-
-def find_recipe(name: str, model: str | None, recipes: Mapping[str, Recipe]) -> Recipe:
-    """The recipe of that name or for that model, or else an empty one. `model` replaces its own."""
-    by_model = {recipe.model.lower(): recipe for recipe in reversed(list(recipes.values()))}
-    recipe = recipes.get(name.lower()) or by_model.get(name.lower())
-    if not recipe:
-        if "/" not in name and not name.lower().endswith(".gguf") and not Path(name).exists():
-            raise UsageError(
-                f"{name} is not a recipe, a folder, or a model id such as Qwen/Qwen3.5-4B.",
-                suggest(name.lower(), recipes),
-            )
-        recipe = Recipe(name=name, model=name)
-    chosen = model or recipe.model
-    if not checkpoints.is_hub_id(chosen):
-        chosen = os.path.normpath(Path(chosen).expanduser().absolute())
-    if checkpoints.is_hub_id(chosen) and chosen != recipe.model:
-        # Another model, of which this recipe's figures say nothing.
-        other = by_model.get(chosen.lower()) or Recipe(name=name, model=chosen)
-        recipe = replace(other, name=recipe.name, **{n: getattr(recipe, n) for n in _SETTINGS})
-    elif chosen != recipe.model and checkpoints.is_hub_id(recipe.model):
-        # Clients go on asking for the same name, wherever the files are.
-        recipe = replace(recipe, flags={"served-model-name": recipe.model, **recipe.flags})
-    return replace(recipe, model=chosen)
 
 
 def make(recipe: Recipe, device: Device, known: Knowledge, given: Sequence[str] = ()) -> Plan:

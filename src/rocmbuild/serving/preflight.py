@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rocmbuild.checks import Check, passed
 from rocmbuild.host.resources import GIB
+from rocmbuild.models.recipes import Knowledge, Recipe
 from rocmbuild.process import Task
 from rocmbuild.serving import flags as flag
 from rocmbuild.serving import memory
@@ -13,7 +14,6 @@ from rocmbuild.serving import plan as plans
 from rocmbuild.serving.client import is_loopback
 from rocmbuild.serving.device import Device
 from rocmbuild.serving.plan import Plan
-from rocmbuild.serving.recipes import Knowledge, Recipe
 from rocmbuild.verify.probing import ProbeFailed, Prober
 
 

@@ -29,14 +29,16 @@ def places(
 
     Of a C++ file, the definitions that use it count whole, with the file's macros that they use.
 
-    `word` is text that every such file holds, by which the others are passed over quickly.
+    `word` is text that every such file holds, by which the others are passed over quickly. It may
+    be several texts with | between them.
     `among` names the files to look at, if not all.
     """
     found: dict[str, list[str]] = {}
     pattern = re.compile(names)
     for name in filter(_CODE.fullmatch, files.below(tree) if among is None else among):
         file = tree / name
-        if not file.is_file() or word not in (text := file.read_text(errors="replace")):
+        text = file.read_text(errors="replace") if file.is_file() else ""
+        if not any(one in text for one in word.split("|")):
             continue
         if file.suffix == ".py":
             for place, source in _python(text, pattern):

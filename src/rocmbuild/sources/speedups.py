@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,12 +27,16 @@ class Omission(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
     """The reviewed digests of each place."""
     optional_places: tuple[str, ...] = ()
     """The places that only some of the reviewed sources have."""
+    compiled_for: str | None = None
+    """The one target for which vLLM compiles these kernels, if there is only one."""
 
 
 @dataclass(frozen=True)
 class SpeedUp:
     patch: Patch
     omission: Omission | None
+    is_expected: bool = True
+    """Whether the patch was made for this version, so that the user is told if it is off."""
 
 
 def omissions() -> dict[str, Omission]:
@@ -42,21 +46,21 @@ def omissions() -> dict[str, Omission]:
 
 
 def wanted(version: str, settings: Settings, archs: Sequence[str]) -> list[SpeedUp]:
-    """Return the speed-ups to try on a source of that version."""
+    """Return the speed-ups to try on a source of that version.
+
+    An omission is tried on every version, since its guard judges the source itself.
+    """
     if settings.stock or settings.editable:
         return []
 
     def allowed(omission: Omission) -> bool:
         everywhere = all(re.fullmatch(omission.targets, arch) for arch in archs)
-        return everywhere and not settings.all_kernels
+        return everywhere and omission.compiled_for in (None, *archs) and not settings.all_kernels
 
     known = omissions()
-    found = (SpeedUp(patch, known.get(patch.name)) for patch in patches.built_in("speed"))
-    return [
-        one
-        for one in found
-        if one.patch.fits(version) and (not one.omission or allowed(one.omission))
-    ]
+    every = patches.built_in("speed")
+    found = (SpeedUp(patch, known.get(patch.name), patch.fits(version)) for patch in every)
+    return [one for one in found if (allowed(one.omission) if one.omission else one.is_expected)]
 
 
 def apply(
@@ -72,6 +76,11 @@ def apply(
     `tree` differs from the lasting tree `pristine`, if there is one, in the files `patched`.
     """
     applied = []
+    speed_ups = [
+        one
+        for one in speed_ups
+        if one.is_expected or (one.omission and has_its_files(one.omission, tree))
+    ]
     doubts = [one.omission and doubt_of(one.omission, tree, pristine, patched) for one in speed_ups]
     for one, doubt in zip(speed_ups, doubts, strict=True):
         if not doubt:
@@ -82,7 +91,8 @@ def apply(
             except PatchError:
                 doubt = "it doesn't fit this source with its patches"
         name = one.patch.name.removesuffix(".patch")
-        task.note(f"The speed-up {name} is off, so this takes longer: {doubt}.", warning=True)
+        if one.is_expected:
+            task.note(f"The speed-up {name} is off, so this takes longer: {doubt}.", warning=True)
     return applied
 
 
@@ -96,11 +106,21 @@ def doubt_of(
         seen |= {
             place: digest for place, digest in untouched if place.partition(":")[0] not in patched
         }
-    new = {place for place, digest in seen.items() if digest not in omission.places.get(place, ())}
-    gone = omission.places.keys() - seen.keys() - set(omission.optional_places)
-    if changed := sorted(new | gone):
+    if changed := unreviewed(omission, seen):
         return f"{', '.join(changed[:3])} changed, and may now reach those kernels"
     return None
+
+
+def unreviewed(omission: Omission, seen: Mapping[str, str]) -> list[str]:
+    """Return the places that have a new digest in `seen`, and those that are gone from it."""
+    new = {place for place, digest in seen.items() if digest not in omission.places.get(place, ())}
+    return sorted(new | (omission.places.keys() - seen.keys() - set(omission.optional_places)))
+
+
+def has_its_files(omission: Omission, tree: Path) -> bool:
+    """A quick first test, which spares most omissions for other versions the reading of `tree`."""
+    required = omission.places.keys() - set(omission.optional_places)
+    return all((tree / place.partition(":")[0]).exists() for place in required)
 
 
 def _remembered_places(omission: Omission, pristine: Path) -> dict[str, str]:

@@ -103,11 +103,18 @@ class Catalogue(Struct, frozen=True):
         return [vllm.version, *sorted(later, key=Version)[:1] * is_between]
 
     def heavy_objects(self, version: str) -> dict[str, int]:
-        """Return the slow sources of the last release up to `version` for which they are known."""
+        return row.heavy_objects if (row := self._last_profiled(version)) else {}
+
+    def largest_compile(self, version: str) -> float:
+        """Return the GiB that the compiler takes for the largest source, or 0 if that is little."""
+        return row.largest_compile_gib if (row := self._last_profiled(version)) else 0
+
+    def _last_profiled(self, version: str) -> Release | None:
+        """Return the last release up to `version` whose slow sources are known."""
         wanted = Version(Version(version).base_version)
-        known = {Version(r.version): r.heavy_objects for r in self.releases.values()}
-        earlier = [number for number, heavy in known.items() if heavy and number <= wanted]
-        return known[max(earlier)] if earlier else {}
+        known = {Version(row.version): row for row in self.releases.values() if row.heavy_objects}
+        earlier = [number for number in known if number <= wanted]
+        return known[max(earlier)] if earlier else None
 
     def matching(self, version: str) -> Release | None:
         """The release of which `version` is a build, whatever its local part."""

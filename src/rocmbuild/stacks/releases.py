@@ -41,6 +41,7 @@ class Release(Facts, frozen=True, kw_only=True):
     version: Annotated[str, Meta(pattern=r"^\d+(\.\d+)+(\.post\d+|rc\d+)?$")]
     sdist_sha256: Sha256
     wheel_sha256: Sha256 | None = None
+    largest_compile_gib: float = 0
     heavy_objects: dict[str, int] = field(default_factory=dict)
 
 

@@ -26,6 +26,7 @@ class _Inputs(Inputs, frozen=True):
 class Amdsmi(BuildStage[_Inputs, AmdsmiWheel]):
     name = "amdsmi"
     needs = ("venv", "torch")
+    runs_beside = True
     outcome = AmdsmiWheel
 
     def inputs(self) -> _Inputs:

@@ -28,6 +28,7 @@ class _Inputs(Inputs, frozen=True):
 class Canary(BuildStage[_Inputs, CanaryResult]):
     name = "canary"
     needs = ("resolve", "venv", "torch")
+    runs_beside = True
     outcome = CanaryResult
 
     def inputs(self) -> _Inputs:

@@ -13,6 +13,7 @@ from rocmbuild.errors import UsageError
 from rocmbuild.events import Note
 from rocmbuild.host import resources
 from rocmbuild.host.view import HostView
+from rocmbuild.models import named as named_models
 from rocmbuild.packages import pins
 from rocmbuild.packages.download import Downloads
 from rocmbuild.packages.supply import Supply
@@ -32,6 +33,8 @@ from rocmbuild.stages.outcomes import BuildVenv, Compilers, Resolved
 from rocmbuild.wheelhouse import lock
 from rocmbuild.wheelhouse.lock import Recipe
 from rocmbuild.wheelhouse.manifest import DEPENDENCIES
+from rocmbuild.wheels import kernels
+from rocmbuild.wheels.kernels import Model
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class Request:
     name: str | None
     """The name for a build that is to leave the current one alone."""
 
+    only_for: tuple[Model, ...] = ()
+    attention_for: tuple[Model, ...] = ()
     is_pinned: bool = False
 
     @classmethod
@@ -76,7 +81,22 @@ class Request:
             choice = choose(settings, catalogue, view, None)
             torch = requests.torch(structs.replace(settings, torch="auto"), choice, vllm)
         own = users_patches.read(settings.patch, pins_folder)
-        return cls(settings, view, catalogue, choice, named, origin, vllm, torch, own, recipe, name)
+        made = cls(settings, view, catalogue, choice, named, origin, vllm, torch, own, recipe, name)
+        return made._with_models()
+
+    def _with_models(self) -> Self:
+        only_for, attention_for = (
+            tuple(named_models.read(names, self.settings, self.archs, self.workspace.git_pins))
+            for names in (self.settings.only_for, self.settings.attention_for)
+        )
+        return replace(self, only_for=only_for, attention_for=attention_for)
+
+    @property
+    def checked_models(self) -> tuple[str, ...]:
+        """The architectures that the build has to know and run."""
+        known = tuple(model for model in self.only_for if model.architectures)
+        by_default = known and "check-model" not in self.settings.given
+        return kernels.architectures(known) if by_default else self.settings.check_model
 
     @property
     def workspace(self) -> Workspace:
@@ -100,7 +120,9 @@ class Request:
     @property
     def needs_pinning(self) -> bool:
         moves = self.named.moves or any(map(users_patches.is_address, self.settings.patch))
-        return not self.is_pinned and moves
+        models = (*self.only_for, *self.attention_for)
+        unread = any(self.settings.upgrade or not model.architectures for model in models)
+        return not self.is_pinned and (moves or unread)
 
     def pinned(self, task: Task, scratch: Path) -> Self:
         """Return this request for one exact source and patches, with the stack that suits them."""
@@ -111,6 +133,7 @@ class Request:
             task, settings.cache_dir, offline=settings.offline, indexes=settings.patch
         )
         users_patches.fetch(settings.patch, kept, downloads, newest=newest)
+        named_models.fetch([*settings.only_for, *settings.attention_for], settings, kept)
         vllm = naming.guess(origin, self.catalogue)
         choice, torch = _stack_for(settings, self.catalogue, self.view, vllm, self.recipe)
         own = users_patches.read(settings.patch, kept)
@@ -122,7 +145,7 @@ class Request:
             torch=torch,
             user_patches=own,
             is_pinned=True,
-        )
+        )._with_models()
 
     @property
     def as_of(self) -> str | None:
@@ -140,7 +163,8 @@ class Request:
         return not self.catalogue.matching(self.vllm.version)
 
     def jobs(self) -> int:
-        return self.settings.jobs or resources.job_count(self.view)
+        largest = self.catalogue.largest_compile(self.vllm.version)
+        return self.settings.jobs or resources.job_count(self.view, largest)
 
     def supply(self, task: Task, scratch: Path) -> Supply:
         kept: list[Path] = []

@@ -12,6 +12,7 @@ from rocmbuild.sources.trees import Hashes
 from rocmbuild.stacks.layouts import Rocm
 from rocmbuild.wheelhouse.lock import Lock
 from rocmbuild.wheelhouse.manifest import Manifest
+from rocmbuild.wheels.kernels import Kernels
 
 
 class SourceTree(Outcome, frozen=True):
@@ -36,6 +37,7 @@ class SourceTree(Outcome, frozen=True):
     triton_kernels_is_substitute: bool = False
     without_unknown: tuple[str, ...] = ()
     """The names given to --without that are none of the source's own requirements."""
+    kernels: Kernels | None = None
 
     def hashes(self) -> Hashes:
         return msgspec.json.decode(self.files[0].read_bytes(), type=Hashes)

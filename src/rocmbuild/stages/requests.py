@@ -66,6 +66,14 @@ def check(settings: Settings) -> None:
         raise UsageError(f"--upgrade and {other} contradict each other.", "Leave one out.")
     if settings.upgrade_source and settings.offline:
         raise UsageError("--upgrade-source and --offline contradict each other.", "Leave one out.")
+    every_kernel = [
+        name for name in ("all_kernels", "stock", "editable") if getattr(settings, name)
+    ]
+    if settings.only_for and every_kernel:
+        other = every_kernel[0].replace("_", "-")
+        raise UsageError(
+            f"--only-for leaves kernels out, and --{other} compiles them all.", "Leave one out."
+        )
     if settings.editable and (settings.patch or settings.bundle):
         raise UsageError(
             "--editable uses your folder as it is, so it goes with neither --patch nor --bundle.",

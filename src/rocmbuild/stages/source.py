@@ -7,12 +7,23 @@ from rocmbuild.compile.toolchain import own_code
 from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import PatchError, UsageError
 from rocmbuild.host.resources import GIB
-from rocmbuild.sources import leaving_out, patches, project, speedups, trees, triton_kernels
+from rocmbuild.models import families, named
+from rocmbuild.models.families import Family
+from rocmbuild.sources import (
+    leaving_out,
+    patches,
+    project,
+    pruning,
+    speedups,
+    trees,
+    triton_kernels,
+)
 from rocmbuild.sources.origins import Fetched, Fetching, Origin
 from rocmbuild.sources.patches import Patch
 from rocmbuild.sources.speedups import SpeedUp
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import SourceTree
+from rocmbuild.wheels.kernels import Kernels, Model, Shape
 
 
 class _Inputs(Inputs, frozen=True):
@@ -28,6 +39,9 @@ class _Inputs(Inputs, frozen=True):
     in_catalogue: Keyed[bool]
     """Only makes a patch of ours that doesn't fit an error, in place of a warning."""
     without: tuple[str, ...] = ()
+    only_for: Keyed[tuple[Model, ...]] | None = None
+    unused_families: Keyed[list[Family]] | None = None
+    attention_shapes: Keyed[set[Shape]] | None = None
 
 
 class Source(BuildStage[_Inputs, SourceTree]):
@@ -41,6 +55,9 @@ class Source(BuildStage[_Inputs, SourceTree]):
         ours = [patch for patch in ours if any(map(patch.fits, like))]
         every, kernels = [*ours, *request.user_patches], triton_kernels.users_copy()
         faster = speedups.wanted(like[0], self.settings, request.archs)
+        models, unused = request.only_for, families.unused_by(request.only_for)
+        shapes = {shape for one in (*models, *request.attention_for) for shape in one.shapes}
+        shapes |= set() if models else named.shapes_of_our_recipes()
         return _Inputs(
             vllm=Keyed(origin, origin.key),
             patches=Keyed(every, {patch.name: patch.sha256[:12] for patch in every}),
@@ -54,6 +71,9 @@ class Source(BuildStage[_Inputs, SourceTree]):
             python=Keyed(self.settings.python),
             in_catalogue=Keyed(bool(origin.release) and not request.is_untested),
             without=self.settings.without,
+            only_for=Keyed(models, {m.name: files.digest(m) for m in models}) if models else None,
+            unused_families=Keyed(unused, files.digest(unused)) if models else None,
+            attention_shapes=Keyed(shapes, files.digest(sorted(shapes))),
         )
 
     def stale(self, outcome: SourceTree) -> str | None:
@@ -87,6 +107,12 @@ class Source(BuildStage[_Inputs, SourceTree]):
             )
         if names := ", ".join(outcome.without_unknown):
             found.append(f"--without {names}: vLLM itself doesn't require a package of that name.")
+        built = outcome.kernels.shapes if outcome.kernels else ()
+        for model in self.request.attention_for:
+            if pruning.SHAPES_PATCH in ours and not {*model.shapes} & {*built}:
+                found.append(
+                    f"--attention-for {model.name}: vLLM has no such kernels for its heads."
+                )
         return found
 
     def disk(self) -> int:
@@ -105,6 +131,7 @@ class Source(BuildStage[_Inputs, SourceTree]):
         if (version := found.version) == project.UNKNOWN_VERSION:
             job.task.note(f"This source has no release tag, so it is {version}.", warning=True)
         applied, faster = _patch(inputs, job, tree, found)
+        chosen, left_out = _choose_kernels(inputs, tree, faster)
         listed, own = project.read(tree), inputs.triton_kernels.value
         unknown = leaving_out.unknown(listed.requirements, inputs.without)
         if inputs.without and not origin.in_place:
@@ -135,7 +162,8 @@ class Source(BuildStage[_Inputs, SourceTree]):
             commit=found.commit,
             patches={p.name: p.sha256 for p in (*applied, *(one.patch for one in faster))},
             fixes=tuple(patch.name for patch in applied if patch.versions is not None),
-            omitted=tuple(one.omission.kernels for one in faster if one.omission),
+            omitted=(*(one.omission.kernels for one in faster if one.omission), *left_out),
+            kernels=chosen,
             triton_kernels=job.out / "triton_kernels" if kernels else None,
             triton_kernels_origin=kernels.origin if kernels else "not used",
             triton_kernels_is_substitute=bool(kernels and kernels.is_substitute),
@@ -157,6 +185,21 @@ def _patch(
     applied = _apply(inputs, job, tree, found.version)
     patched = {name for name, _ in before.items() ^ trees.stamp_each(tree).items()}
     return applied, speedups.apply(job.task, job.scratch, wanted, tree, found.pristine, patched)
+
+
+def _choose_kernels(
+    inputs: _Inputs, tree: Path, faster: list[SpeedUp]
+) -> tuple[Kernels | None, list[str]]:
+    """Return the record for the wheel, and the names of the families that --only-for leaves out."""
+    built: list[Shape] = []
+    missing: list[Shape] = []
+    if inputs.attention_shapes and any(one.patch.name == pruning.SHAPES_PATCH for one in faster):
+        built, missing = pruning.choose_shapes(tree, inputs.attention_shapes.value)
+    models = inputs.only_for.value if inputs.only_for else ()
+    left_out = pruning.leave_out(
+        tree, inputs.unused_families.value if inputs.unused_families else ()
+    )
+    return Kernels(models, tuple(built), tuple(missing)) if models or missing else None, left_out
 
 
 def _apply(inputs: _Inputs, job: Job, tree: Path, version: str) -> list[Patch]:

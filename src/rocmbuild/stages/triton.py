@@ -45,6 +45,7 @@ class _Inputs(Inputs, frozen=True):
 class Triton(BuildStage[_Inputs, TritonWheels]):
     name = "triton"
     needs = ("resolve", "venv")
+    runs_beside = True
     outcome = TritonWheels
 
     def inputs(self) -> _Inputs:

@@ -45,7 +45,7 @@ class Verify(BuildStage[_Inputs, Proof]):
             modules=files.digest(live) if live else None,
             wheel=None if folder else wheel.wheels[0].path,
             targets=request.archs,
-            models=self.settings.check_model,
+            models=request.checked_models,
             skipped=sorted(gpu.skipped(self.settings.skip_gpu_test)),
             gpu=Keyed(request.view, obstacle or f"usable, on Linux {platform.release()}"),
             catalogue=Keyed(request.catalogue, files.digest(release)),
@@ -63,9 +63,10 @@ class Verify(BuildStage[_Inputs, Proof]):
             inputs.environment.value,
             inputs.catalogue.value,
             inputs.gpu.value,
-            Settings(check_model=inputs.models, skip_gpu_test=skip, cache_dir=cache),
+            Settings(skip_gpu_test=skip, cache_dir=cache),
             archs=inputs.targets,
             wheel_file=inputs.wheel,
+            models=inputs.models,
         )
         if not ladder.is_usable(checks):
             raise ladder.LadderFailed(checks, "This build was not made the current one.")

@@ -11,9 +11,11 @@ from rocmbuild.engine.stage import Inputs, Job, Keyed, key_of
 from rocmbuild.host.resources import GIB
 from rocmbuild.packages.pins import Pin
 from rocmbuild.process import Task
-from rocmbuild.sources import project
+from rocmbuild.sources import patches, project
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import Resolved, SourceTree, VllmWheel
+from rocmbuild.wheels import kernels, modules
+from rocmbuild.wheels.kernels import Kernels
 from rocmbuild.wheels.label import Flavour, Label
 from rocmbuild.wheels.modules import Modules
 
@@ -39,6 +41,7 @@ class _Inputs(Inputs, frozen=True):
     without: tuple[str, ...] = ()
     """The packages that were left out although another package may require them."""
     rust: Keyed[dict[str, Path]] | None = None
+    kernels: Keyed[Kernels] | None = None
 
 
 class Vllm(BuildStage[_Inputs, VllmWheel]):
@@ -67,11 +70,12 @@ class Vllm(BuildStage[_Inputs, VllmWheel]):
             place=Keyed(request.origin.place),
             weights=Keyed(request.catalogue.heavy_objects(source.version)),
             # A plug-in may bring the model.
-            models=Keyed(() if self.settings.with_ else self.settings.check_model),
+            models=Keyed(() if self.settings.with_ else request.checked_models),
             modules=Modules(facts.hip_modules, facts.host_modules),
             optional_modules=facts.optional_modules,
             without=source.without_unknown,
             rust=Keyed(cargo, rust.identity(cargo)) if cargo else None,
+            kernels=Keyed(source.kernels, files.digest(source.kernels)) if source.kernels else None,
         )
 
     def precheck(self, task: Task) -> None:
@@ -101,19 +105,33 @@ class Vllm(BuildStage[_Inputs, VllmWheel]):
             libraries = sorted(inputs.editable.glob("vllm/*.so"))
         else:
             key = key_of(inputs)
-            settings = files.digest(key | {"source": None, "fixes": None, "without": None})
+            settings = files.digest(key | dict.fromkeys(("source", "fixes", "without", "kernels")))
             state = compilation.copy_of(source.tree, source.hashes(), inputs.requires, settings)
             portable = key | {"toolchain": toolchain.portable}
-            configured = [name for name in inputs.optional_modules if tree.has_built(name)]
-            modules = Modules(
-                (*inputs.modules.hip, *configured), inputs.modules.host, inputs.without
-            )
-            packed = compilation.pack(state, portable, [*inputs.fixes], modules)
+            extras = _extra_files(inputs, tree)
+            packed = compilation.pack(state, portable, extras)
             pin, libraries = Pin.of_wheel(packed), []
         wheel = job.out / pin.filename
         for other in set(job.out.glob("*.whl")) - {wheel}:  # From before the toolchain changed.
             other.unlink()
         return VllmWheel(summary=wheel.name, files=(wheel, *libraries), wheels=(pin,))
+
+
+def _extra_files(inputs: _Inputs, tree: CompileTree) -> dict[str, bytes]:
+    """Return our own files for the wheel's dist-info folder, from which the checks know it."""
+    hip = (*inputs.modules.hip, *filter(tree.has_built, inputs.optional_modules))
+    # --only-for may leave nothing of a module but the registration of its ops.
+    is_pruned = inputs.kernels and inputs.kernels.value.only_for
+    emptied = [name for name in hip if is_pruned and not tree.has_gpu_code(name)]
+    hip, host = tuple(name for name in hip if name not in emptied), (*inputs.modules.host, *emptied)
+    found = {}
+    if hip or inputs.without:
+        found[modules.LIST_IN_WHEEL] = files.to_json(Modules(hip, host, inputs.without))
+    if inputs.fixes:
+        found[patches.LIST_IN_WHEEL] = "".join(f"{name}\n" for name in inputs.fixes).encode()
+    if inputs.kernels:
+        found[kernels.FILE_IN_WHEEL] = files.to_json(inputs.kernels.value)
+    return found
 
 
 def _home(inputs: _Inputs, job: Job) -> Path:

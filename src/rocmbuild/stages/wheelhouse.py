@@ -133,9 +133,13 @@ class Seal(BuildStage[_Inputs, Sealed]):
             "python": resolved.python.version,
             "with": [without_credentials(text) for text in self.settings.with_],
             "triton-git": self.made[TritonWheels].built_from,
+            "only-for": [model.name for model in self.request.only_for],
+            "attention-for": [model.name for model in self.request.attention_for],
         }
         kept = {name: values[name] for name in (*lock.PINNED, *lock.REPEATED)}
-        # Left out when unused, these two don't change the locks of builds that came before them.
-        kept |= {name: kept[name] or None for name in ("without", "rust")}
+        # Left out when unused, these don't change the locks of builds that came before them.
+        kept |= {
+            name: kept[name] or None for name in ("without", "rust", "only-for", "attention-for")
+        }
         settings = {name: value for name, value in kept.items() if value is not None}
         return Recipe(lock.FORMAT, settings, source.patches, resolved.lock)

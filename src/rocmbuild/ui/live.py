@@ -19,7 +19,8 @@ class LiveView:
     def __init__(self) -> None:
         self._rows: dict[str, Started | Finished | None] = {}
         self._progress: Progress | None = None
-        self._started = self._progress_started = self._progress_seen = time.monotonic()
+        self._started: dict[str, float] = {}
+        self._progress_started = self._progress_seen = time.monotonic()
         self._first_done = 0
         self._spinner = Spinner("dots", style="cyan")
 
@@ -28,8 +29,8 @@ class LiveView:
         if isinstance(event, Planned):
             self._rows = dict.fromkeys(event.stages)
         elif isinstance(event, Started | Finished):
+            self._started[event.stage], self._progress = now, None
             self._rows = self._rows | {event.stage: event}
-            self._started, self._progress = now, None
         elif isinstance(event, Note):
             show_note(event)
         else:
@@ -48,7 +49,7 @@ class LiveView:
                 took = duration(event.seconds) if event.status != "skipped" else ""
                 table.add_row(Text(mark, style), Text(name), Text(took, "dim"), Text(event.summary))
             elif isinstance(event, Started):
-                took = duration(time.monotonic() - self._started)
+                took = duration(time.monotonic() - self._started[name])
                 table.add_row(self._spinner, Text(name, "bold"), took, Text(event.reason, "dim"))
             else:
                 table.add_row("", Text(name, "dim"))

@@ -25,21 +25,24 @@ def time_left(seconds: float | None) -> str:
 
 class PlainView:
     def __init__(self) -> None:
-        self._stage = ""
+        self._running: list[str] = []
         self._download = ("", 0.0)
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Started):
-            self._stage = f"[{event.stage}] "
-            say(f"{self._stage}running: {event.reason}")
+            self._running.append(event.stage)
+            say(f"[{event.stage}] running: {event.reason}")
         elif isinstance(event, Finished):
+            self._running = [name for name in self._running if name != event.stage]
             took = f" in {duration(event.seconds)}" if event.status != "skipped" else ""
             say(f"[{event.stage}] {event.status}{took}: {event.summary}".removesuffix(": "))
         elif isinstance(event, Note):
             show_note(event)
         elif isinstance(event, Progress) and self._is_due(event):
             parts = filter(None, (amount(event), time_left(event.seconds_left)))
-            say(f"{self._stage}{event.label}: {', '.join(parts)}")
+            # Progress doesn't say which of several stages it is from.
+            stage = f"[{self._running[0]}] " if len(self._running) == 1 else ""
+            say(f"{stage}{event.label}: {', '.join(parts)}")
 
     def _is_due(self, progress: Progress) -> bool:
         if progress.unit != "bytes":

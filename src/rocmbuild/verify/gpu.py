@@ -12,6 +12,7 @@ from rocmbuild.errors import UsageError, suggest
 from rocmbuild.verify.devices import DOCTOR, Device, fix_for
 from rocmbuild.verify.probing import LONGEST, Prober
 from rocmbuild.verify.subject import Findings
+from rocmbuild.wheels.kernels import LEFT_OUT
 
 # A first call may compile a Triton kernel or tune a GEMM. A bad driver never returns.
 SECONDS = 180
@@ -84,11 +85,15 @@ def climb(
         if failure:  # A GPU that crashed or hung isn't asked again.
             culprit = names[min(len(results), len(names) - 1)]
             _add(findings, culprit, device, str(failure), fix_for(failure.output), patched)
-        for name, result in zip(names, results, strict=False):
-            _judge(findings, name, result, device, patched)
-        absent = [name for name, one in zip(names, results, strict=False) if one == _Result()]
-        summaries.append(f"{len(names) - len(absent)} tests on {device} match the CPU")
+        by_name = dict(zip(names, results, strict=False))
+        left_out = [name for name, one in by_name.items() if LEFT_OUT in one.error]
+        absent = [name for name, one in by_name.items() if one == _Result()]
+        for name in (name for name in by_name if name not in left_out):
+            _judge(findings, name, by_name[name], device, patched)
+        ran = len(names) - len(absent) - len(left_out)
+        summaries.append(f"{ran} tests on {device} match the CPU")
         summaries += [f"this vLLM has no kernels for {', '.join(absent)}"] if absent else []
+        summaries += [f"--only-for left out {', '.join(left_out)}"] if left_out else []
     asked = [name for name in TESTS if name in skip]
     summaries += [f"skipped as asked: {', '.join(asked)}"] if asked else []
     return findings.check("; ".join(["vLLM picks ROCm", *summaries]))

@@ -1,30 +1,37 @@
 """Climb every rung on one environment."""
 
 import functools
+import io
 import tempfile
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from threading import Lock, Semaphore
 
 from rocmbuild.checks import Check
+from rocmbuild.engine.background import Background
 from rocmbuild.engine.cache import claim_cache
 from rocmbuild.errors import CheckError, UsageError
+from rocmbuild.host import resources
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.process import Task, inherited
 from rocmbuild.settings import Settings
 from rocmbuild.stacks.catalogue import Catalogue
-from rocmbuild.verify import answer, devices, environment, extensions, gpu, models, wheel
+from rocmbuild.verify import answer, devices, environment, extensions, gpu, wheel
 from rocmbuild.verify.devices import Device, NoDevice
+from rocmbuild.verify.models import climb_model, climb_registry
 from rocmbuild.verify.probing import ProbeFailed, Prober
 from rocmbuild.verify.subject import REBUILD, Installed, Subject
+from rocmbuild.wheels import kernels
 from rocmbuild.wheels.label import Label
 
 _RUNGS: dict[str, Callable[[Subject], Check]] = {
     "wheel": wheel.climb,
     "environment": environment.climb,
     "extensions": extensions.climb,
-    "registry": models.climb_registry,
-    "model": models.climb_model,
+    "registry": climb_registry,
+    "model": climb_model,
 }
 _ON_THE_GPU = ("gpu", "answer")
 NAMES = (*_RUNGS, *_ON_THE_GPU)
@@ -53,8 +60,12 @@ def climb(
     archs: Sequence[str] = (),
     wheel_file: Path | None = None,
     only: Sequence[str] = (),
+    models: tuple[str, ...] = (),
 ) -> list[Check]:
-    """Without `archs`: those that our wheel names, or else this machine's GPUs."""
+    """Without `archs`: those that our wheel names, or else this machine's GPUs.
+
+    Without `models`: those of --check-model if it was given, or else the build's --only-for.
+    """
     if not (venv / "bin/python").exists():
         raise UsageError(f"{venv} has no bin/python.", "Point --venv at a virtual environment.")
     skip = gpu.skipped(settings.skip_gpu_test)
@@ -72,6 +83,8 @@ def climb(
         if not label:  # An environment made by hand may well depend on these.
             env |= inherited("LD_LIBRARY_PATH", "ROCM_*", "FLASH_ATTENTION_*")
         here = sorted({found.arch for found in find_gpus(view)} & set(catalogue.pins.targets))
+        if not models and installed.vllm_info and "check-model" not in settings.given:
+            models = kernels.architectures(kernels.installed(installed.vllm_info).only_for)
         subject = Subject(
             prober=Prober(task, venv, env),
             installed=installed,
@@ -80,37 +93,72 @@ def climb(
             label=label,
             release=catalogue.matching(version),
             archs=tuple(archs or (label.archs if label else here)),
-            models=settings.check_model,
+            models=models or settings.check_model,
         )
-        rungs = _RUNGS | _on_the_gpu(subject, view, skip, settings.cache_dir)
-        checks = [_guarded(name, rungs[name], subject) for name in NAMES if name in (only or NAMES)]
+        rungs = _RUNGS | _on_the_gpu(view, skip, settings.cache_dir)
+        chosen = {name: rungs[name] for name in NAMES if name in (only or NAMES)}
+        checks = _side_by_side(chosen, subject, resources.job_count(view))
     for check in checks:
         task.log(f"# {check.id}: {check.status}: {check.detail}")
     return checks
 
 
+def _side_by_side(
+    rungs: Mapping[str, Callable[[Subject], Check]], subject: Subject, at_once: int
+) -> list[Check]:
+    """Run the checks that need the GPU one after another, and the others beside them."""
+    background, task, found = Background(), subject.prober.task, dict[str, Check]()
+    turns, logging = Semaphore(max(1, at_once - 1)), Lock()
+
+    def run(name: str, own: Task) -> None:
+        prober = replace(subject.prober, task=own)
+        found[name] = _guarded(name, rungs[name], replace(subject, prober=prober))
+
+    def run_when_free(name: str) -> None:
+        log = io.StringIO()  # So that each check's lines stay together.
+        try:
+            with turns:
+                run(name, Task(log, task.emit, background.stop))
+        finally:
+            with logging:
+                task.log(log.getvalue().rstrip("\n"))
+
+    with background:
+        # The last of these checks takes the longest.
+        for name in reversed([name for name in rungs if name not in _ON_THE_GPU]):
+            background.start(functools.partial(run_when_free, name))
+        for name in filter(rungs.__contains__, _ON_THE_GPU):
+            run(name, task)
+        if at_once > 1:
+            turns.release()
+        background.wait()
+    return [found[name] for name in rungs]
+
+
 def _on_the_gpu(
-    subject: Subject, view: HostView, skip: Collection[str], cache: Path
+    view: HostView, skip: Collection[str], cache: Path
 ) -> dict[str, Callable[[Subject], Check]]:
     """Return the two rungs that need a GPU. They look for it only once."""
+    looked: list[list[Device] | NoDevice] = []
 
-    @functools.cache
-    def found() -> list[Device] | NoDevice:
-        return devices.find(subject.prober, view, subject.archs, gpu.SECONDS)
+    def found(subject: Subject) -> list[Device] | NoDevice:
+        if not looked:
+            looked.append(devices.find(subject.prober, view, subject.archs, gpu.SECONDS))
+        return looked[0]
 
-    def climb_gpu(_: Subject) -> Check:
+    def climb_gpu(subject: Subject) -> Check:
         if gpu.TESTS.keys() <= set(skip):
             return Check("gpu", "skip", "no kernel was run: --skip-gpu-test names every test")
-        if isinstance(usable := found(), NoDevice):
+        if isinstance(usable := found(subject), NoDevice):
             prefix = "no kernel was run: " if usable.status == "skip" else ""
             return Check("gpu", usable.status, prefix + usable.detail, usable.fix)
         prober = _with_shared_kernels(subject.prober, cache)
         return gpu.climb(prober, usable, skip=skip, patched=subject.has_every_fix)
 
-    def climb_answer(_: Subject) -> Check:
+    def climb_answer(subject: Subject) -> Check:
         if "answer" in skip:
             return Check("answer", "skip", "no model was run: --skip-gpu-test names it")
-        if isinstance(usable := found(), NoDevice):
+        if isinstance(usable := found(subject), NoDevice):
             return Check("answer", usable.status, f"no model was run: {usable.detail}", usable.fix)
         vllm, patched = subject.installed.versions["vllm"], subject.has_every_fix
         prober = _with_shared_kernels(subject.prober, cache)

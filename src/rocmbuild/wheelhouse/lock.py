@@ -16,7 +16,10 @@ T = TypeVar("T")
 FORMAT = 1
 # The settings that a recipe records. The first group decides the pins, so can't be changed.
 PINNED = ("arch", "rocm", "python", "with", "without")
-REPEATED = ("vllm", "flash-attn", "triton", "triton-git", "stock", "all-kernels", "debug", "rust")
+REPEATED = (
+    *("vllm", "flash-attn", "triton", "triton-git", "stock", "all-kernels", "debug", "rust"),
+    *("only-for", "attention-for"),
+)
 
 
 class Lock(Struct, frozen=True):

@@ -30,7 +30,7 @@ def probe(twin: dict[str, Any], device: int, flags: dict[str, Any], results: str
     from twin_reference import Reference
     from vllm import LLM, ModelRegistry, SamplingParams
 
-    _stop_tuning()
+    stop_tuning()
     # Given the class itself, vLLM doesn't start a second Python to inspect the model.
     name = twin["architecture"]
     ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
@@ -57,7 +57,7 @@ def _use_only(device: int) -> None:
     os.environ.update(HIP_VISIBLE_DEVICES=only, CUDA_VISIBLE_DEVICES=only)
 
 
-def _stop_tuning() -> None:
+def stop_tuning() -> None:
     """Let each Triton kernel take its first configuration that runs. Trying all takes minutes."""
     from triton.runtime.autotuner import Autotuner
 

@@ -9,12 +9,11 @@ from typing import Any
 from urllib.parse import quote
 
 import msgspec
-import requests
 from msgspec import Struct
 
 from rocmbuild import files
 from rocmbuild.errors import UsageError
-from rocmbuild.serving.recipes import Recipe
+from rocmbuild.models.recipes import Heads, Recipe
 
 _HUB = "https://huggingface.co"
 _TIMEOUT = (5, 15)
@@ -30,6 +29,8 @@ class Checkpoint(Struct, frozen=True):
     kv_per_token: int = 0
     """Bytes, with 16-bit keys and values."""
     length: int = 0
+    heads: tuple[Heads, ...] = ()
+    """One entry for each kind of attention layer."""
 
 
 class _Config(Struct, frozen=True):
@@ -48,6 +49,8 @@ class _Config(Struct, frozen=True):
     num_attention_heads: int | None = None
     num_key_value_heads: int | None = None
     head_dim: int | None = None
+    global_head_dim: int | None = None
+    num_global_key_value_heads: int | None = None
     kv_lora_rank: int | None = None
     qk_rope_head_dim: int | None = None
     max_position_embeddings: int | None = None
@@ -100,6 +103,7 @@ def of_recipe(recipe: Recipe) -> Checkpoint:
         recipe.quantization,
         int(recipe.weights_gb * 1e9),
         int(recipe.kv_kib_per_token * 1024),
+        heads=(recipe.heads,) if recipe.heads else (),
     )
 
 
@@ -127,6 +131,8 @@ def _in_folder(folder: Path) -> Checkpoint | None:
 
 
 def _on_hub(model: str, revision: str, token: str | None) -> Checkpoint | None:
+    import requests  # Here, for a quick start.
+
     hub = (os.environ.get("HF_ENDPOINT") or _HUB).rstrip("/")
     headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
 
@@ -167,6 +173,7 @@ def _describe(config_json: str | bytes, sizes: Mapping[str, int], source: str) -
         _weights(sizes),
         _kv_per_token(text),
         text.max_position_embeddings or 0,
+        _heads(text),
     )
 
 
@@ -188,6 +195,14 @@ def _kv_per_token(text: _Config) -> int:
         layers = (text.num_hidden_layers or 0) // (text.full_attention_interval or 1)
     if text.kv_lora_rank:
         return layers * (text.kv_lora_rank + (text.qk_rope_head_dim or 0)) * 2
-    heads = text.num_attention_heads or 1
-    head_size = text.head_dim or (text.hidden_size or 0) // heads
-    return layers * (text.num_key_value_heads or heads) * head_size * 2 * 2
+    head_size, _, kv_heads = _heads(text)[0]
+    return layers * kv_heads * head_size * 2 * 2
+
+
+def _heads(text: _Config) -> tuple[Heads, ...]:
+    queries = text.num_attention_heads or 1
+    size, kv = text.head_dim or (text.hidden_size or 0) // queries, text.num_key_value_heads
+    usual = (size, queries, kv or queries)
+    # Gemma's full-attention layers have other heads than its windowed layers.
+    full = (text.global_head_dim or size, queries, text.num_global_key_value_heads or usual[2])
+    return tuple(dict.fromkeys((usual, full)))

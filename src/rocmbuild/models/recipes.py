@@ -1,5 +1,6 @@
 """Recipes and the rest of what serve knows, with the user's own recipes laid over ours."""
 
+import functools
 import tomllib
 from typing import Annotated, Any
 
@@ -14,6 +15,8 @@ FlagName = Annotated[str, Meta(pattern=r"^[A-Za-z][\w.-]*\Z")]
 VariableName = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")]
 FlagValue = bool | int | float | str | list[str] | dict[str, Any]
 Size = Annotated[float, Meta(ge=0, le=1e6)]
+Heads = tuple[int, int, int]
+"""The head size, and the numbers of query heads and of KV heads."""
 
 
 class _Entry(Struct, frozen=True, kw_only=True, rename="kebab", forbid_unknown_fields=True):
@@ -40,6 +43,7 @@ class Recipe(Layer, frozen=True, kw_only=True):
     quantization: str | None = None
     weights_gb: Size = 0
     kv_kib_per_token: Size = 0
+    heads: Heads | None = None
     on: tuple[ArchLayer, ...] = ()
 
 
@@ -92,5 +96,6 @@ def _with_base(table: dict[str, Any], earlier: dict[str, dict[str, Any]]) -> dic
     return merged
 
 
+@functools.cache
 def _read(name: str) -> dict[str, Any]:
     return tomllib.loads((shipped("build") / f"catalogue/{name}.toml").read_text())

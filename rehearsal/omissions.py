@@ -1,0 +1,134 @@
+"""Run the twins of the recipes through builds that leave kernels out, and one that has them all.
+
+With each attention back end, every log-probability has to be the same to the last digit. Other
+arguments go to rocmbuild.
+"""
+
+import argparse
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from rehearsal import stock
+from rehearsal.places import CACHE, CHECKOUT, HOME
+from rehearsal.servers import ask, require
+from rocmbuild import files
+from rocmbuild.models import recipes
+from rocmbuild.models.recipes import Recipe
+from rocmbuild.process import Task
+from rocmbuild.verify import twins
+from rocmbuild.verify.probing import Prober
+
+OUT = HOME / "omissions"
+_OWN_BACKEND = "ROCM_RDNA_ATTN"
+_ENV = {
+    "PYTHONPATH": str(CHECKOUT),
+    "TRITON_CACHE_DIR": str(CACHE / "triton/checks"),
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "TORCHDYNAMO_DISABLE": "1",
+}
+# The real models' value heads in linear attention, by their query heads. With the attention heads,
+# they decide the page size, for which gfx1151's own attention is compiled.
+_LINEAR_HEADS = {8: 16, 16: 32, 24: 48}
+
+
+class Answers(Struct):
+    steps: list[dict[str, float]]
+    own_attention_launches: int
+
+
+def build(name: str, flags: Sequence[str]) -> Path:
+    answer = ask("all", f"--name={name}", "--skip-gpu-test=*", f"--out={OUT}/wheelhouse", *flags)
+    require(answer["ok"], f"the build {name} is made")
+    return Path(answer["venv"])
+
+
+def distinct_recipes() -> dict[str, Recipe]:
+    """Return the first recipe of each twin. The emulated GPUs have no FP8."""
+    found: dict[object, Recipe] = {}
+    for recipe in recipes.load().values():
+        if recipe.quantization != "fp8":
+            found.setdefault((recipe.architecture, recipe.heads, recipe.quantization), recipe)
+    return {recipe.name: recipe for recipe in found.values()}
+
+
+def make_twin(recipe: Recipe, venv: Path) -> str:
+    """Make a twin with all of the real model's heads, and return its folder."""
+    twin, (size, queries, kv) = twins.load()[recipe.architecture or ""], recipe.heads or (0, 0, 0)
+    heads = {"head_dim": size, "num_attention_heads": queries, "num_key_value_heads": kv}
+    if "layer_types" in twin.text:
+        heads |= {"linear_num_key_heads": 16, "linear_num_value_heads": _LINEAR_HEADS[queries]}
+    return Prober(Task(), venv, _ENV).ask(
+        "rehearsal.in_build.make_twin",
+        tuple[str, str],
+        twin=msgspec.to_builtins(twin) | {"text": twin.text | heads},
+        quantization=recipe.quantization,
+        folder=str(files.fresh(OUT / recipe.name)),
+    )[0]
+
+
+def answers(recipe: Recipe, twin: str, backend: str, build_name: str, venv: Path) -> Answers:
+    with (OUT / recipe.name / f"{backend}-{build_name}.log").open("w") as log:
+        return Prober(Task(log), venv, _ENV).ask(
+            "rehearsal.in_build.exact_answers",
+            Answers,
+            seconds=3600,
+            folder=twin,
+            architecture=recipe.architecture,
+            backend=backend,
+        )
+
+
+def compare(recipe: Recipe, backends: Sequence[str], builds: dict[str, Path]) -> None:
+    """The first of `builds` has every kernel."""
+    whole, *pruned = builds
+    twin = make_twin(recipe, builds[whole])
+    for backend in backends:
+        got = {name: answers(recipe, twin, backend, name, venv) for name, venv in builds.items()}
+        numbers = [number for step in got[whole].steps for number in step.values()]
+        require(len(set(numbers)) > 10 and all(map(math.isfinite, numbers)), "the twin answers")
+        own = f", {got[whole].own_attention_launches} launches" if backend == _OWN_BACKEND else ""
+        for name in pruned:
+            claim = (
+                f"{recipe.name} with {backend}{own}: {name} gives {whole}'s {len(numbers)} numbers"
+            )
+            require(got[name] == got[whole], claim)
+
+
+def main() -> None:
+    known = distinct_recipes()
+    parser = argparse.ArgumentParser(
+        "scripts/rehearse-omissions", description=__doc__, allow_abbrev=False
+    )
+    parser.add_argument("--vllm", default=stock.VERSION, metavar="VERSION", help="a release")
+    parser.add_argument("--recipes", nargs="+", choices=known, default=[*known])
+    parser.add_argument("--backends", nargs="+", help="default: those that the build has")
+    parser.add_argument(
+        "--only-for", nargs="*", choices=known, help="the recipes that also get such a build"
+    )
+    options, more = parser.parse_known_args()
+    flags = [f"--vllm={options.vllm}", *stock.needed_flags(options.vllm), *more]
+    own = options.recipes if options.only_for is None else options.only_for
+    builds = {"default": build("default", flags)}
+    alone = {name: build(f"only-{name}", [*flags, f"--only-for={name}"]) for name in own}
+    builds = {"all-kernels": build("all-kernels", [*flags, "--all-kernels"]), **builds}
+    has_own = any(builds["default"].glob("lib/*/*/vllm/v1/attention/ops/rocm_rdna_hip.py"))
+    backends = options.backends or ["ROCM_ATTN", "TRITON_ATTN", *[_OWN_BACKEND] * has_own]
+
+    def run(name: str) -> None:
+        compare(
+            known[name], backends, builds | ({"only-for": alone[name]} if name in alone else {})
+        )
+
+    with ThreadPoolExecutor(2) as pool:
+        runs = {name: pool.submit(run, name) for name in options.recipes}
+    failures = [f"{name}: {one.exception()}" for name, one in runs.items() if one.exception()]
+    require(not failures, "\n".join([f"all {len(runs)} twins answer alike", *failures]))
+
+
+if __name__ == "__main__":
+    main()

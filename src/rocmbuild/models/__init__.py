@@ -1,0 +1,1 @@
+"""Models: their recipes, what their files say, and which kernels they can use."""

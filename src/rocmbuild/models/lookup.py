@@ -1,0 +1,37 @@
+"""The model that a user names: a recipe, an id on the hub, or a folder."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from rocmbuild.errors import UsageError, suggest
+from rocmbuild.models import checkpoints
+from rocmbuild.models.recipes import Recipe
+
+_SETTINGS = ("flags", "env", "why", "on")
+
+
+def find_recipe(name: str, model: str | None, recipes: Mapping[str, Recipe]) -> Recipe:
+    """The recipe of that name or for that model, or else an empty one. `model` replaces its own."""
+    by_model = {recipe.model.lower(): recipe for recipe in reversed(list(recipes.values()))}
+    recipe = recipes.get(name.lower()) or by_model.get(name.lower())
+    if not recipe:
+        if "/" not in name and not name.lower().endswith(".gguf") and not Path(name).exists():
+            raise UsageError(
+                f"{name} is not a recipe, a folder, or a model id such as Qwen/Qwen3.5-4B.",
+                suggest(name.lower(), recipes),
+            )
+        recipe = Recipe(name=name, model=name)
+    chosen = model or recipe.model
+    if not checkpoints.is_hub_id(chosen):
+        chosen = os.path.normpath(Path(chosen).expanduser().absolute())
+    if checkpoints.is_hub_id(chosen) and chosen != recipe.model:
+        # Another model, of which this recipe's figures say nothing.
+        other = by_model.get(chosen.lower()) or Recipe(name=name, model=chosen)
+        recipe = replace(other, name=recipe.name, **{n: getattr(recipe, n) for n in _SETTINGS})
+    elif chosen != recipe.model and checkpoints.is_hub_id(recipe.model):
+        # Clients go on asking for the same name, wherever the files are.
+        recipe = replace(recipe, flags={"served-model-name": recipe.model, **recipe.flags})
+    return replace(recipe, model=chosen)

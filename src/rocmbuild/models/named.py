@@ -1,0 +1,83 @@
+"""The models that --only-for and --attention-for name. The work folder keeps what the hub said."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from rocmbuild import files
+from rocmbuild.errors import FetchError, UsageError
+from rocmbuild.models import checkpoints, families, lookup, recipes
+from rocmbuild.models.checkpoints import Checkpoint
+from rocmbuild.models.recipes import Recipe
+from rocmbuild.settings import Settings
+from rocmbuild.wheels.kernels import Model, Shape
+
+
+def read(names: Sequence[str], settings: Settings, archs: Sequence[str], kept: Path) -> list[Model]:
+    """Return the models. One whose id hasn't been fetched into `kept` yet has no architecture."""
+    found = {}
+    for recipe in _recipes(names, settings):
+        layers = (recipe, *(layer for layer in recipe.on if {*layer.archs} & {*archs}))
+        flags = {k.replace("_", "-"): str(v) for one in layers for k, v in one.flags.items()}
+        checkpoint = _checkpoint(recipe, kept) or Checkpoint("not fetched")
+        name = recipe.name if recipe.name in recipes.load(settings.recipe) else recipe.model
+        found[name] = families.describe(name, checkpoint, flags)
+    return [found[name] for name in sorted(found)]
+
+
+def fetch(names: Sequence[str], settings: Settings, kept: Path) -> None:
+    """Read the config.json of each id that has no copy in `kept`, or with --upgrade of every id."""
+    for recipe in _recipes(names, settings):
+        is_ours_or_local = _ours(recipe) or not checkpoints.is_hub_id(recipe.model)
+        if is_ours_or_local or (_checkpoint(recipe, kept) and not settings.upgrade):
+            continue
+        revision, token = str(recipe.flags.get("revision", "main")), os.environ.get("HF_TOKEN")
+        found = checkpoints.read(recipe.model, revision, online=not settings.offline, token=token)
+        if not found:
+            raise FetchError(
+                f"Can't get the config.json of {recipe.model}, which says what kernels it needs.",
+                "Check the id, and set HF_TOKEN if the model is gated. Or name its folder.",
+            )
+        files.write_json(_copy_of(recipe, kept), _with_architecture(found, recipe))
+
+
+def shapes_of_our_recipes() -> set[Shape]:
+    models = (families.describe("", checkpoints.of_recipe(r), {}) for r in recipes.load().values())
+    return {shape for model in models for shape in model.shapes}
+
+
+def _recipes(names: Sequence[str], settings: Settings) -> list[Recipe]:
+    return [lookup.find_recipe(name, None, recipes.load(settings.recipe)) for name in names]
+
+
+def _ours(recipe: Recipe) -> Recipe | None:
+    """A user's recipe may take figures from a base that are not true of its own model."""
+    return next((one for one in recipes.load().values() if one.model == recipe.model), None)
+
+
+def _checkpoint(recipe: Recipe, kept: Path) -> Checkpoint | None:
+    if ours := _ours(recipe):
+        return checkpoints.of_recipe(ours)
+    checkpoints.require_checkpoint(recipe.model)
+    if not checkpoints.is_hub_id(recipe.model):
+        found = checkpoints.read(recipe.model, "", online=False, token=None)
+        return _with_architecture(found, recipe)
+    try:
+        return msgspec.json.decode(_copy_of(recipe, kept).read_bytes(), type=Checkpoint)
+    except (OSError, msgspec.MsgspecError):
+        return None
+
+
+def _with_architecture(checkpoint: Checkpoint | None, recipe: Recipe) -> Checkpoint:
+    if not (checkpoint and checkpoint.architectures):
+        raise UsageError(
+            f"{recipe.model} has no config.json that names its architecture.",
+            "Build without --only-for and --attention-for, or name a model that is like this one.",
+        )
+    return checkpoint
+
+
+def _copy_of(recipe: Recipe, kept: Path) -> Path:
+    return kept / f"{files.digest([recipe.model, recipe.flags.get('revision')])}.model"

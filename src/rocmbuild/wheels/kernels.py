@@ -1,0 +1,60 @@
+"""Which kernels a vLLM wheel was built with, where a model could want others."""
+
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from rocmbuild.errors import UsageError
+
+FORMAT = 1
+# A file in the dist-info folder of our vLLM wheels. A wheel that suits every model has none.
+FILE_IN_WHEEL = "rocmbuild-kernels.json"
+# The error of a left-out op holds these words.
+LEFT_OUT = "left out of this build by --only-for"
+
+
+class Shape(Struct, frozen=True, order=True):
+    """What a kernel of gfx1151's own attention is compiled for."""
+
+    head_size: int
+    query_heads: int
+    kv_heads: int
+    large_pages: bool
+    """vLLM gives a model with linear attention pages of hundreds of tokens, and others of 16."""
+
+    def __str__(self) -> str:
+        return f"{self.query_heads} query heads and {self.kv_heads} KV heads of {self.head_size}"
+
+
+class Model(Struct, frozen=True):
+    """A model, as far as it decides which kernels are needed."""
+
+    name: str
+    architectures: tuple[str, ...]
+    traits: tuple[str, ...]
+    """build/catalogue/families.toml describes these."""
+    shapes: tuple[Shape, ...]
+
+
+class Kernels(Struct, frozen=True):
+    only_for: tuple[Model, ...] = ()
+    shapes: tuple[Shape, ...] = ()
+    missing_shapes: tuple[Shape, ...] = ()
+    """The shapes that vLLM has kernels for, and that this wheel lacks."""
+    format: int = FORMAT
+
+
+def architectures(models: tuple[Model, ...]) -> tuple[str, ...]:
+    return tuple(sorted({model.architectures[0] for model in models}))
+
+
+def installed(info: Path) -> Kernels:
+    """Return the record in the dist-info folder `info`. RECORD's check finds a damaged one."""
+    try:
+        found = msgspec.json.decode((info / FILE_IN_WHEEL).read_bytes(), type=Kernels)
+    except (OSError, msgspec.MsgspecError):
+        return Kernels()
+    if found.format != FORMAT:
+        raise UsageError(f"{info / FILE_IN_WHEEL} has format {found.format}.", "Upgrade rocmbuild.")
+    return found
