@@ -25,10 +25,10 @@ def main() -> int:
     names = [f"{name.removesuffix('.patch')}.patch" for name in options.names]
     if unknown := sorted({*names} - known.keys()):
         parser.error(f"there is no omission {', '.join(unknown)}; there are {', '.join(known)}")
-    code = 0
+    code, source = 0, reach.Code(options.tree)
     for name in names or [n for n in known if speedups.has_its_files(known[n], options.tree)]:
         omission = known[name]
-        seen = reach.places(options.tree, omission.word, omission.names)
+        seen = source.places(omission.word, omission.names)
         if not (changed := speedups.unreviewed(omission, seen)):
             print(f"# {name}: every place is known.")
             continue

@@ -182,7 +182,7 @@ def test_a_source_of_an_object_library_is_left_out_and_comes_back_with_a_model_f
     tree = user.folder()
     files.write(
         tree / "csrc/selective_scan_fwd.cu",
-        "namespace mamba {\nlong scan(int n, float*) { return n; }\n}\n",
+        "#define ENTRY(f) long f(int n, float*)\nnamespace mamba {\nENTRY(scan) { return n; }\n}\n",
     )
     files.write(tree / "csrc/caller.cu", CALLER)
     script = (tree / "CMakeLists.txt").read_text()

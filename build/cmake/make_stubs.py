@@ -35,9 +35,9 @@ def main(listing: str, nm: str, compiler: str, *objects: str) -> int:
     reasons: dict[str, str] = {}
     for line in Path(listing).read_text().splitlines():
         source, reason = line.split("\t")
-        # A definition starts in the first column, and a call doesn't.
+        # A definition, or a macro that makes one, starts in the first column. A call doesn't.
         starts = re.findall(r"(?m)^\w.*", Path(source).read_text(errors="replace"))
-        reasons |= dict.fromkeys(re.findall(r"(\w+) ?[(<]", "\n".join(starts)), reason)
+        reasons |= dict.fromkeys(re.findall(r"\w+", "\n".join(starts)), reason)
     lines = ["#include <stdexcept>"]
     for symbol in undefined_symbols(nm, list(objects)):
         if (name := function_name(symbol)) and name in reasons:

@@ -15,8 +15,6 @@ from pathlib import Path
 from threading import Event
 from typing import TextIO
 
-import psutil
-
 from rocmbuild.credentials import redact
 from rocmbuild.errors import HostError, RocmbuildError
 from rocmbuild.events import Listener, Note
@@ -83,21 +81,22 @@ def marking(mark: str) -> Iterator[None]:
 
 def end_marked(mark: str) -> int:
     """Kill what a run that was itself killed has left running, and say how many there were."""
+    import psutil  # Here, since a run with nothing to do starts no process.
+
+    def marked() -> list[psutil.Process]:
+        everyone = psutil.process_iter(["environ"])
+        return [one for one in everyone if (one.info["environ"] or {}).get(_MARK) == mark]
+
     ended: set[int] = set()
     deadline = time.monotonic() + _GRACE_SECONDS
     # Until none is left: one of them may start another before its turn comes.
-    while (found := _marked(mark)) and time.monotonic() < deadline:
+    while (found := marked()) and time.monotonic() < deadline:
         for member in found:
             with contextlib.suppress(psutil.Error):
                 member.kill()
             ended.add(member.pid)
         time.sleep(0.02)
     return len(ended)
-
-
-def _marked(mark: str) -> list[psutil.Process]:
-    everyone = psutil.process_iter(["environ"])
-    return [one for one in everyone if (one.info["environ"] or {}).get(_MARK) == mark]
 
 
 class Task:
@@ -230,6 +229,8 @@ def _end_session(child: subprocess.Popen[bytes]) -> None:
 
 
 def _session_members(session: int) -> list[int]:
+    import psutil
+
     members = []
     for pid in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):

@@ -187,9 +187,10 @@ def test_the_guard_notices_each_new_way_to_the_kernels(
     wanted = speedups.wanted("0.22.0", Settings(), ["gfx1151"])
     ours = [one.patch.name for one in wanted if one.is_expected]
     for pristine in (stock_source, None):  # Of a release, a build reads only the patched files.
+        guard = speedups.Guard(tree, pristine, {file})
         changed = [
             name.removeprefix("omit-").removesuffix(".patch")
             for name, omission in speedups.omissions().items()
-            if name in ours and speedups.doubt_of(omission, tree, pristine, {file})
+            if name in ours and guard.doubt_of(omission)
         ]
         assert changed == doubted

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 from filelock import FileLock, Timeout
 
 from rocmbuild import files, process
@@ -132,6 +131,8 @@ class Workspace:
 
 def users_of(venv: Path) -> list[int]:
     """The processes that were started from `venv`, or have one of its libraries loaded."""
+    import psutil  # Here, for a quick start.
+
     prefix = f"{venv.resolve()}/"
     found = []
     for one in psutil.process_iter():

@@ -5,6 +5,7 @@ out that they can't be reached. Any other edit there, or a new mention, and they
 """
 
 import ast
+import functools
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -33,19 +34,35 @@ def places(
     be several texts with | between them.
     `among` names the files to look at, if not all.
     """
-    found: dict[str, list[str]] = {}
-    pattern = re.compile(names)
-    for name in filter(_CODE.fullmatch, files.below(tree) if among is None else among):
-        file = tree / name
-        text = file.read_text(errors="replace") if file.is_file() else ""
-        if not any(one in text for one in word.split("|")):
-            continue
-        if file.suffix == ".py":
-            for place, source in _python(text, pattern):
-                found.setdefault(f"{name}:{place}", []).append(source)
-        elif pattern.search(text) and (parts := _cxx(text, pattern)):
-            found[name] = parts
-    return {place: files.digest(found[place]) for place in sorted(found)}
+    return Code(tree, among).places(word, names)
+
+
+class Code:
+    """The code of a tree, which is read and parsed only once for any number of searches."""
+
+    def __init__(self, tree: Path, among: Collection[str] | None = None) -> None:
+        self.tree, self._among = tree, among
+        self._parsed = functools.cache(_python)
+
+    @functools.cached_property
+    def _texts(self) -> dict[str, str]:
+        every = files.below(self.tree) if self._among is None else self._among
+        paths = {name: self.tree / name for name in filter(_CODE.fullmatch, every)}
+        return {n: path.read_text(errors="replace") for n, path in paths.items() if path.is_file()}
+
+    def places(self, word: str, names: str) -> dict[str, str]:
+        found: dict[str, list[str]] = {}
+        pattern, words = re.compile(names), word.split("|")
+        for name, text in self._texts.items():
+            if not any(one in text for one in words):
+                continue
+            if name.endswith(".py"):
+                for place, source, plain in self._parsed(text):
+                    if plain is None or pattern.search(plain):
+                        found.setdefault(f"{name}:{place}", []).append(source)
+            elif pattern.search(text) and (parts := _cxx(text, pattern)):
+                found[name] = parts
+        return {place: files.digest(found[place]) for place in sorted(found)}
 
 
 def _cxx(text: str, pattern: re.Pattern[str]) -> list[str]:
@@ -73,20 +90,23 @@ def _definitions(code: str) -> Iterator[tuple[int, int]]:
     yield len(code) - len(code[start:].lstrip()), len(code)
 
 
-def _python(text: str, pattern: re.Pattern[str]) -> Iterator[tuple[str, str]]:
-    def walk(nodes: list[ast.stmt], prefix: str) -> Iterator[tuple[str, str]]:
+def _python(text: str) -> list[tuple[str, str, str | None]]:
+    """Return the name, the source and the plain form of each function or statement.
+
+    The plain form has no comments, and a name that was split over lines is whole in it.
+    """
+
+    def walk(nodes: list[ast.stmt], prefix: str) -> Iterator[tuple[str, str, str | None]]:
         for node in nodes:
             if isinstance(node, ast.ClassDef):
                 yield from walk(node.body, f"{prefix}{node.name}.")
                 continue
             first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
             source = "\n".join(lines[first - 1 : node.end_lineno])
-            # Unparsed, it has no comments, and a name that was split over lines is whole.
-            if pattern.search(ast.unparse(node)):
-                yield prefix + getattr(node, "name", "statements"), source
+            yield prefix + getattr(node, "name", "statements"), source, ast.unparse(node)
 
     lines = text.split("\n")
     try:
-        yield from walk(ast.parse(text).body, "")
+        return list(walk(ast.parse(text).body, ""))
     except SyntaxError:
-        yield "unreadable", text
+        return [("unreadable", text, None)]

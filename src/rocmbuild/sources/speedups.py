@@ -81,7 +81,8 @@ def apply(
         for one in speed_ups
         if one.is_expected or (one.omission and has_its_files(one.omission, tree))
     ]
-    doubts = [one.omission and doubt_of(one.omission, tree, pristine, patched) for one in speed_ups]
+    guard = Guard(tree, pristine, patched)
+    doubts = [one.omission and guard.doubt_of(one.omission) for one in speed_ups]
     for one, doubt in zip(speed_ups, doubts, strict=True):
         if not doubt:
             try:
@@ -96,19 +97,23 @@ def apply(
     return applied
 
 
-def doubt_of(
-    omission: Omission, tree: Path, pristine: Path | None = None, patched: Collection[str] = ()
-) -> str | None:
-    """Return why the kernels of `omission` might be reachable in `tree`."""
-    seen = reach.places(tree, omission.word, omission.names, patched if pristine else None)
-    if pristine:
-        untouched = _remembered_places(omission, pristine).items()
-        seen |= {
-            place: digest for place, digest in untouched if place.partition(":")[0] not in patched
-        }
-    if changed := unreviewed(omission, seen):
-        return f"{', '.join(changed[:3])} changed, and may now reach those kernels"
-    return None
+class Guard:
+    """Judges the omissions for `tree`, which differs from `pristine` in the files `patched`."""
+
+    def __init__(self, tree: Path, pristine: Path | None, patched: Collection[str]) -> None:
+        self._own = reach.Code(tree, patched if pristine else None)
+        self._pristine, self._patched = pristine and reach.Code(pristine), patched
+
+    def doubt_of(self, omission: Omission) -> str | None:
+        """Return why the kernels of `omission` might be reachable."""
+        seen = self._own.places(omission.word, omission.names)
+        remembered = _remembered_places(omission, self._pristine) if self._pristine else {}
+        for place, digest in remembered.items():
+            if place.partition(":")[0] not in self._patched:
+                seen[place] = digest
+        if changed := unreviewed(omission, seen):
+            return f"{', '.join(changed[:3])} changed, and may now reach those kernels"
+        return None
 
 
 def unreviewed(omission: Omission, seen: Mapping[str, str]) -> list[str]:
@@ -123,10 +128,10 @@ def has_its_files(omission: Omission, tree: Path) -> bool:
     return all((tree / place.partition(":")[0]).exists() for place in required)
 
 
-def _remembered_places(omission: Omission, pristine: Path) -> dict[str, str]:
+def _remembered_places(omission: Omission, pristine: reach.Code) -> dict[str, str]:
     """Reading a whole tree takes seconds, so an unpacked sdist is read only once."""
     key = files.digest([omission.word, omission.names, files.sha256(Path(reach.__file__))])
-    file = pristine.with_name(f"places-{key}.json")
+    file = pristine.tree.with_name(f"places-{key}.json")
     if not file.exists():
-        files.write_json(file, reach.places(pristine, omission.word, omission.names))
+        files.write_json(file, pristine.places(omission.word, omission.names))
     return msgspec.json.decode(file.read_bytes(), type=dict[str, str])
