@@ -7,6 +7,7 @@ import argparse
 import difflib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -113,7 +114,9 @@ class Benchmark:
         folder = HOME / f"benchmark/reference-{self.version}"
         build = StockBuild(self.version, folder, work, None, ARCH, JOBS, reference=True)
         versions, kept = stock.outcome(work, "torch", Compilers).versions, folder / "toolchain"
-        key = files.digest([versions, [patch.sha256 for patch in stock.fixes(self.version)]])
+        beyond_python = re.compile(r"(?m)^\+\+\+ b/(?!vllm/)")
+        fixes = [one.sha256 for one in stock.fixes(self.version) if beyond_python.search(one.text)]
+        key = files.digest([versions, fixes])
         if not (kept.exists() and kept.read_text() == key):
             say("building the reference for the comparison of kernels")
             build.prepare(CACHE)

@@ -6,6 +6,7 @@ arguments go to rocmbuild.
 
 import argparse
 import math
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -60,6 +61,8 @@ def make_twin(recipe: Recipe, venv: Path) -> str:
     """Make a twin with all of the real model's heads, and return its folder."""
     twin, (size, queries, kv) = twins.load()[recipe.architecture or ""], recipe.heads or (0, 0, 0)
     heads = {"head_dim": size, "num_attention_heads": queries, "num_key_value_heads": kv}
+    if recipe.quantization:  # vLLM 0.36.0 refuses a matrix with only one group of scales.
+        heads |= dict.fromkeys({"hidden_size", "moe_intermediate_size"} & twin.text.keys(), 256)
     if "layer_types" in twin.text:
         heads |= {"linear_num_key_heads": 16, "linear_num_value_heads": _LINEAR_HEADS[queries]}
     return Prober(Task(), venv, _ENV).ask(
@@ -92,11 +95,21 @@ def compare(recipe: Recipe, backends: Sequence[str], builds: dict[str, Path]) ->
         numbers = [number for step in got[whole].steps for number in step.values()]
         require(len(set(numbers)) > 10 and all(map(math.isfinite, numbers)), "the twin answers")
         own = f", {got[whole].own_attention_launches} launches" if backend == _OWN_BACKEND else ""
+        if backend == _OWN_BACKEND and recipe.heads and recipe.heads[1] in _LINEAR_HEADS:
+            require(got[whole].own_attention_launches, f"{backend} has kernels for {recipe.name}")
         for name in pruned:
             claim = (
                 f"{recipe.name} with {backend}{own}: {name} gives {whole}'s {len(numbers)} numbers"
             )
             require(got[name] == got[whole], claim)
+
+
+def one_core_each() -> ThreadPoolExecutor:
+    """On several cores the emulator's workgroups end in any order, and so sums do too."""
+    cores = sorted(os.sched_getaffinity(0))[:4]
+    return ThreadPoolExecutor(
+        len(cores), initializer=lambda: os.sched_setaffinity(0, [cores.pop()])
+    )
 
 
 def main() -> None:
@@ -124,7 +137,7 @@ def main() -> None:
             known[name], backends, builds | ({"only-for": alone[name]} if name in alone else {})
         )
 
-    with ThreadPoolExecutor(2) as pool:
+    with one_core_each() as pool:
         runs = {name: pool.submit(run, name) for name in options.recipes}
     failures = [f"{name}: {one.exception()}" for name, one in runs.items() if one.exception()]
     require(not failures, "\n".join([f"all {len(runs)} twins answer alike", *failures]))

@@ -18,6 +18,8 @@ def probe(folder: str, architecture: str, backend: str) -> dict[str, Any]:
         folder,
         attention_backend=backend,
         language_model_only=True,
+        # This is Qwen3.5's default. With MiniCPM-V's, no page size of vLLM's kernels fits.
+        mamba_ssm_cache_dtype="float32",
         enforce_eager=True,
         enable_prefix_caching=False,
         max_model_len=64,

@@ -36,7 +36,7 @@ _KNOWN_FAULTS = {
     "gptq_gemm": r"qzeros shape mismatch|Zero points (dtype )?must",
     "awq_gemm": r"out_dtype=bfloat16 is unsupported",
     "hybrid_attention": r"^decoding: .* as nan for",
-    "long_row_gemm": r"^6144 inputs: ",
+    "long_row_gemm": r"^(6144|512) inputs: ",
     "gguf_dequantize": r"^IQ3_S: ",
     "multimodal_rotary": r"^it crashed .* fault",
 }

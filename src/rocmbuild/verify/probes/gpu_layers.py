@@ -105,8 +105,8 @@ def long_row_gemm() -> Cases:
     """One token through a layer with few outputs, such as a router, as vLLM picks the kernel."""
     from vllm.model_executor.layers.utils import rocm_unquantized_gemm_impl
 
-    for inputs in (4096, 6144):
-        weight, weight_cpu = random(torch.bfloat16, 8, inputs, scale=1 / 64)
+    for outputs, inputs in ((8, 4096), (8, 6144), (1, 512)):
+        weight, weight_cpu = random(torch.bfloat16, outputs, inputs, scale=1 / 64)
         x, x_cpu = random(torch.bfloat16, 1, inputs)
         yield f"{inputs} inputs", rocm_unquantized_gemm_impl(x, weight), x_cpu @ weight_cpu.T
 
