@@ -30,6 +30,7 @@ def climb_model(subject: Subject) -> Check:
                 list[tuple[int, int, int, int]],
                 architecture=model,
                 sizes=IMAGE_SIZES,
+                arch=next(iter(subject.archs), "gfx1151"),
             )
         except ProbeFailed as failure:
             version = subject.installed.versions.get("transformers", "none")

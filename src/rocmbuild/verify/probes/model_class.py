@@ -1,18 +1,35 @@
 """Import a model's class. The registry lists one without ever doing so."""
 
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 
-def probe(architecture: str, sizes: list[list[int]]) -> list[list[int]]:
+def probe(architecture: str, sizes: list[list[int]], arch: str) -> list[list[int]]:
     """For MiniCPM-V 4.6: each size's width, height, placeholders and embeddings."""
     from vllm import ModelRegistry
 
+    if "vllm.platforms" in sys.modules:
+        _name_a_gpu_if_there_is_none(arch)
     model = ModelRegistry.models[architecture].load_model_cls()
     module = sys.modules[model.__module__]
     if architecture != "MiniCPMV4_6ForConditionalGeneration":
         return []
     return [[width, height, *_token_counts(module, width, height)] for width, height in sizes]
+
+
+def _name_a_gpu_if_there_is_none(arch: str) -> None:
+    """In vLLM 0.36.0, importing some models asks for the GPU's architecture, and needs no more."""
+    import torch
+
+    ask = torch.cuda.get_device_properties
+
+    def properties(device: Any = None) -> Any:
+        if device == "cuda" and not torch.cuda.is_available():
+            return SimpleNamespace(gcnArchName=arch)
+        return ask(device)
+
+    torch.cuda.get_device_properties = properties
 
 
 def _token_counts(module: Any, width: int, height: int) -> tuple[int, int]:
