@@ -141,9 +141,8 @@ class Compilation:
         )
         tree.drop_unused_objects()
         reads = Reads(folder, tree.home)
-        for trace in reversed(
-            tree.traces
-        ):  # The backend's says which of CMake's scripts it covers.
+        # The backend's trace comes first, since it says which of CMake's scripts it covers.
+        for trace in reversed(tree.traces):
             reads.add_trace(trace)
         if self.cargo:  # There is no trace of what cargo reads.
             reads.by_backend.add(EVERYTHING)

@@ -55,7 +55,8 @@ class Source(BuildStage[_Inputs, SourceTree]):
         ours = [patch for patch in ours if any(map(patch.fits, like))]
         every, kernels = [*ours, *request.user_patches], triton_kernels.users_copy()
         faster = speedups.wanted(like[0], self.settings, request.archs)
-        models, unused = request.only_for, families.unused_by(request.only_for)
+        models = request.only_for
+        unused = families.unused_by(models) if models else []
         shapes = {shape for one in (*models, *request.attention_for) for shape in one.shapes}
         shapes |= set() if models else named.shapes_of_our_recipes()
         return _Inputs(

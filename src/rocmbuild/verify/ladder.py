@@ -95,7 +95,7 @@ def climb(
             archs=tuple(archs or (label.archs if label else here)),
             models=models or settings.check_model,
         )
-        rungs = _RUNGS | _on_the_gpu(view, skip, settings.cache_dir)
+        rungs = _RUNGS | _on_the_gpu(subject, view, skip, settings.cache_dir)
         chosen = {name: rungs[name] for name in NAMES if name in (only or NAMES)}
         checks = _side_by_side(chosen, subject, resources.job_count(view))
     for check in checks:
@@ -110,15 +110,12 @@ def _side_by_side(
     background, task, found = Background(), subject.prober.task, dict[str, Check]()
     turns, logging = Semaphore(max(1, at_once - 1)), Lock()
 
-    def run(name: str, own: Task) -> None:
-        prober = replace(subject.prober, task=own)
-        found[name] = _guarded(name, rungs[name], replace(subject, prober=prober))
-
     def run_when_free(name: str) -> None:
         log = io.StringIO()  # So that each check's lines stay together.
+        prober = replace(subject.prober, task=Task(log, task.emit, background.stop))
         try:
             with turns:
-                run(name, Task(log, task.emit, background.stop))
+                found[name] = _guarded(name, rungs[name], replace(subject, prober=prober))
         finally:
             with logging:
                 task.log(log.getvalue().rstrip("\n"))
@@ -128,7 +125,7 @@ def _side_by_side(
         for name in reversed([name for name in rungs if name not in _ON_THE_GPU]):
             background.start(functools.partial(run_when_free, name))
         for name in filter(rungs.__contains__, _ON_THE_GPU):
-            run(name, task)
+            found[name] = _guarded(name, rungs[name], subject)
         if at_once > 1:
             turns.release()
         background.wait()
@@ -136,29 +133,27 @@ def _side_by_side(
 
 
 def _on_the_gpu(
-    view: HostView, skip: Collection[str], cache: Path
+    subject: Subject, view: HostView, skip: Collection[str], cache: Path
 ) -> dict[str, Callable[[Subject], Check]]:
     """Return the two rungs that need a GPU. They look for it only once."""
-    looked: list[list[Device] | NoDevice] = []
 
-    def found(subject: Subject) -> list[Device] | NoDevice:
-        if not looked:
-            looked.append(devices.find(subject.prober, view, subject.archs, gpu.SECONDS))
-        return looked[0]
+    @functools.cache
+    def found() -> list[Device] | NoDevice:
+        return devices.find(subject.prober, view, subject.archs, gpu.SECONDS)
 
-    def climb_gpu(subject: Subject) -> Check:
+    def climb_gpu(_: Subject) -> Check:
         if gpu.TESTS.keys() <= set(skip):
             return Check("gpu", "skip", "no kernel was run: --skip-gpu-test names every test")
-        if isinstance(usable := found(subject), NoDevice):
+        if isinstance(usable := found(), NoDevice):
             prefix = "no kernel was run: " if usable.status == "skip" else ""
             return Check("gpu", usable.status, prefix + usable.detail, usable.fix)
         prober = _with_shared_kernels(subject.prober, cache)
         return gpu.climb(prober, usable, skip=skip, patched=subject.has_every_fix)
 
-    def climb_answer(subject: Subject) -> Check:
+    def climb_answer(_: Subject) -> Check:
         if "answer" in skip:
             return Check("answer", "skip", "no model was run: --skip-gpu-test names it")
-        if isinstance(usable := found(subject), NoDevice):
+        if isinstance(usable := found(), NoDevice):
             return Check("answer", usable.status, f"no model was run: {usable.detail}", usable.fix)
         vllm, patched = subject.installed.versions["vllm"], subject.has_every_fix
         prober = _with_shared_kernels(subject.prober, cache)
