@@ -12,25 +12,20 @@ from pathlib import Path
 
 import msgspec
 
-from rehearsal import servers
-from rehearsal.places import CHECKOUT, HOME, say
+from rehearsal import recipe_twins, servers
+from rehearsal.places import HOME, say
 from rehearsal.servers import SMALL_MODEL, require
 from rocmbuild import files, process
 from rocmbuild.models import recipes
 from rocmbuild.models.recipes import Recipe
 from rocmbuild.process import Task
-from rocmbuild.serving import media, preflight, smoke
+from rocmbuild.serving import media, preflight, setup, smoke
 from rocmbuild.serving.client import Client
-from rocmbuild.serving.device import Device
 from rocmbuild.verify import answer, twins
 from rocmbuild.verify.probing import Prober
 
-_LARGEST_STRIX_HALO = Device("gfx1151", is_apu=True, count=1, memory=108 << 30)
 _SECONDS = 3600
-_SMALL = (
-    *("--enforce-eager", "--max-model-len=2048", "--kv-cache-memory-bytes=128M"),
-    '--override-generation-config={"max_new_tokens": 24}',
-)
+SMALL = ("--enforce-eager", "--max-model-len=2048", "--kv-cache-memory-bytes=128M")
 # vLLM starts by running a whole step of tokens, and of pictures. A step has to hold smoke's video,
 # and with prefix caching one block of the KV cache.
 _STEP, _STEP_WITH_PREFIX_CACHING = 640, 1056
@@ -42,45 +37,73 @@ _HEADS = {
 }
 
 
-def serve_twin(recipe: Recipe, prober: Prober, out: Path) -> None:
-    twin = twins.load()[recipe.architecture or ""]
+def make_twin(
+    recipe: Recipe, prober: Prober, out: Path, always_calls: bool = False
+) -> tuple[str, str]:
     heads = next((heads for size, heads in _HEADS.items() if size in recipe.name), {})
-    checkpoint, reference = prober.ask(
-        "rehearsal.in_build.make_twin",
-        tuple[str, str],
-        twin=msgspec.to_builtins(twin) | {"text": twin.text | heads},
-        quantization=recipe.quantization,
-        folder=str(out),
-    )
-    kinds = ("text",) if recipe.flags.get("language-model-only") else twin.requests
+    return recipe_twins.make(recipe, prober, out, heads, always_calls)
+
+
+def kinds_of(recipe: Recipe) -> tuple[str, ...]:
+    twin = twins.load()[recipe.architecture or ""]
+    return ("text",) if recipe.flags.get("language-model-only") else twin.requests
+
+
+def small_flags(recipe: Recipe) -> list[str]:
+    """Return the flags with which the emulated GPU starts the recipe's twin in minutes."""
     counts = msgspec.convert(recipe.flags.get("limit-mm-per-prompt", {}), dict[str, int])
-    limits = {kind: _PICTURE | {"count": counts.get(kind, 1)} for kind in kinds[1:]}
+    limits = {kind: _PICTURE | {"count": counts.get(kind, 1)} for kind in kinds_of(recipe)[1:]}
     if "video" in limits:
         limits["video"]["num_frames"] = 8
     step = _STEP_WITH_PREFIX_CACHING if recipe.flags.get("enable-prefix-caching") else _STEP
-    sizes = [*_SMALL, f"--max-num-batched-tokens={step}"]
-    sizes += [f"--limit-mm-per-prompt={json.dumps(limits)}"] if limits else []
+    is_plain = "linear_num_key_heads" not in twins.load()[recipe.architecture or ""].text
+    sizes = [*SMALL, f"--max-num-batched-tokens={64 if is_plain else step}"]
+    # A twin could otherwise fill a forced tool call with spaces until its tokens ran out.
+    sizes += ["--structured-outputs-config.backend=xgrammar"]
+    sizes += ["--structured-outputs-config.disable_any_whitespace=true"]
+    sizes += ["--tensor-parallel-size=1"] * ("tensor-parallel-size" in recipe.flags)
+    return sizes + [f"--limit-mm-per-prompt={json.dumps(limits)}"] * bool(limits)
+
+
+def serve_twin(recipe: Recipe, prober: Prober, out: Path) -> None:
+    (checkpoint, reference), kinds = make_twin(recipe, prober, out), kinds_of(recipe)
     arguments = [recipe.name, f"--model={checkpoint}", f"--venv={prober.venv}"]
-    with servers.server(arguments, sizes, out / "server.log") as (_, url):
+    with servers.server(arguments, small_flags(recipe), out / "server.log") as (_, url):
         # A twin's answers are nonsense, at which smoke only warns.
-        answered = {name for name, status in _smoke(url).items() if status in ("ok", "warn")}
-        wanted = {"models", "completion", "chat", "thinking", *kinds[1:]}
-        require(answered == wanted, f"{recipe.name} answers smoke's {', '.join(sorted(wanted))}")
-        _compare(recipe.name, twin.architecture, reference, kinds, url, prober, out)
+        statuses = _smoke(url, 8)
+        if statuses["tools"] == "fail" and recipe.architecture == "GptOssForCausalLM":
+            statuses["tools"] = _call_of_second_twin(recipe, prober, files.fresh(out / "calling"))
+        answered = {name for name, status in statuses.items() if status in ("ok", "warn")}
+        wanted = {"models", "completion", "chat", "stream", "tools", *kinds[1:]}
+        require(
+            answered >= wanted and "fail" not in statuses.values(),
+            f"{recipe.name} answers smoke's {', '.join(sorted(wanted | answered))}",
+        )
+        _compare(recipe.name, recipe.architecture or "", reference, kinds, url, prober, out)
+
+
+def _call_of_second_twin(recipe: Recipe, prober: Prober, out: Path) -> str:
+    """vLLM 0.22.0 ignores tool_choice for gpt-oss, so serve a twin that always calls the tool."""
+    checkpoint, _ = make_twin(recipe, prober, out, always_calls=True)
+    arguments = [recipe.name, f"--model={checkpoint}", f"--venv={prober.venv}"]
+    with servers.server(arguments, small_flags(recipe), out / "server.log") as (_, url):
+        client = Client(url, _SECONDS)
+        return smoke.Smoke(client, client.model(None).id, None, None).tools()[0]
 
 
 def serve_real_model(prober: Prober, out: Path) -> None:
     arguments = [SMALL_MODEL, f"--venv={prober.venv}"]
-    sizes = [*_SMALL, "--max-num-batched-tokens=64"]
+    sizes = [*SMALL, "--max-num-batched-tokens=64"]
     with servers.server(arguments, sizes, out / "server.log") as (_, url):
-        statuses = _smoke(url)
+        statuses = _smoke(url, 24)
         require(statuses["chat"] == "ok", f"{SMALL_MODEL} says that the capital of France is Paris")
         require("fail" not in statuses.values(), f"{SMALL_MODEL} passes smoke")
         _compare(SMALL_MODEL, "LlamaForCausalLM", SMALL_MODEL, ["text"], url, prober, out)
 
 
-def _smoke(url: str) -> dict[str, str]:
-    checks = servers.ask("smoke", f"--url={url}", f"--timeout={_SECONDS}")["checks"]
+def _smoke(url: str, tokens: int) -> dict[str, str]:
+    limits = f"--timeout={_SECONDS}", f"--max-tokens={tokens}"
+    checks = servers.ask("smoke", f"--url={url}", *limits)["checks"]
     return {check["id"]: check["status"] for check in checks}
 
 
@@ -117,12 +140,12 @@ def _compare(
 
 def main() -> None:
     known = recipes.load()
-    names = [
-        *preflight.fitting(known.values(), _LARGEST_STRIX_HALO, recipes.knowledge()),
-        "smollm2",
-    ]
+    # The emulated GPUs have no FP8.
+    names = [*(name for name, one in known.items() if one.quantization != "fp8"), "smollm2"]
     parser = argparse.ArgumentParser(prog="scripts/rehearse-models", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(names)}")
+    parser.add_argument(
+        "names", nargs="*", help=f"default: those of {', '.join(names)} that the build runs"
+    )
     current = Path(os.environ["ROCMBUILD_WORK_DIR"], "current")
     parser.add_argument("--venv", type=Path, default=current, help="default: the rehearsal's build")
     parser.add_argument("--out", type=Path, default=HOME / "models", help="the twins and the logs")
@@ -131,8 +154,10 @@ def main() -> None:
         parser.error(f"{', '.join(sorted(unknown))} is none of {', '.join(names)}")
     if not (options.venv / "bin/vllm").exists():
         parser.error(f"{options.venv} has no vLLM; run scripts/rehearse --no-tests first")
-    env = {"PYTHONPATH": str(CHECKOUT)} | process.inherited("HF_*")
-    prober = Prober(Task(), options.venv.resolve(), env)
+    os.environ |= recipe_twins.ENV
+    prober = Prober(Task(), options.venv.resolve(), recipe_twins.ENV | process.inherited("HF_*"))
+    vllm = setup.installed(options.venv, "vllm")
+    names = [n for n in names if n not in known or not preflight.release_needed(known[n], vllm)]
 
     def serve(name: str) -> None:
         out = files.fresh(options.out.absolute() / name)

@@ -11,16 +11,16 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 
-from rehearsal import stock
+from rehearsal import recipe_twins, stock
 from rehearsal.places import CACHE, CHECKOUT, HOME
 from rehearsal.servers import ask, require
 from rocmbuild import files
 from rocmbuild.models import recipes
 from rocmbuild.models.recipes import Recipe
 from rocmbuild.process import Task
+from rocmbuild.serving.preflight import release_needed
 from rocmbuild.verify import twins
 from rocmbuild.verify.probing import Prober
 
@@ -59,19 +59,17 @@ def distinct_recipes() -> dict[str, Recipe]:
 
 def make_twin(recipe: Recipe, venv: Path) -> str:
     """Make a twin with all of the real model's heads, and return its folder."""
-    twin, (size, queries, kv) = twins.load()[recipe.architecture or ""], recipe.heads or (0, 0, 0)
+    twin, (size, queries, kv) = (
+        twins.load()[recipe.architecture or ""],
+        recipe.heads or (256, 16, 2),
+    )
     heads = {"head_dim": size, "num_attention_heads": queries, "num_key_value_heads": kv}
-    if recipe.quantization:  # vLLM 0.36.0 refuses a matrix with only one group of scales.
-        heads |= dict.fromkeys({"hidden_size", "moe_intermediate_size"} & twin.text.keys(), 256)
-    if "layer_types" in twin.text:
+    if "linear_num_key_heads" in twin.text:
         heads |= {"linear_num_key_heads": 16, "linear_num_value_heads": _LINEAR_HEADS[queries]}
-    return Prober(Task(), venv, _ENV).ask(
-        "rehearsal.in_build.make_twin",
-        tuple[str, str],
-        twin=msgspec.to_builtins(twin) | {"text": twin.text | heads},
-        quantization=recipe.quantization,
-        folder=str(files.fresh(OUT / recipe.name)),
-    )[0]
+    if recipe.full_attention_heads:
+        heads["num_global_key_value_heads"] = recipe.full_attention_heads[2]
+    folder = files.fresh(OUT / recipe.name)
+    return recipe_twins.make(recipe, Prober(Task(), venv, _ENV), folder, heads)[0]
 
 
 def answers(recipe: Recipe, twin: str, backend: str, build_name: str, venv: Path) -> Answers:
@@ -95,7 +93,7 @@ def compare(recipe: Recipe, backends: Sequence[str], builds: dict[str, Path]) ->
         numbers = [number for step in got[whole].steps for number in step.values()]
         require(len(set(numbers)) > 10 and all(map(math.isfinite, numbers)), "the twin answers")
         own = f", {got[whole].own_attention_launches} launches" if backend == _OWN_BACKEND else ""
-        if backend == _OWN_BACKEND and recipe.heads and recipe.heads[1] in _LINEAR_HEADS:
+        if backend == _OWN_BACKEND and "Qwen3_5" in (recipe.architecture or ""):
             require(got[whole].own_attention_launches, f"{backend} has kernels for {recipe.name}")
         for name in pruned:
             claim = (
@@ -124,6 +122,7 @@ def main() -> None:
         "--only-for", nargs="*", choices=known, help="the recipes that also get such a build"
     )
     options, more = parser.parse_known_args()
+    options.recipes = [n for n in options.recipes if not release_needed(known[n], options.vllm)]
     flags = [f"--vllm={options.vllm}", *stock.needed_flags(options.vllm), *more]
     own = options.recipes if options.only_for is None else options.only_for
     builds = {"default": build("default", flags)}

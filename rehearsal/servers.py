@@ -32,7 +32,7 @@ def ask(*arguments: str | Path, **env: str) -> Any:
 
 @contextlib.contextmanager
 def server(
-    arguments: Sequence[str], for_vllm: Sequence[str], log: Path
+    arguments: Sequence[str], for_vllm: Sequence[str], log: Path, prefix: Sequence[str] = ()
 ) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
     """Yield `rocmbuild serve` and its address, once the command has said that it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -41,7 +41,7 @@ def server(
     said = log.with_suffix(".stderr")
     with said.open("w") as stream:
         child = subprocess.Popen(
-            [*_ROCMBUILD, "serve", *flags], stdout=subprocess.PIPE, stderr=stream
+            [*prefix, *_ROCMBUILD, "serve", *flags], stdout=subprocess.PIPE, stderr=stream
         )
     try:
         deadline = time.monotonic() + _START_SECONDS

@@ -6,16 +6,19 @@ import os
 import secrets
 import signal
 import subprocess
+import sys
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 import psutil
+from huggingface_hub import snapshot_download
 from uv import find_uv_bin
 
 from rehearsal import pythons, servers
 from rehearsal.places import HOME, say
 from rehearsal.servers import ask, require
 from rocmbuild import files
+from rocmbuild.models import hub
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
 
@@ -55,7 +58,8 @@ def use_and_stop(venv: Path, out: Path) -> None:
         found = {check["id"]: check for check in ask("smoke", "--url", url)["checks"]}
         verdicts = [check["status"] for check in found.values()]
         require(
-            verdicts == ["ok"] * 3 + ["skip"] * 3, "smoke passes, and skips what the model lacks"
+            verdicts == ["ok"] * 3 + ["skip"] * 3 + ["ok", "skip"],
+            "smoke passes, and skips what the model lacks",
         )
         require(not ask("smoke", "--url", url, VLLM_API_KEY="")["ok"], "it fails without the key")
 
@@ -86,6 +90,12 @@ def kill_engine(venv: Path, out: Path) -> None:
         require(child.returncode == 7, "serve fails when the engine dies")
 
 
+def two_machines(venv: Path, out: Path) -> None:
+    snapshot_download(servers.SMALL_MODEL, allow_patterns=[*hub.SMALL_FILES, "model.safetensors"])
+    alone = ["unshare", "--map-root-user", "--net", sys.executable, "-m", "rehearsal.two_machines"]
+    require(not subprocess.call([*alone, venv, out, *_ON_CPU]), "one model runs on two machines")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/rehearse-serving", description=__doc__)
     parser.add_argument(
@@ -95,14 +105,16 @@ def main() -> None:
         help="where to install vLLM (9 GB) and the stand-in kernels",
     )
     parser.add_argument("--out", type=Path, default=HOME / "serving/out", help="logs and results")
+    parts = {"use": use_and_stop, "kill": kill_engine, "two-machines": two_machines}
+    parser.add_argument("--parts", nargs="+", choices=parts, default=[*parts])
     options = parser.parse_args()
     venv, out = options.venv.absolute(), options.out.absolute()
     os.environ.setdefault("UV_CACHE_DIR", str(HOME / "uv"))
     os.environ |= {"VLLM_API_KEY": secrets.token_hex(), "VLLM_NO_USAGE_STATS": "1"}
     out.mkdir(parents=True, exist_ok=True)
     environment(venv)
-    use_and_stop(venv, out)
-    kill_engine(venv, out)
+    for name in options.parts:
+        parts[name](venv, out)
     say(f"all passed; the logs and the plot are in {out}")
 
 

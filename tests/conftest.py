@@ -1,9 +1,10 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
-from filelock import FileLock
 
+from rocmbuild import files
 from tests import world as worlds
 from tests.server import Server
 from tests.user import User
@@ -21,7 +22,7 @@ def world(tmp_path_factory):
     """Made once, for all the workers."""
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "world"
-    with FileLock(f"{folder}.lock"):
+    with files.locked(Path(f"{folder}.lock")):
         if not (folder / "complete").exists():
             worlds.make(folder)
             (folder / "complete").touch()

@@ -183,6 +183,13 @@ CASES = {
     "fixed gttsize": Case(
         "gtt", "warn", DEFAULT_GTT | {"sys/module/amdgpu/parameters/gttsize": "63488"},
         fix="amdgpu.gttsize=63488"),
+    "gttsize that only root could read": Case(
+        "gtt", "warn", DEFAULT_GTT | {"proc/cmdline": "root=UUID=1 amdgpu.gttsize=63488 quiet"},
+        fix="amdgpu.gttsize=63488"),
+    "more gtt than memory": Case(
+        "gtt", "warn", {"proc/meminfo": "MemTotal: 65431142 kB"}, "108.0 GiB of 62.4 GiB"),
+    "an old kernel on gfx1150": Case(
+        "kernel", "ok", {GPU: gpu(110500), "proc/sys/kernel/osrelease": "6.8.0"}, "no minimum"),
     "half of a small memory": Case(
         "gtt", "ok",
         {"proc/meminfo": "MemTotal: 16777216 kB", f"{CARD}/mem_info_gtt_total": str(8 * GIB)}),

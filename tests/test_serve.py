@@ -7,10 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from rocmbuild import files
 from rocmbuild.host.resources import GIB
-from rocmbuild.models import checkpoints
+from rocmbuild.models import checkpoints, recipes
+from rocmbuild.verify import twins
 from tests.data.hosts.builder import CARD, GPU, NODES, gpu, write_host
-from tests.test_serving_kit import alone, answering, ask, program, run  # noqa: F401
+from tests.standin_hub import hub
+from tests.test_serving_kit import alone, ask, program, run  # noqa: F401
 
 OLD_IMAGE = "rocm/vllm:rocm7.13.0_gfx1151_ubuntu24.04_py3.13_pytorch_2.10.0_vllm_0.19.1"
 HYBRID = {
@@ -50,11 +53,96 @@ def checkpoint(folder, config=HYBRID, **gib: int) -> Path:
 def test_the_list_has_every_recipe_and_the_users_own():
     Path("rocmbuild.toml").write_text('[[recipe]]\nname = "mine"\nmodel = "me/mine"')
     names = {recipe["name"] for recipe in ask("serve", "--list")["recipes"]}
-    sized = {f"qwen3.5-{n}{form}" for n in ("27b", "35b-a3b") for form in ("", "-fp8", "-4bit")}
-    assert names == sized | {
-        *("minicpm-v-4.6", "minicpm-v-4.6-thinking", "qwen3.5-4b", "qwen3.5-9b"),
-        *("qwen3-235b-a22b", "qwen3-235b-a22b-fp8", "mine"),
-    }
+    assert names == {*recipes.load(), "mine"} and {"qwen3.5-27b-4bit", "gpt-oss-120b"} < names
+
+
+def build_of(vllm: str, torch="2.11.0", knows=()) -> str:
+    program(Path("v/bin/vllm"), "")
+    program(Path("v/bin/python"), f"print(json.dumps({{'answer': {list(knows)}}}))")
+    site = files.fresh(Path("v/lib/python3.12/site-packages"))
+    for name in (f"vllm-{vllm}", f"torch-{torch}"):
+        (site / f"{name}.dist-info").mkdir()
+    return "--venv=v"
+
+
+def test_the_list_says_what_this_machine_and_build_lack():
+    halo(40)
+    answer = ask("serve", "--list", build_of("0.27.1+rocm7.2"))
+    needs = answer["needs"]
+    assert needs["qwen3.6-35b-a3b-4bit"] == [] and needs["gpt-oss-120b"] == ["more memory"]
+    assert needs["minicpm-v-4.7"] == ["vLLM 0.32.0"] and "FP8" in needs["qwen3.5-27b-fp8"]
+    assert answer["said"].split()[:2] == ["Recipe", "Weights"]
+    assert ask("serve", "--list", build_of("0.32.0rc1"))["needs"]["minicpm-v-4.7"] == []
+
+
+def test_a_build_that_is_too_old_gets_the_command_for_one_that_would_do():
+    answer = dry("minicpm-v-4.7", build_of("0.22.0"))
+    assert answer["code"] == 3 and "`rocmbuild all --vllm 0.32.0`" in answer["error"]["fix"]
+    assert "`rocmbuild all --vllm latest`" in dry(checkpoint("m"), "--venv=v")["error"]["fix"]
+    newer = build_of("0.32.0", knows=["MiniCPMV4_7ForConditionalGeneration"])
+    assert dry("minicpm-v-4.7", newer)["code"] == 0
+
+
+@pytest.mark.parametrize("name", recipes.load())
+def test_every_recipe_calls_tools_and_has_a_twin(name):
+    answer = dry(name, "--force")
+    assert "--enable-auto-tool-choice" in answer["argv"] and value(answer, "--tool-call-parser")
+    assert recipes.load()[name].architecture in twins.load()
+
+
+def test_settings_follow_the_builds_releases():
+    Path("rocmbuild.toml").write_text(
+        '[[recipe]]\nname = "x"\nmodel = "a/b"\non = [{ vllm = ">=0.30", flags.seed = 1 }]'
+    )
+    old, new = dry("x", build_of("0.29.0")), dry("x", build_of("0.30.1.dev3+g1", "2.14.0+rocm7"))
+    assert "--seed" not in old["argv"] and value(new, "--seed") == "1"
+    assert old["env"]["TORCH_BLAS_PREFER_HIPBLASLT"] == "1"
+    assert "TORCH_BLAS_PREFER_HIPBLASLT" not in new["env"]
+
+
+def test_triton_attention_is_the_default_except_for_latent_attention():
+    assert value(dry("qwen3.5-9b"), "--attention-backend") == "TRITON_ATTN"
+    assert "--attention-backend" not in dry(checkpoint("m", {"kv_lora_rank": 512}))["argv"]
+
+
+def test_what_vllm_would_refuse_fails_before_the_start():
+    table = {"quant_method": "gptq", "sym": False}
+    answer = dry(checkpoint("m", HYBRID | {"quantization_config": table}))
+    assert answer["code"] == 3 and "sym=false" in answer["error"]["message"]
+    assert dry("a/b", "--", "--enable-auto-tool-choice")["checks"]["tools"]["status"] == "fail"
+    assert dry("a/b", "--", "--no-enable-auto-tool-choice")["code"] == 0
+
+
+def test_a_flag_of_vllms_before_the_dashes_is_told_where_to_go():
+    done = run("serve", "a/b", "--enable-auto-tool-choice")
+    assert done.exit_code == 2 and "-- --enable-auto-tool-choice" in done.stderr
+
+
+def test_an_apus_memory_is_what_the_driver_gives_torch():
+    halo(128, {"sys/module/ttm/parameters/pages_limit": str(int(62.5 * GIB) // 4096)})
+    assert "of 62.5 GiB" in dry("qwen3.5-9b")["checks"]["memory"]["detail"]
+
+
+def test_two_machines_count_together_and_their_link_is_warned_of():
+    halo()
+    assert dry("qwen4-35b-a3b")["checks"]["memory"]["status"] == "fail"
+    both = ("qwen4-35b-a3b", "--", "--nnodes=2", "-pp", "2", "--master-addr=10.0.0.1")
+    first, second = dry(*both), dry(*both, "-r", "1")
+    assert (first["code"], second["code"]) == (0, 0)
+    assert "neither authenticated" in first["checks"]["machines"]["detail"]
+    assert "--headless" not in first["argv"] and "--headless" in second["argv"]
+    assert dry(*both, "-tp", "2")["checks"]["gpu"]["status"] == "fail"
+    for wrong in (both[:-1], (*both, "-pp", "1"), (*both, "--node-rank=2")):
+        assert dry(*wrong)["checks"]["machines"]["status"] == "fail"
+
+
+def test_the_users_config_folder_is_read_under_this_folders_file():
+    own = 'arch = "gfx1150"\n[[recipe]]\nname = "mine"\nmodel = "a/b"\nflags.seed = 1'
+    files.write(Path("home/.config/rocmbuild/rocmbuild.toml"), own)
+    assert "gfx1150" in dry("mine", arch=None)["checks"]["gpu"]["detail"]
+    Path("rocmbuild.toml").write_text('arch = "gfx1201"\n[[recipe]]\nname = "b"\nbase = "mine"')
+    answer = dry("b", arch=None)
+    assert "gfx1201" in answer["checks"]["gpu"]["detail"] and value(answer, "--seed") == "1"
 
 
 def test_a_dry_run_needs_no_gpu_or_build_and_gives_each_reason():
@@ -124,6 +212,7 @@ def test_a_users_recipe_builds_on_one_of_ours():
     ("table", "words"),
     [
         ('name = "x"', "model"),
+        ('name = "x"\nmodel = "a/b"\non = [{ vllm = "0.30" }]', "Invalid specifier"),
         ('name = "x"\nbase = "qwen3.5-9"', "no recipe qwen3.5-9"),
         ('name = "x"\nmodel = "a/b"\nflag = {}', "unknown field `flag`"),
         ('name = "x"\nmodel = "a/b"\nenv = {"A;id" = "1"}', "env"),
@@ -241,16 +330,11 @@ def test_the_hub_cache_is_believed_only_when_it_is_whole(shards, source):
     assert source in dry("qwen3.5-9b")["checks"]["memory"]["detail"]
 
 
-def test_a_mirror_is_asked_with_the_token_and_a_refusal_is_no_error(monkeypatch):
-    def hub(path, body, headers):
-        if headers["Authorization"] != "Bearer hf_x":
-            return 401, {}
-        return HYBRID if "config" in path else [{"path": "model.safetensors", "size": 5}]
-
-    with answering(hub) as url:
-        monkeypatch.setenv("HF_ENDPOINT", url)
-        assert checkpoints.read("a/b", "main", online=True, token="hf_x").weights == 5
+def test_the_hub_is_asked_with_the_saved_login_and_a_refusal_is_no_error(monkeypatch):
+    with hub(checkpoint("m"), monkeypatch, token="hf_x"):
         assert checkpoints.read("a/b", "main", online=True, token=None) is None
+        files.write(Path("home/.cache/huggingface/token"), "hf_x\n")
+        assert checkpoints.read("a/b", "main", online=True, token=None).weights == GIB
 
 
 def test_an_architecture_that_the_build_lacks_is_refused(tmp_path):

@@ -1,17 +1,20 @@
 """serve beside a made-up server that starts, hangs or dies."""
 
+import contextlib
 import json
 import os
 import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
 
+from rocmbuild.serving import server_log
 from tests.test_serving_kit import alone, ask, free_port, program  # noqa: F401
 
 SERVER = """
@@ -113,3 +116,38 @@ def test_a_port_in_use_starts_nothing(tmp_path):
         answer = ask("serve", *arguments(port=taken.getsockname()[1]))
     assert (answer["code"], answer["checks"]["port"]["status"]) == (3, "fail")
     assert not Path("seen").exists()
+
+
+def test_killing_serve_ends_the_server(tmp_path):
+    program(
+        tmp_path / "v/bin/vllm",
+        SERVER.replace('print("got"', '("got"').replace(".name, flush=True", ""),
+    )
+    with serving() as (child, _, seen):
+        server = psutil.Process(seen["pid"])
+        child.kill()
+        deadline = time.monotonic() + 20
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while server.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline
+                time.sleep(0.05)
+
+
+def test_earlier_logs_are_kept_up_to_a_bound(tmp_path, monkeypatch):
+    monkeypatch.setattr(server_log, "MOST_BYTES", 1000)
+    for words in ("first crash", "second crash"):
+        program(tmp_path / "v/bin/vllm", f"print({words!r})")
+        ask("serve", *arguments())
+    assert [Path(n).read_text() for n in ("log.1", "log")] == ["first crash\n", "second crash\n"]
+    program(tmp_path / "v/bin/vllm", "for n in range(999): print('100%s', 'x' * 50)")
+    ask("serve", *arguments())
+    sizes = [file.stat().st_size for file in Path().glob("log*")]
+    assert len(sizes) == 10 and max(sizes) <= 1000
+
+
+def test_a_full_log_disk_does_not_stop_the_server(tmp_path):
+    program(tmp_path / "v/bin/vllm", SERVER)
+    with serving("--log=/dev/full") as (child, said, _):
+        assert said.count("can't write /dev/full") == 1
+        child.terminate()
+        assert child.wait() == 143

@@ -1,5 +1,6 @@
 """What the tests of serve, smoke and bench share. scripts/rehearse-serving has the real server."""
 
+import importlib
 import json
 import signal
 import socket
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from huggingface_hub import constants
 
 from rocmbuild import process
 from rocmbuild.cli import main
@@ -28,7 +30,11 @@ def alone(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setattr("rocmbuild.cli.serve.HostView", lambda: HostView(tmp_path / "host"))
+    importlib.reload(constants)  # The hub's library reads its variables as it is imported.
+    for command in ("serve", "tune"):
+        monkeypatch.setattr(
+            f"rocmbuild.cli.{command}.HostView", lambda: HostView(tmp_path / "host")
+        )
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     yield
@@ -62,7 +68,7 @@ def free_port() -> int:
 
 @contextmanager
 def answering(reply: Callable) -> Iterator[str]:
-    """`reply(path, body, headers)` gives JSON, a status and JSON, or None to hang up."""
+    """`reply(path, body, headers)` gives JSON or bytes, a status with those, or None to hang up."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -72,7 +78,8 @@ def answering(reply: Callable) -> Iterator[str]:
                 status, content = answer if isinstance(answer, tuple) else (200, answer)
                 self.send_response(status)
                 self.end_headers()
-                self.wfile.write(json.dumps(content).encode())
+                is_raw = isinstance(content, bytes)
+                self.wfile.write(content if is_raw else json.dumps(content).encode())
 
         do_GET = do_POST
 

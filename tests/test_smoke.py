@@ -1,6 +1,7 @@
 """smoke against a made-up server, with one fault at a time."""
 
 import base64
+import json
 import time
 from pathlib import Path
 
@@ -12,6 +13,10 @@ from tests.test_serving_kit import alone, answering, ask, free_port  # noqa: F40
 def kind_of(path: str, body: dict) -> str:
     if "messages" not in body:
         return path.rpartition("/")[2]
+    if body.get("stream"):
+        return "stream"
+    if "tools" in body:
+        return "auto" if body["tool_choice"] == "auto" else "forced"
     content = body["messages"][0]["content"]
     if isinstance(content, list):
         return content[0]["type"].removesuffix("_url")
@@ -24,8 +29,20 @@ def says(text, thought=None, prompt_tokens=5, finish="stop") -> dict:
     return {"choices": [choice], "usage": {"prompt_tokens": prompt_tokens, "completion_tokens": 9}}
 
 
+def calls(name="get_weather", arguments='{"city": "Paris"}') -> dict:
+    message = {"tool_calls": [{"function": {"name": name, "arguments": arguments}}]}
+    return {"choices": [{"message": message}]}
+
+
+def streams(*pieces, finish="stop", end="[DONE]") -> bytes:
+    choices = [*({"delta": {"content": piece}} for piece in pieces), {"finish_reason": finish}]
+    events = [*(json.dumps({"choices": [choice]}) for choice in choices), end]
+    return "".join(f"data: {event}\r\n\r\n" for event in events).encode()
+
+
 def smoke(*arguments, **faults) -> dict:
-    replies = {"models": {"data": [{"id": "m"}]}, "on": says("42", "Add.", 3)} | faults
+    replies = {"models": {"data": [{"id": "m"}]}, "on": says("42", "Add.", 3)}
+    replies |= {"stream": streams("Pa", "ris"), "auto": calls(), "forced": calls()} | faults
 
     def reply(path, body, headers):
         answer = replies.get(kind_of(path, body), says("Paris is red."))
@@ -57,12 +74,21 @@ def smoke(*arguments, **faults) -> dict:
         ({"on": says("Add.</think>42", None, 3)}, {}),
         ({"on": says("42", None, 3)}, {"thinking": "warn"}),
         ({"on": says("42")}, {"thinking": "skip"}),
-        ({"image": None}, {"image": "fail", "video": "skip", "thinking": "skip"}),
+        ({"stream": streams("!" * 9)}, {"stream": "fail"}),
+        ({"stream": streams("Paris", finish=None)}, {"stream": "fail"}),
+        ({"stream": streams("Paris", end='{"error": {}}')}, {"stream": "fail"}),
+        ({"auto": says("It is sunny.")}, {"tools": "warn"}),
+        ({"auto": says("Hm."), "forced": says("Hm.")}, {"tools": "fail"}),
+        ({"auto": says("<function=get_weather>")}, {"tools": "fail"}),
+        ({"auto": calls(arguments="{city")}, {"tools": "fail"}),
+        ({"auto": calls(name="other")}, {"tools": "fail"}),
+        ({"auto": (400, "tool choice requires --enable-auto-tool-choice")}, {"tools": "skip"}),
+        ({"video": None}, {"video": "fail", "thinking": "skip", "stream": "skip", "tools": "skip"}),
     ],
 )
 def test_each_fault_shows_in_its_own_check(fault, unusual):
     answer = smoke(**fault)
-    assert (len(answer["checks"]), answer["unusual"]) == (6, unusual)
+    assert (len(answer["checks"]), answer["unusual"]) == (8, unusual)
     assert answer["code"] == (7 if "fail" in unusual.values() else 0)
 
 
@@ -74,7 +100,9 @@ def test_a_slow_first_request_is_waited_out_and_not_timed():
 
 def test_a_hang_fails_once():
     answer = smoke("--timeout=0.3", video=lambda *_: time.sleep(0.6))
-    assert answer["unusual"] == {"video": "fail", "thinking": "skip"}
+    assert answer["unusual"] == {"video": "fail"} | dict.fromkeys(
+        ("thinking", "stream", "tools"), "skip"
+    )
     assert "no answer in 0.3 s" in answer["checks"]["video"]["detail"]
 
 

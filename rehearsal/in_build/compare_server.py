@@ -25,6 +25,9 @@ def probe(architecture: str, folder: str, url: str, bodies: str) -> dict[str, ob
     """Return a comparison for each of the chat requests in the file `bodies`, by its kind."""
     reference, compared = Reference(architecture, Path(folder)), {}
     for kind, body in json.loads(Path(bodies).read_text()).items():
+        if architecture == "GptOssForCausalLM":
+            compared[kind] = _compare_completion(reference, url, body)
+            continue
         reply = _post(f"{url}/v1/chat/completions", body | _LOGPROBS)
         (choice,) = reply["choices"]
         listed = [
@@ -37,6 +40,16 @@ def probe(architecture: str, folder: str, url: str, bodies: str) -> dict[str, ob
         ids = reply["prompt_token_ids"], choice["token_ids"]
         compared[kind] = reference.compare(reference.prompt(question, kind), media, *ids, listed)
     return compared
+
+
+def _compare_completion(reference: Reference, url: str, chat: dict[str, Any]) -> object:
+    """For gpt-oss, vLLM writes a chat's prompt itself, with today's date and not by a template."""
+    prompt = chat["messages"][0]["content"]
+    body = _LOGPROBS | {"model": chat["model"], "prompt": prompt, "temperature": 0, "logprobs": 5}
+    (choice,) = _post(f"{url}/v1/completions", body)["choices"]
+    steps = choice["logprobs"]["top_logprobs"]
+    listed = [{int(token.partition(":")[2]): n for token, n in top.items()} for top in steps]
+    return reference.compare(prompt, {}, choice["prompt_token_ids"], choice["token_ids"], listed)
 
 
 def _post(url: str, body: dict[str, Any]) -> Any:

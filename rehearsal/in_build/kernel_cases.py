@@ -37,7 +37,7 @@ def pytest_configure() -> None:
     """Give the GGUF tests our stand-in samples. Their own are downloaded as they are imported."""
     import huggingface_hub
 
-    huggingface_hub.snapshot_download = lambda *_, **__: os.environ["GGUF_SAMPLES"]
+    huggingface_hub.snapshot_download = lambda *_, **__: os.environ["GGUF_SAMPLES"]  # type: ignore[assignment]
 
 
 @pytest.hookimpl(trylast=True)

@@ -1,33 +1,30 @@
 """What the work tells whoever is watching. Views consume these and nothing else."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 Status = Literal["done", "skipped", "failed"]
 
 
-@dataclass(frozen=True)
-class Planned:
+class Planned(Struct, frozen=True):
     stages: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Started:
+class Started(Struct, frozen=True):
     stage: str
     reason: str
 
 
-@dataclass(frozen=True)
-class Finished:
+class Finished(Struct, frozen=True):
     stage: str
     status: Status
     seconds: float
     summary: str
 
 
-@dataclass(frozen=True)
-class Progress:
+class Progress(Struct, frozen=True):
     label: str
     done: int
     total: int | None
@@ -35,8 +32,7 @@ class Progress:
     seconds_left: float | None = None
 
 
-@dataclass(frozen=True)
-class Note:
+class Note(Struct, frozen=True):
     text: str
     warning: bool = False
 

@@ -1,5 +1,6 @@
 """Files that are whole or absent, their hashes, and text that users hand us."""
 
+import fcntl
 import hashlib
 import os
 import shutil
@@ -29,6 +30,15 @@ def replacing(target: Path) -> Iterator[Path]:
         _sync(target.parent)
     finally:
         remove(draft)
+
+
+@contextmanager
+def locked(file: Path, *, wait: bool = True) -> Iterator[None]:
+    """Hold the lock `file`. Without `wait`, raise BlockingIOError if another process holds it."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("a") as stream:
+        fcntl.flock(stream, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
 
 
 def write(target: Path, content: str | bytes) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import functools
 import os
 import selectors
 import shlex
@@ -10,10 +11,11 @@ import subprocess
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from threading import Event
 from typing import TextIO
+
+from msgspec import Struct
 
 from rocmbuild.credentials import redact
 from rocmbuild.errors import HostError, RocmbuildError
@@ -35,14 +37,14 @@ GPU = ("HSA_*", "*_VISIBLE_DEVICES")
 _MARK = "_ROCMBUILD_RUN"
 _TAIL_LINES = 200
 _GRACE_SECONDS = 3
+_PR_SET_PDEATHSIG = 1
 
 
 class Stopped(BaseException):
     """The task's `stop` was set. Not an Exception, so that no handler swallows it."""
 
 
-@dataclass(frozen=True)
-class Completed:
+class Completed(Struct, frozen=True):
     code: int
     stdout: str
     tail: str
@@ -129,14 +131,18 @@ class Task:
         capture: bool = False,
         on_line: Callable[[str], None] | None = None,
         or_raise: RocmbuildError | None = None,
+        tied: bool = False,
     ) -> Completed:
-        """Run `argv` to its end. With `capture`, its stdout is returned instead of logged."""
+        """Run `argv` to its end. With `capture`, its stdout is returned instead of logged.
+
+        A `tied` process gets TERM from the kernel if rocmbuild is killed.
+        """
         words = [os.fspath(word) for word in argv]
         self.log(f"$ {shlex.join(words)}")
         stdout: list[str] = []
         tail: deque[str] = deque(maxlen=_TAIL_LINES)
         timed_out = False
-        with _session(words, env or {}, cwd, capture) as child:
+        with _session(words, env or {}, cwd, capture, tied) as child:
             try:
                 for from_stdout, line in _lines(child, timeout, self._stop):
                     if capture and from_stdout:
@@ -160,7 +166,7 @@ class Task:
 
 @contextlib.contextmanager
 def _session(
-    words: list[str], env: Mapping[str, str], cwd: Path | None, capture: bool
+    words: list[str], env: Mapping[str, str], cwd: Path | None, capture: bool, tied: bool
 ) -> Iterator[subprocess.Popen[bytes]]:
     base = inherited(*_BASE) | {"PATH": search_path(), "LC_ALL": "C.UTF-8", "NO_COLOR": "1"}
     try:
@@ -173,6 +179,7 @@ def _session(
             stderr=subprocess.PIPE if capture else subprocess.STDOUT,
             start_new_session=True,
             umask=0o022,
+            preexec_fn=_ending_with_parent() if tied else None,
         )
     except OSError as error:
         raise HostError(
@@ -184,6 +191,12 @@ def _session(
         _end_session(child)
         for pipe in filter(None, (child.stdout, child.stderr)):
             pipe.close()
+
+
+def _ending_with_parent() -> Callable[[], object]:
+    import ctypes
+
+    return functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM.value)
 
 
 def _lines(

@@ -21,6 +21,7 @@ FORMAT = 1
 FILE_NAME = "rocmbuild.toml"
 Tables = tuple[dict[str, Any], ...]
 
+_TABLES = ("stack", "release", "signature", "recipe")
 _NICKNAMES = {"strix-halo": "gfx1151", "strix-point": "gfx1150"}
 # Variables that people already set for other tools. They rank just above the defaults.
 _BORROWED = {"arch": "PYTORCH_ROCM_ARCH", "jobs": "MAX_JOBS"}
@@ -167,17 +168,25 @@ def options() -> list[Option]:
 
 
 def load(flags: Mapping[str, object], config: Path | None = None) -> Settings:
-    """Weakest first: defaults, borrowed variables, the file, ROCMBUILD_*, then `flags`."""
+    """Return the settings. Each of these overrides those before it: the defaults, other tools'
+    variables, the user's own file, this folder's file or `config`, ROCMBUILD_*, and `flags`."""
     here = Path.cwd()
     _refuse_misspelt_variables()
     chosen = config or os.environ.get("ROCMBUILD_CONFIG")
     file = here / Path(chosen or FILE_NAME).expanduser()
+    own = platformdirs.user_config_path("rocmbuild") / FILE_NAME
+    in_own = _read(own) if own.exists() and own.resolve() != file.resolve() else {}
+    in_file = _read(file) if chosen or file.exists() else {}
+    for name in _TABLES:  # These add up, and a later entry replaces an earlier one of its name.
+        if isinstance(first := in_own.get(name), list) and isinstance(in_file.get(name), list):
+            in_file[name] = first + in_file[name]
     layers: list[tuple[str, Path, Mapping[str, object]]] = [
         *(
             (variable, here, {name: os.environ.get(variable)})
             for name, variable in _BORROWED.items()
         ),
-        (str(file), file.parent, _read(file) if chosen or file.exists() else {}),
+        (str(own), own.parent, in_own),
+        (str(file), file.parent, in_file),
         *((o.variable, here, {o.name: os.environ.get(o.variable)}) for o in options()),
         *((f"--{name}", here, {name: value}) for name, value in flags.items()),
     ]
@@ -214,7 +223,7 @@ def _refuse_misspelt_variables() -> None:
                 raise UsageError(f"There is no setting {name}.", f"Did you mean ROCMBUILD_{close}?")
 
 
-def _read(file: Path) -> dict[str, object]:
+def _read(file: Path) -> dict[str, Any]:
     try:
         table = tomllib.loads(files.read_text(file, "settings file"))
     except tomllib.TOMLDecodeError as error:

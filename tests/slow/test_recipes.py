@@ -9,13 +9,18 @@ from pathlib import Path
 import pytest
 
 from rocmbuild.models import recipes
-from rocmbuild.serving import bench, command, media, plan, smoke
+from rocmbuild.serving import bench, command, media, plan, preflight, setup, smoke
 from rocmbuild.serving.client import Model
 from rocmbuild.serving.device import Device
 
 VENV = Path(os.environ["REHEARSAL_VENV"])
 SITE = next(VENV.glob("lib/python*/site-packages"))
 KNOWN, RECIPES = recipes.knowledge(), recipes.load()
+RECIPES = {
+    name: one
+    for name, one in RECIPES.items()
+    if not preflight.release_needed(one, setup.installed(VENV, "vllm"))
+}
 DEVICES = [
     Device("gfx1150", True),
     Device("gfx1151", True, 1, 108 << 30, "1"),
@@ -34,6 +39,7 @@ ARGUMENTS = {name: made.argv[1:] for name, made in COMMANDS.items()} | {
     "bench": bench.arguments("http://x", Model("m"), bench.Load(8, 4, None), 2, Path("/r.json")),
     "aged": [*QWEN, "--swap-space", "4"],
     "bad parser": [*QWEN, "--reasoning-parser", "qwen99"],
+    "bad tool parser": [*QWEN, "--tool-call-parser", "qwen99"],
     "bad backend": [*QWEN, "--mm-encoder-attn-backend", "TRITON"],
 }
 BODIES = {
@@ -42,6 +48,7 @@ BODIES = {
     "thinking off": smoke.chat_body("m", "?"),
     "image": smoke.media_body("m", "image", media.image(), "?"),
     "video": smoke.media_body("m", "video", media.video(), "?"),
+    "tool": smoke.tool_body("m", forced=True),
     "nested": smoke.chat_body("m", "?") | {"extra_body": {}},
     "no video": smoke.media_body("m", "video", "data:video/mp4;base64,AAAA", "?"),
 }
@@ -62,7 +69,9 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.multimodal.media import MediaConnector
 from vllm.reasoning import ReasoningParserManager
+from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 parser, bench, serve = FlexibleArgumentParser(), FlexibleArgumentParser(), ServeSubcommand()
 serve.subparser_init(parser.add_subparsers(dest="subparser"))
@@ -76,6 +85,10 @@ def parse(words):
     # The parser takes any text for these, and vLLM looks them up later.
     if args.reasoning_parser:
         ReasoningParserManager.get_reasoning_parser(args.reasoning_parser)
+    if args.tool_call_parser:
+        ToolParserManager.get_tool_parser(args.tool_call_parser)
+    if args.attention_backend:
+        AttentionBackendEnum[args.attention_backend]
     MultiModalConfig(
         mm_encoder_attn_backend=args.mm_encoder_attn_backend,
         limit_per_prompt=args.limit_mm_per_prompt,
@@ -152,7 +165,9 @@ def test_the_parser_accepts_what_bench_runs(vllm):
     assert vllm["bench"] == 2
 
 
-@pytest.mark.parametrize("name", ["aged", "bad parser", "bad backend", "nested", "no video"])
+@pytest.mark.parametrize(
+    "name", ["aged", "bad parser", "bad tool parser", "bad backend", "nested", "no video"]
+)
 def test_a_broken_command_or_request_would_be_noticed(vllm, name):
     assert vllm[name].startswith("refused")
 
@@ -180,7 +195,7 @@ def test_vllm_logs_each_step_that_serve_waits_for():
 def test_the_request_models_take_the_text_and_the_thinking_switch(vllm):
     assert vllm["completion"] == BODIES["completion"]["prompt"]
     assert vllm["thinking on"] == {"enable_thinking": True}
-    assert vllm["thinking off"] == {"enable_thinking": False}
+    assert vllm["thinking off"] == vllm["tool"] == {"enable_thinking": False}
 
 
 def test_vllm_decodes_a_red_square_from_our_image_and_a_moving_one_from_our_video(vllm):

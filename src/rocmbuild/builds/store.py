@@ -3,10 +3,9 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
+from msgspec import Struct
 
 from rocmbuild import files
 from rocmbuild.builds import earlier, records
@@ -17,8 +16,7 @@ from rocmbuild.wheelhouse import environment
 from rocmbuild.wheelhouse.manifest import matching_one_id
 
 
-@dataclass(frozen=True)
-class Build:
+class Build(Struct, frozen=True):
     venv: Path
     record: Record
     names: list[str]
@@ -53,8 +51,7 @@ def require_valid_name(name: str) -> None:
         )
 
 
-@dataclass(frozen=True)
-class Store:
+class Store(Struct, frozen=True):
     workspace: Workspace
 
     def all(self) -> list[Build]:
@@ -108,7 +105,7 @@ class Store:
     def switching(self) -> Iterator[None]:
         """Hold the links still. This is not the work folder's lock, so `use` needn't wait for a
         compile."""
-        with FileLock(self.workspace.root / ".links.lock"):
+        with files.locked(self.workspace.root / ".links.lock"):
             yield
 
     def make_current(self, venv: Path) -> Build | None:

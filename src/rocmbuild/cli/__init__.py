@@ -23,6 +23,7 @@ _COMMANDS = {
     "serve": ("serve", "Start vllm serve with the right flags for this GPU."),
     "smoke": ("smoke", "Test a running server."),
     "bench": ("bench", "Measure a running server."),
+    "tune": ("tune", "Measure a model's settings on this GPU, and keep the fastest for serve."),
     "env": ("env", "Print the shell lines that activate the current build."),
     "logs": ("logs", "Print a stage's log."),
     "clean": ("clean", "Free disk space."),
@@ -38,7 +39,7 @@ class _Commands(click.Group):
             return None
         # Imports make many objects and no garbage. At the usual threshold, the collector would go
         # through them again and again.
-        gc.set_threshold(200_000)
+        gc.set_threshold(1_000_000)
         module = importlib.import_module(f"rocmbuild.cli.{_COMMANDS[cmd_name][0]}")
         command: click.Command = module.command
         return command

@@ -18,6 +18,7 @@ from rocmbuild import files, settings
 from rocmbuild.credentials import redact
 from rocmbuild.errors import HostError, Interrupted, RocmbuildError
 from rocmbuild.settings import Settings
+from rocmbuild.ui import messages
 
 BUILD_SETTINGS = tuple(option.name for option in settings.options())
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -32,6 +33,17 @@ class Call:
         self.flags: set[str] = set()
         """The names of the settings that were given on the command line."""
         self.answer: dict[str, object] = {}
+
+
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if any("VLLM_FLAGS" in (param.metavar or "") for param in self.params):
+                hint = f"vLLM's own flags go after --, as in: -- {error.option_name}"
+                raise click.UsageError(f"{error.format_message()} {hint}", ctx) from None
+            raise
 
 
 def subcommand(
@@ -61,7 +73,7 @@ def subcommand(
             gc.freeze()  # Otherwise Python would go through every object again as it ends.
             sys.exit(code)
 
-        command = click.command(name)(run)
+        command = click.command(name, cls=_Command)(run)
         command.params += [
             *map(_flag, options),
             click.Option(["--config"], type=Path, metavar="FILE", help="The settings file."),
@@ -100,8 +112,6 @@ def _guarded(call: Call, work: Callable[[], int | None]) -> int:
         error = known
     except Exception as unknown:
         error = _from_unknown(unknown)
-    from rocmbuild.ui import messages  # Here, so that --help needn't load rich.
-
     messages.show_error(error)
     call.answer["error"] = {
         key: getattr(error, key)

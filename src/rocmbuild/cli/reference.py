@@ -26,7 +26,8 @@ For completion, add `eval "$(_ROCMBUILD_COMPLETE=bash_source rocmbuild)"` to `~/
 """
 _SETTINGS = """## Settings
 
-Weakest first: the default; `PYTORCH_ROCM_ARCH` and `MAX_JOBS`; a key in `./rocmbuild.toml`; a
+Each of these overrides those before it: the default; `PYTORCH_ROCM_ARCH` and `MAX_JOBS`; a key
+in `~/.config/rocmbuild/rocmbuild.toml`; a key in `./rocmbuild.toml`; a
 variable such as `ROCMBUILD_FLASH_ATTN`; a flag such as `--flash-attn` or `--no-flash-attn`. Paths
 in the file start from its folder. The file's `format` is 1, and may be left out.
 """

@@ -1,37 +1,31 @@
 """`rocmbuild serve`."""
 
-import os
-from collections.abc import Mapping
 from pathlib import Path
 
 import click
-import platformdirs
-from msgspec.structs import replace
 
-from rocmbuild.checks import Check, passed
-from rocmbuild.cli import choosing
+from rocmbuild.cli import choosing, serve_list, serve_service, serve_trial, servers
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.credentials import redact
 from rocmbuild.engine.cache import claim_cache
 from rocmbuild.engine.workspace import Workspace
-from rocmbuild.errors import HostError, UsageError
+from rocmbuild.errors import UsageError
 from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
-from rocmbuild.models import checkpoints, lookup, recipes
-from rocmbuild.models.recipes import Knowledge, Recipe
-from rocmbuild.serving import container, device, flags, kernels, launch, preflight
-from rocmbuild.serving import plan as plans
+from rocmbuild.models import checkpoints, hub, lookup, recipes
+from rocmbuild.models.recipes import Candidate
+from rocmbuild.serving import container, flags, launch, preflight, service
+from rocmbuild.serving import setup as setups
 from rocmbuild.serving.command import Command, in_venv, require_vllm
 from rocmbuild.serving.plan import Plan
-from rocmbuild.settings import Settings
-from rocmbuild.stacks import catalogue
-from rocmbuild.stacks.choose import require_known_targets
-from rocmbuild.ui.messages import STYLES, duration, say, show_checks, show_note
+from rocmbuild.serving.setup import Setup
+from rocmbuild.tuning import results
+from rocmbuild.ui.messages import STYLES, duration, say, show_note
 
 
-@subcommand("serve", ("arch", "venv", "offline", "work-dir", "cache-dir"))
+@subcommand("serve", servers.SETTINGS)
 @click.argument("words", nargs=-1, metavar="RECIPE [-- VLLM_FLAGS]")
-@click.option("--model", metavar="DIR", help="A folder or an id, in place of the recipe's model.")
+@servers.model_option
 @click.option("--host", metavar="ADDRESS", help="Default: 127.0.0.1, for this machine only.")
 @click.option("--port", metavar="N", help="Default: 8000.")
 @click.option(
@@ -39,8 +33,21 @@ from rocmbuild.ui.messages import STYLES, duration, say, show_checks, show_note
 )
 @click.option("--engine", type=click.Choice(container.ENGINES), help="Default: the one on PATH.")
 @click.option("--dry-run", is_flag=True, help="Print the command and its reasons; start nothing.")
-@click.option("--list", "list_", is_flag=True, help="Show the recipes.")
-@click.option("--force", is_flag=True, help="Go on though a check fails.")
+@click.option("--list", "list_", is_flag=True, help="Show the recipes, and which fit here.")
+@click.option("--trial", is_flag=True, help="See whether the model starts, without its weights.")
+@click.option(
+    "--timeout",
+    type=servers.SECONDS,
+    default=1800,
+    metavar="SECONDS",
+    help="How long a trial's start or answer may take. Default: 1800.",
+)
+@click.option(
+    "--service", "as_service", is_flag=True, help="Install and start a systemd user unit."
+)
+@click.option("--remove-service", is_flag=True, help="Stop and remove that unit.")
+@click.option("--untuned", is_flag=True, help="Leave out the settings that tune chose.")
+@servers.force_option
 @click.option("--log", type=Path, metavar="FILE", help="Where the server's output goes.")
 @click.option("--verbose", is_flag=True, help="Show the server's output too.")
 @choosing.build_option
@@ -54,6 +61,11 @@ def command(
     engine: str | None,
     dry_run: bool,
     list_: bool,
+    trial: bool,
+    timeout: float,
+    as_service: bool,
+    remove_service: bool,
+    untuned: bool,
     force: bool,
     log: Path | None,
     verbose: bool,
@@ -66,137 +78,115 @@ def command(
     \b
     Examples:
       rocmbuild serve minicpm-v-4.6
+      rocmbuild serve qwen3.6-27b-4bit --trial
+      rocmbuild serve qwen3.6-27b-4bit --service
       rocmbuild serve qwen3.5-9b --model ~/Qwen3.5-9B -- --max-model-len 8192
       rocmbuild serve qwen3.5-4b --arch gfx1151 --container --dry-run
     """
-    settings, view = call.settings, HostView()
-    known, listed = recipes.knowledge(), recipes.load(settings.recipe)
+    settings, view, listed = call.settings, HostView(), recipes.load(call.settings.recipe)
+    if trial + as_service + remove_service > 1 or (trial and dry_run):
+        raise UsageError(
+            "--trial, --service and --remove-service exclude each other, and a trial can't be dry.",
+            "Give one at a time.",
+        )
     if list_:
-        _list(call, listed)
+        gpu = setups.choose_gpu(settings, view)
+        serve_list.show(call, listed, gpu, _environment(call, build, optional=True))
         return None
-    name, given = (words[0], words[1:]) if words and words[0][:1] != "-" else (None, words)
+    name, given = servers.split(words)
     if not name and image and image.lower() in listed:  # As in: serve --container RECIPE
         name, image = image, ""
-    if not (name := name or model):
-        raise UsageError(
-            "Name a recipe, a model or a folder.", "rocmbuild serve --list shows some."
-        )
+    name = servers.require_name(name or model)
+    unit = service.named(name)
+    if remove_service:
+        serve_service.remove(call, unit, dry_run)
+        return None
+
     recipe = lookup.find_recipe(name, model, listed)
     if not force:
         checkpoints.require_checkpoint(recipe.model)
-    address = [w for pair in (("--host", host), ("--port", port)) if pair[1] for w in pair if w]
-    plan = _plan(settings, recipe, known, [*address, *given], view, dry_run)
-
-    if image is None and not engine:
-        venv = _environment(call, build, dry_run)
-        server = in_venv(plan, venv, settings.cache_dir)
-        checks = preflight.fit(plan, known)
-        if venv:
-            is_own = recipe.name in listed and listed[recipe.name].model == recipe.model
-            checks += kernels.checks(plan, venv, recipe.name if is_own else recipe.model)
-        if passed(checks):  # This one imports vLLM, which takes a while.
-            checks.append(preflight.architecture(plan, venv))
-    elif build:
-        raise UsageError(
-            "--build can't go with a container, which has its own vLLM.", "Leave one out."
-        )
-    else:
-        reference, entry = container.find_image(image or "", known.image)
+    if in_container := image is not None or bool(engine):
+        if build:
+            raise UsageError(
+                "--build can't go with a container, which has its own vLLM.", "Leave one out."
+            )
+        reference, entry = container.find_image(image or "", recipes.knowledge().image)
         engine = engine or next(filter(view.which, container.ENGINES), container.ENGINES[0])
-        server = container.run(plan, engine, reference, entry, view)
-        checks = [*preflight.fit(plan, known), container.check(reference, entry, plan)]
-    checks.append(preflight.exposure(plan, bool(server.env.get("VLLM_API_KEY"))))
-    if not dry_run:
-        checks.append(preflight.port(plan))
+    venv = None if in_container else _environment(call, build, optional=dry_run)
+    address = [w for pair in (("--host", host), ("--port", port)) if pair[1] for w in pair if w]
+    release = container.release_of(reference, entry) if in_container else None
+    gpu = setups.choose_gpu(settings, view)
+    setup = setups.by_recipe(recipe, listed, gpu, venv, [*address, *given], release)
+    setup = setups.with_checkpoint(setup, offline=settings.offline, dry_run=dry_run)
+    plan = setup.plan([] if untuned or not venv else _tuned(call, setup))
+
+    def command_for(plan: Plan) -> Command:
+        if engine:
+            return container.run(plan, engine, reference, entry, view)
+        return in_venv(plan, venv, settings.cache_dir)
+
+    server = command_for(plan)
+    if in_container:
+        checks = [*setup.quick_checks(plan), container.check(reference, entry, plan)]
+    else:
+        checks = setup.checks(plan)
+    if not (trial or plan.is_headless):
+        checks.append(preflight.exposure(plan, bool(server.env.get("VLLM_API_KEY"))))
+        if not (dry_run or (as_service and unit.is_active())):
+            checks.append(preflight.port(plan))
     call.answer.update(
         argv=server.argv, env=server.shown_env, reasons=server.reasons, url=plan.url, checks=checks
     )
-    for warning in plan.warnings:
-        show_note(Note(warning, warning=True))
-    show_checks(checks)
-    if not (force or passed(checks)):
-        raise _refusal(plan, checks, listed, known)
-    if dry_run:
-        if not call.as_json:
-            _show(server)
-        return None
-    if engine:  # podman refuses to mount a folder that is missing, and docker makes it as root.
-        checkpoints.hub_cache().mkdir(parents=True, exist_ok=True)
+    servers.require_passed(plan, checks, listed, force)
+
+    log = log or servers.log_file("trial" if trial else f"serve-{plan.port}")
+    if as_service:
+        follows = not (in_container or settings.venv) and build in (None, "current")
+        serve_service.install(call, unit, name, given, plan, image, follows, log, view)
+    elif dry_run:
+        _show(server, call.as_json)
     else:
-        claim_cache(settings.cache_dir)
-    log = log or platformdirs.user_log_path("rocmbuild") / f"serve-{plan.port}.log"
-    return _run(call, plan, server, known, log, verbose)
+        if engine:  # podman refuses to mount a folder that is missing, and docker makes it as root.
+            hub.cache().mkdir(parents=True, exist_ok=True)
+        else:
+            claim_cache(settings.cache_dir)
+        if not trial:
+            return _run(call, setup, plan, server, log, verbose)
+        serve_trial.run(call, setup, plan, command_for, log, verbose, timeout)
+    return None
 
 
-def _list(call: Call, listed: Mapping[str, Recipe]) -> None:
-    call.answer["recipes"] = list(listed.values())
-    width = max(map(len, listed))
-    for recipe in listed.values():
-        size = f"{recipe.weights_gb:g} GB" if recipe.weights_gb else ""
-        say(f"{size:>8}  {recipe.quantization or '':<5} {recipe.model}", f"{recipe.name:<{width}}")
-
-
-def _show(server: Command) -> None:
-    """The command alone goes to stdout: not every shell takes pasted comments."""
-    say()
-    for setting, why in server.reasons.items():
-        say(why, f"{redact(setting)}  ")
-    if server.passed:
-        say(", ".join(sorted(server.passed)), "From your environment: ")
-    say()
-    click.echo(server.for_shell())
-
-
-def _plan(
-    settings: Settings,
-    recipe: Recipe,
-    known: Knowledge,
-    given: list[str],
-    view: HostView,
-    dry_run: bool,
-) -> Plan:
-    stacks = catalogue.load(settings)
-    require_known_targets(settings.arch, stacks)
-    gpu = device.choose(settings.arch, stacks.pins.targets, view)
-    if dry_run and not gpu.arch:
-        raise UsageError("No AMD GPU was found.", "Name the one to plan for: --arch gfx1151.")
-    if settings.offline:
-        switch = {"HF_HUB_OFFLINE": "1"}
-        why = dict.fromkeys(switch, "you gave --offline")
-        recipe = replace(recipe, env=recipe.env | switch, why=recipe.why | why)
-    offline = os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
-    plan = plans.make(recipe, gpu, known, given)
-    checkpoint = checkpoints.read(
-        recipe.model,
-        flags.text(plan.flags, "revision") or "main",
-        online=not (dry_run or offline or settings.offline),
-        token=plan.secrets.get("HF_TOKEN") or os.environ.get("HF_TOKEN"),
-    )
-    return plans.sized(plan, checkpoint)
-
-
-def _environment(call: Call, build: str | None, optional: bool) -> Path | None:
+def _environment(call: Call, build: str | None, *, optional: bool) -> Path | None:
     current = Workspace(call.settings.work_dir).current_link
     if optional and not (build or call.settings.venv or current.exists()):
         return None
     return require_vllm(choosing.environment(call, build))
 
 
-def _refusal(
-    plan: Plan, checks: list[Check], listed: Mapping[str, Recipe], known: Knowledge
-) -> HostError:
-    failed = [check for check in checks if check.status == "fail"]
-    fix = failed[0].fix
-    if failed[0].id in ("gpu", "format", "memory"):
-        names = preflight.fitting(listed.values(), plan.device, known)
-        verdict = "fit this GPU" if plan.device.memory else "this GPU may run, if it has the memory"
-        fix += f" Recipes that {verdict}: {', '.join(names) or 'none'}."
-    return HostError(
-        f"{plan.recipe.name} was not started. {failed[0].detail}", f"{fix} --force tries anyway."
-    )
+def _tuned(call: Call, setup: Setup) -> tuple[Candidate, ...]:
+    if not (choice := results.read(call.settings.work_dir, setup).choice):
+        return ()
+    call.answer["tuned"] = names = [one.name for one in choice.winners]
+    chosen = f"{', '.join(names)}; --untuned leaves that out" if names else "the usual settings"
+    show_note(Note(f"For this GPU, build and model, tune on {choice.date[:10]} chose {chosen}."))
+    return choice.winners
 
 
-def _run(call: Call, plan: Plan, server: Command, known: Knowledge, log: Path, loud: bool) -> int:
+def _show(server: Command, as_json: bool) -> None:
+    """The command alone goes to stdout: not every shell takes pasted comments."""
+    if as_json:
+        return
+    say()
+    for setting, why in server.reasons.items():
+        say(label=redact(setting))
+        say(f"    {why}")
+    if server.passed:
+        say(", ".join(sorted(server.passed)), "From your environment: ")
+    say()
+    click.echo(server.for_shell())
+
+
+def _run(call: Call, setup: Setup, plan: Plan, server: Command, log: Path, verbose: bool) -> int:
     def ready(seconds: float) -> None:
         call.answer["ready"] = True
         say(f"{plan.url} after {duration(seconds)}. Ctrl-C stops it.", "ready: ", STYLES["ok"])
@@ -204,11 +194,10 @@ def _run(call: Call, plan: Plan, server: Command, known: Knowledge, log: Path, l
 
     call.answer.update(log=log, ready=False)
     say(f"{plan.recipe.model}; its log is {log}", "starting: ")
-    watcher = launch.Watcher(
-        line=say if loud else lambda line: None,
-        step=lambda text, seconds: say(text, f"{duration(seconds):>12}  ", "dim"),
-        ready=ready,
-    )
-    number = launch.run(server, plan.url, log, known.steps, watcher, call.settings.signature)
+    if plan.is_headless:
+        first = flags.text(plan.flags, "master-addr")
+        say(f"This machine has no API. The server on {first} says when the model is ready.")
+    url, watcher = None if plan.is_headless else plan.url, servers.watcher(verbose, ready)
+    number = launch.run(server, url, log, setup.known.steps, watcher, call.settings.signature)
     say("The server has stopped.")
     return 128 + number

@@ -25,12 +25,21 @@ from rocmbuild.ui.messages import STYLES, say
     metavar="SECONDS",
     help="How long to wait for each answer. Default: 900.",
 )
+@click.option(
+    "--max-tokens", type=click.IntRange(1), metavar="N", help="Shorter answers, for a slow server."
+)
 def command(
-    call: Call, url: str, model: str | None, image: Path | None, video: Path | None, timeout: float
+    call: Call,
+    url: str,
+    model: str | None,
+    image: Path | None,
+    video: Path | None,
+    timeout: float,
+    max_tokens: int | None,
 ) -> None:
-    """Test a running server: text, chat, image, video and thinking, as far as its model has them.
+    """Test a running server: text, chat, image, video, thinking, streaming and a tool call.
 
-    An API key is taken from VLLM_API_KEY.
+    What the model lacks is skipped. An API key is taken from VLLM_API_KEY.
 
     \b
     Examples:
@@ -45,13 +54,23 @@ def command(
         model,
         media.of_file(image, "image") if image else None,
         media.of_file(video, "video") if video else None,
+        max_tokens=max_tokens,
     )
     say(f"Testing {client.url}. A first request can take minutes.")
+    try:
+        run(smoke, checks)
+    finally:
+        call.answer["tokens_per_second"] = smoke.tokens_per_second
+
+
+def run(smoke: Smoke, checks: list[Check]) -> None:
+    """Show each check and add it to `checks` as it ends. Raise an error if any failed."""
+    failed = []
     for check in smoke.checks():
         checks.append(check)
+        failed += [check] * (check.status == "fail")
         say(f"{check.id:<10}  {check.detail}", f"  {check.status:<5} ", STYLES[check.status])
         if check.status == "warn" and check.fix:
             say(check.fix, " " * 20 + "fix: ")
-    call.answer["tokens_per_second"] = smoke.tokens_per_second
-    if failed := [check for check in checks if check.status == "fail"]:
+    if failed:
         raise CheckError(f"Failed: {', '.join(check.id for check in failed)}.", failed[0].fix)

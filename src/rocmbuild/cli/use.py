@@ -7,6 +7,7 @@ from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import CheckError
 from rocmbuild.events import Note
+from rocmbuild.serving import service
 from rocmbuild.ui import listing, summary
 from rocmbuild.ui.messages import say, show_note
 
@@ -16,7 +17,8 @@ from rocmbuild.ui.messages import say, show_note
 def command(call: Call, name: str) -> None:
     """Make a build the current one. NAME is its name, its id, or `previous`.
 
-    Nothing is installed or downloaded. A running server keeps its build until it is restarted.
+    Nothing is installed or downloaded. A service that serves the current build is restarted. Any
+    other running server keeps its build.
 
     \b
     Examples:
@@ -47,3 +49,8 @@ def command(call: Call, name: str) -> None:
     if build.record.settings.get("editable"):
         show_note(Note("This build is editable, so it runs what its folder holds now."))
     summary.show_replaced(build, replaced)
+    call.answer["restarted"] = names = (
+        service.restart_followers(store.workspace.root) if replaced else []
+    )
+    for unit in names:
+        say(unit, "Restarted: ")

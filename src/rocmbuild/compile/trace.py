@@ -36,6 +36,11 @@ class _Compiled(Struct):
     folders: list[str]
 
 
+def linked_files(listing: Path) -> list[str]:
+    """Return the files that the linker's dependency file names."""
+    return re.findall(r"(?m)^(\S+):$", listing.read_text(errors="replace"))
+
+
 @dataclass
 class Reads:
     source: Path
@@ -79,7 +84,7 @@ class Reads:
             # Those folders change all the time.
             paths.update(compiled.files, (f for f in compiled.folders if not f.endswith("/..")))
         for listing in objects.glob("*.linked"):
-            paths.update(re.findall(r"(?m)^(\S+):$", listing.read_text(errors="replace")))
+            paths.update(linked_files(listing))
         for path in paths:
             # Only the launcher's own relative paths are free of links, and safe to shorten.
             whole = path if path.startswith("/") else os.path.normpath(f"{objects}/{path}")

@@ -11,7 +11,6 @@ import filecmp
 import json
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -53,8 +52,7 @@ class State(Struct, frozen=True):
         return name.startswith("csrc/") or (name in self.packaged and name.endswith(".py"))
 
 
-@dataclass(frozen=True)
-class CompileTree:
+class CompileTree(Struct, frozen=True):
     home: Path
 
     @property

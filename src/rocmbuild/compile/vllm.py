@@ -1,12 +1,12 @@
 """Compile a vLLM source in its compile tree, and pack the wheel."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from rocmbuild import files
-from rocmbuild.compile import backend, rust
+from rocmbuild.compile import backend, rust, shortcut
 from rocmbuild.compile.toolchain import Toolchain, find_ccache
 from rocmbuild.compile.trace import CMAKE_QUERY, EVERYTHING, Reads
 from rocmbuild.compile.tree import CompileTree, State
@@ -24,8 +24,7 @@ _NO_CCACHE = (
 )
 
 
-@dataclass(frozen=True)
-class Compilation:
+class Compilation(Struct, frozen=True):
     job: Job
     toolchain: Toolchain
     tree: CompileTree
@@ -112,11 +111,17 @@ class Compilation:
     def _after_edits(self, state: State, edits: list[str], started: int) -> State:
         if not any(name.startswith("csrc/") for name in edits):
             return state
-        tree, ninja = self.tree, self.toolchain.venv / "bin/ninja"
-        env = self._prepare(only_edits=True)
+        tree, env = self.tree, self._prepare(only_edits=True)
+
+        def ninja(*words: str) -> None:
+            program = self.toolchain.venv / "bin/ninja"
+            backend.run(self.job, "vLLM", lambda n: [program, f"-j{n}", *words], tree.objects, env)
+
         tree.forget_ninja()
+        ninja(*shortcut.steps_before_objects(tree.objects))
+        remaining = shortcut.write_remaining_steps(tree.objects)
         targets = [Path(name).name for name in tree.libraries if name not in state.packaged]
-        backend.run(self.job, "vLLM", lambda n: [ninja, f"-j{n}", *targets], tree.objects, env)
+        ninja("-f", remaining.name, *targets)
         for name in tree.libraries:
             (tree.site / name).write_bytes((tree.objects / Path(name).name).read_bytes())
         reads = Reads(tree.source, tree.home)

@@ -7,7 +7,8 @@ the blocks that hold all the words it spells out, which one set comparison tells
 import functools
 import itertools
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 _TOKEN = re.compile(
     r"""\\x[0-9a-fA-F]{2} | \\\d+ | \\.       # an escape
@@ -25,8 +26,7 @@ _UNKNOWN = "\0"
 _MOST_CHOICES = 2
 
 
-@dataclass(frozen=True)
-class Pattern:
+class Pattern(Struct, frozen=True):
     wordings: frozenset[frozenset[bytes]]
     """Every match contains all the words of one of these."""
     reads_numbers: bool

@@ -9,7 +9,6 @@ from rocmbuild.host.gpus import Gpu
 from rocmbuild.host.resources import GIB
 from rocmbuild.host.view import HostView
 
-_PAGE = 4096
 _ADVISED_CARVE_OUT = GIB // 2
 _HARMLESS_CARVE_OUT = 4 * GIB
 _LEAST_FOR_THE_SYSTEM = 8 * GIB
@@ -18,7 +17,7 @@ _LEAST_FOR_THE_SYSTEM = 8 * GIB
 def checks(apu: Gpu, gpus: Sequence[Gpu], view: HostView, advice: Advice) -> Iterator[Check]:
     device = driver.device_folder(view, apu, gpus)
     carve_out = driver.number(view, device / "mem_info_vram_total") if device else None
-    gtt = driver.number(view, device / "mem_info_gtt_total") if device else None
+    gtt = driver.shared_memory(view, device)
     yield _carve_out(carve_out)
     too_large = carve_out and carve_out > _HARMLESS_CARVE_OUT
     yield _gtt(gtt, carve_out - _ADVISED_CARVE_OUT if carve_out and too_large else 0, view, advice)
@@ -38,26 +37,26 @@ def _carve_out(size: int | None) -> Check:
     )
 
 
-def _gtt(total: int | None, regained: int, view: HostView, advice: Advice) -> Check:
+def _gtt(size: int, regained: int, view: HostView, advice: Advice) -> Check:
     """`regained` is the memory that the advised carve-out would give back."""
-    module = driver.ttm_module(view)
-    pages = driver.number(view, f"/sys/module/{module}/parameters/pages_limit")
-    sizes = [size for size in (total, (pages or 0) * _PAGE) if size]
+    module, pages = driver.ttm_module(view), driver.ttm_pages(view)
     ram = resources.meminfo(view, "MemTotal")
-    if not (sizes and ram):
+    if not (size and ram):
         return Check("gtt", "skip", "The size of GTT, or of memory, is not given.")
-    size, later = min(sizes), ram + regained
+    later = ram + regained
     advised = (later - max(_LEAST_FOR_THE_SYSTEM, later // 8)) // GIB * GIB
     limit = f" ({module}.pages_limit={pages})" if pages else ""
     detail = f"GTT lets the GPU use {gib(size)} of {gib(ram)}{limit}"
     # Somebody who set a size near ours has chosen it; the default, half of memory, is below this.
-    if size >= advised * 3 // 4:
+    if advised * 3 // 4 <= size <= ram:
         return Check("gtt", "ok", f"{detail}.")
-    options = f"options {module} pages_limit={advised // _PAGE}"
+    options = f"options {module} pages_limit={advised // driver.PAGE}"
     command = advice.and_initramfs(f"echo '{options}' | sudo tee /etc/modprobe.d/ttm.conf")
     steps = ["shrink the carve-out too"] if regained else []
-    if (fixed := driver.number(view, "/sys/module/amdgpu/parameters/gttsize") or 0) > 0:
+    if fixed := driver.gttsize(view):
         steps.append(f"remove amdgpu.gttsize={fixed}, which overrides this")
     when = " with the small carve-out" if regained else ""
     fix = remark(command, "; ".join([*steps, "then reboot"]))
+    if size > ram:
+        detail += ". That is more than there is, so a server can run the whole system out of memory"
     return Check("gtt", "warn", f"{detail}; it could have {gib(advised)}{when}.", fix)

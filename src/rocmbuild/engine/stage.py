@@ -75,8 +75,7 @@ class Outcomes:
         return cast(R, self._by_type[kind])
 
 
-@dataclass(frozen=True)
-class Means:
+class Means(Struct, frozen=True):
     """How the work is done: where, how fast, and from which mirror. None of it alters a result."""
 
     workspace: Workspace
@@ -91,8 +90,7 @@ class Means:
         return Git(task, self.cache, Pins(self.workspace.git_pins), self.offline)
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(Struct, frozen=True):
     """One run of a stage."""
 
     task: Task

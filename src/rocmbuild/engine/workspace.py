@@ -5,10 +5,9 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from msgspec import Struct
 
 from rocmbuild import files, process
 from rocmbuild.errors import BusyError, UsageError
@@ -18,8 +17,7 @@ FORMAT = 1
 FOLDERS = ("builds", "envs", "logs", "out", "records", "scratch", "trees")
 
 
-@dataclass(frozen=True)
-class Workspace:
+class Workspace(Struct, frozen=True):
     root: Path
 
     @property
@@ -100,10 +98,10 @@ class Workspace:
                     "Pass a new or empty --work-dir.",
                 )
             self.claim()
-        lock, holder = FileLock(self.root / ".lock", timeout=0), self.root / ".holder"
+        lock, holder = contextlib.ExitStack(), self.root / ".holder"
         try:
-            lock.acquire()
-        except Timeout:
+            lock.enter_context(files.locked(self.root / ".lock", wait=False))
+        except BlockingIOError:
             who = f" (process {holder.read_text().partition(' ')[0]})" if holder.exists() else ""
             raise BusyError(
                 f"Another rocmbuild{who} is working in {self.root}.",
@@ -118,7 +116,7 @@ class Workspace:
                 yield left
         finally:
             holder.unlink(missing_ok=True)
-            lock.release()
+            lock.close()
 
     @contextlib.contextmanager
     def scratch(self, name: str) -> Iterator[Path]:

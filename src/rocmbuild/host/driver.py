@@ -9,6 +9,8 @@ from rocmbuild.host.view import HostView
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 AMD_VENDOR = "0x1002"
+PAGE = 4096
+COMMAND_LINE = Path("/proc/cmdline")
 _DRM = Path("/sys/class/drm")
 
 
@@ -47,6 +49,26 @@ def dkms_version(view: HostView) -> str:
 def ttm_module(view: HostView) -> str:
     """amdgpu-dkms brings its own memory manager, which ignores the options given to ttm."""
     return "amdttm" if view.exists("/sys/module/amdttm/parameters/pages_limit") else "ttm"
+
+
+def ttm_pages(view: HostView) -> int | None:
+    return number(view, f"/sys/module/{ttm_module(view)}/parameters/pages_limit")
+
+
+def shared_memory(view: HostView, device: Path | None) -> int:
+    """Return the bytes of system memory that an APU can use, or 0 if that is unknown.
+
+    The driver tells torch ttm's limit, whatever size it gives GTT. It can't map more than GTT.
+    """
+    gtt = number(view, device / "mem_info_gtt_total") if device else None
+    return min(filter(None, (gtt, (ttm_pages(view) or 0) * PAGE)), default=0)
+
+
+def gttsize(view: HostView) -> int:
+    """Return amdgpu's gttsize option, or 0 if it isn't set. Only root can read it in sysfs."""
+    booted = re.findall(r"(?:^| )amdgpu\.gttsize=(\d{1,20})\b", view.read(COMMAND_LINE))
+    loaded = number(view, "/sys/module/amdgpu/parameters/gttsize")
+    return int(booted[-1]) if booted else max(0, loaded or 0)
 
 
 def amd_pci_devices(view: HostView, wanted: Container[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from rocmbuild.host.driver import COMMAND_LINE
 from rocmbuild.host.view import Disk, HostView, Node
 
 
@@ -25,6 +26,9 @@ class Recorder(HostView):
         file = Path(path)
         if file not in self.texts:
             self.texts[file] = self._view.read(file)
+            if file == COMMAND_LINE:  # Its other words name the machine's disks and addresses.
+                words = self.texts[file].split()
+                self.texts[file] = " ".join(word for word in words if word.startswith("amdgpu."))
         return self.texts[file]
 
     def exists(self, path: Path | str) -> bool:

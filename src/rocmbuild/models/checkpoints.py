@@ -1,22 +1,17 @@
 """What a model is and how large: from its own files where they can be read, else its recipe."""
 
-import contextlib
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct
 
 from rocmbuild import files
 from rocmbuild.errors import UsageError
-from rocmbuild.models.recipes import Heads, Recipe
-
-_HUB = "https://huggingface.co"
-_TIMEOUT = (5, 15)
+from rocmbuild.models import hub
+from rocmbuild.models.recipes import Feature, Heads, Recipe
 
 
 class Checkpoint(Struct, frozen=True):
@@ -31,6 +26,11 @@ class Checkpoint(Struct, frozen=True):
     length: int = 0
     heads: tuple[Heads, ...] = ()
     """One entry for each kind of attention layer."""
+    features: tuple[Feature, ...] = ()
+    """`latent-attention` is DeepSeek's kind of attention, which has back ends of its own. `mtp` is
+    a head for multi-token prediction, with which the model drafts for itself."""
+    has_zero_points: bool = False
+    """Whether it is a GPTQ checkpoint with sym=false."""
 
 
 class _Config(Struct, frozen=True):
@@ -54,11 +54,10 @@ class _Config(Struct, frozen=True):
     kv_lora_rank: int | None = None
     qk_rope_head_dim: int | None = None
     max_position_embeddings: int | None = None
-
-
-class _HubFile(Struct, frozen=True):
-    path: str
-    size: int = 0
+    q_lora_rank: int | None = None
+    mtp_num_hidden_layers: int | None = None
+    num_mtp_layers: int | None = None
+    num_nextn_predict_layers: int | None = None
 
 
 def is_hub_id(model: str) -> bool:
@@ -66,10 +65,7 @@ def is_hub_id(model: str) -> bool:
 
 
 def hub_cache() -> Path:
-    """Where Hugging Face's own library keeps its downloads."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    home = Path(os.environ.get("HF_HOME") or cache / "huggingface")
-    return Path(os.environ.get("HF_HUB_CACHE") or home / "hub").expanduser().absolute()
+    return hub.cache()
 
 
 def require_checkpoint(model: str) -> None:
@@ -103,7 +99,7 @@ def of_recipe(recipe: Recipe) -> Checkpoint:
         recipe.quantization,
         int(recipe.weights_gb * 1e9),
         int(recipe.kv_kib_per_token * 1024),
-        heads=(recipe.heads,) if recipe.heads else (),
+        heads=tuple(filter(None, (recipe.heads, recipe.full_attention_heads))),
     )
 
 
@@ -111,12 +107,15 @@ def read(model: str, revision: str, *, online: bool, token: str | None) -> Check
     """None if the files are out of reach. vLLM may still get them, and says why if it can't."""
     if not is_hub_id(model):
         return _in_folder(Path(model))
-    repository = hub_cache() / f"models--{model.replace('/', '--')}"
-    with contextlib.suppress(OSError):
-        commit = (repository / "refs" / revision).read_text().strip()
-        if (cached := _in_folder(repository / "snapshots" / commit)) and cached.weights:
-            return cached
-    return _on_hub(model, quote(revision, safe=""), token) if online else None
+    folder = hub.cached_folder(model, revision)
+    if (cached := folder and _in_folder(folder)) and cached.weights:
+        return cached
+    if not (found := online and hub.config_and_sizes(model, revision, token)):
+        return None
+    try:
+        return _describe(*found, "the hub's listing")
+    except msgspec.DecodeError:
+        return None
 
 
 def _in_folder(folder: Path) -> Checkpoint | None:
@@ -128,25 +127,6 @@ def _in_folder(folder: Path) -> Checkpoint | None:
         return None  # Sound JSON, in a shape that we don't know.
     except msgspec.DecodeError as error:
         raise UsageError(f"{file} is damaged: {error}.", "Download it again.") from None
-
-
-def _on_hub(model: str, revision: str, token: str | None) -> Checkpoint | None:
-    import requests  # Here, for a quick start.
-
-    hub = (os.environ.get("HF_ENDPOINT") or _HUB).rstrip("/")
-    headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
-
-    def get(path: str) -> bytes:
-        reply = requests.get(f"{hub}/{path}", headers=headers, timeout=_TIMEOUT)
-        reply.raise_for_status()
-        return reply.content
-
-    try:
-        config = get(f"{model}/resolve/{revision}/config.json")
-        tree = msgspec.json.decode(get(f"api/models/{model}/tree/{revision}"), type=list[_HubFile])
-        return _describe(config, {file.path: file.size for file in tree}, "the hub's listing")
-    except (requests.RequestException, msgspec.DecodeError, UnicodeError):
-        return None
 
 
 def _sizes(folder: Path) -> dict[str, int]:
@@ -166,14 +146,21 @@ def _weights(sizes: Mapping[str, int]) -> int:
 def _describe(config_json: str | bytes, sizes: Mapping[str, int], source: str) -> Checkpoint:
     config = msgspec.json.decode(config_json, type=_Config)
     text = config.text_config or config.llm_config or config
+    table = config.quantization_config or text.quantization_config or {}
+    signs: dict[Feature, int | None] = {
+        "latent-attention": text.kv_lora_rank or text.q_lora_rank,
+        "mtp": text.mtp_num_hidden_layers or text.num_mtp_layers or text.num_nextn_predict_layers,
+    }
     return Checkpoint(
         source,
         config.architectures or (),
-        _quantization(config.quantization_config or text.quantization_config or {}),
+        _quantization(table),
         _weights(sizes),
         _kv_per_token(text),
         text.max_position_embeddings or 0,
         _heads(text),
+        tuple(feature for feature, sign in signs.items() if sign),
+        table.get("quant_method") == "gptq" and table.get("sym") is False,
     )
 
 
@@ -195,7 +182,7 @@ def _kv_per_token(text: _Config) -> int:
         layers = (text.num_hidden_layers or 0) // (text.full_attention_interval or 1)
     if text.kv_lora_rank:
         return layers * (text.kv_lora_rank + (text.qk_rope_head_dim or 0)) * 2
-    head_size, _, kv_heads = _heads(text)[0]
+    head_size, _, kv_heads = _heads(text)[-1]
     return layers * kv_heads * head_size * 2 * 2
 
 

@@ -2,14 +2,13 @@
 
 import functools
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
 
 import msgspec
 from msgspec import Struct
 
 from rocmbuild.models.checkpoints import Checkpoint
-from rocmbuild.shipped import shipped
+from rocmbuild.shipped import catalogue
 from rocmbuild.wheels.kernels import Model, Shape
 
 _PARALLEL = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
@@ -33,8 +32,7 @@ class _Catalogue(Struct, frozen=True, forbid_unknown_fields=True):
 
 @functools.cache
 def _catalogue() -> _Catalogue:
-    table = tomllib.loads((shipped("build") / "catalogue/families.toml").read_text())
-    return msgspec.convert(table, _Catalogue)
+    return msgspec.convert(catalogue("families"), _Catalogue)
 
 
 def describe(name: str, checkpoint: Checkpoint, flags: Mapping[str, str]) -> Model:

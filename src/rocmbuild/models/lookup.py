@@ -10,7 +10,13 @@ from rocmbuild.errors import UsageError, suggest
 from rocmbuild.models import checkpoints
 from rocmbuild.models.recipes import Recipe
 
-_SETTINGS = ("flags", "env", "why", "on")
+_SETTINGS = ("flags", "env", "why", "on", "candidate")
+
+
+def name_of(recipe: Recipe, recipes: Mapping[str, Recipe]) -> str:
+    """Return the one word that names the recipe's model, as --only-for takes it."""
+    is_listed = recipe.name in recipes and recipes[recipe.name].model == recipe.model
+    return recipe.name if is_listed else recipe.model
 
 
 def find_recipe(name: str, model: str | None, recipes: Mapping[str, Recipe]) -> Recipe:

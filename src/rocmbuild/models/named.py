@@ -1,6 +1,5 @@
 """The models that --only-for and --attention-for name. The work folder keeps what the hub said."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,10 +18,11 @@ def read(names: Sequence[str], settings: Settings, archs: Sequence[str], kept: P
     """Return the models. One whose id hasn't been fetched into `kept` yet has no architecture."""
     found = {}
     for recipe in _recipes(names, settings):
-        layers = (recipe, *(layer for layer in recipe.on if {*layer.archs} & {*archs}))
+        on = (one for one in recipe.on if one.archs is None or {*one.archs} & {*archs})
+        layers = (recipe, *on)
         flags = {k.replace("_", "-"): str(v) for one in layers for k, v in one.flags.items()}
         checkpoint = _checkpoint(recipe, kept) or Checkpoint("not fetched")
-        name = recipe.name if recipe.name in recipes.load(settings.recipe) else recipe.model
+        name = lookup.name_of(recipe, recipes.load(settings.recipe))
         found[name] = families.describe(name, checkpoint, flags)
     return [found[name] for name in sorted(found)]
 
@@ -33,8 +33,8 @@ def fetch(names: Sequence[str], settings: Settings, kept: Path) -> None:
         is_ours_or_local = _ours(recipe) or not checkpoints.is_hub_id(recipe.model)
         if is_ours_or_local or (_checkpoint(recipe, kept) and not settings.upgrade):
             continue
-        revision, token = str(recipe.flags.get("revision", "main")), os.environ.get("HF_TOKEN")
-        found = checkpoints.read(recipe.model, revision, online=not settings.offline, token=token)
+        revision = str(recipe.flags.get("revision", "main"))
+        found = checkpoints.read(recipe.model, revision, online=not settings.offline, token=None)
         if not found:
             raise FetchError(
                 f"Can't get the config.json of {recipe.model}, which says what kernels it needs.",

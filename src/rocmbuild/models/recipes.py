@@ -1,20 +1,21 @@
 """Recipes and the rest of what serve knows, with the user's own recipes laid over ours."""
 
-import functools
-import tomllib
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from packaging.specifiers import SpecifierSet
 
 from rocmbuild.errors import UsageError, suggest
 from rocmbuild.settings import Tables
-from rocmbuild.shipped import shipped
+from rocmbuild.shipped import catalogue
+from rocmbuild.stacks.releases import OLDEST, is_among
 
 FlagName = Annotated[str, Meta(pattern=r"^[A-Za-z][\w.-]*\Z")]
 VariableName = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")]
 FlagValue = bool | int | float | str | list[str] | dict[str, Any]
 Size = Annotated[float, Meta(ge=0, le=1e6)]
+Feature = Literal["latent-attention", "mtp"]
 Heads = tuple[int, int, int]
 """The head size, and the numbers of query heads and of KV heads."""
 
@@ -31,8 +32,44 @@ class Layer(_Entry, frozen=True, kw_only=True):
     why: dict[str, str] = {}
 
 
+class Target(Struct, frozen=True):
+    """What decides whether a layer applies. A version that is unknown counts as the oldest."""
+
+    arch: str | None
+    vllm: str = OLDEST
+    torch: str = "2.11"
+    features: tuple[str, ...] = ()
+    """The model's, as `Checkpoint.features` describes them."""
+
+
 class ArchLayer(Layer, frozen=True, kw_only=True):
-    archs: tuple[str, ...]
+    """A layer for some GPUs, releases or models. A condition that is left out always holds."""
+
+    archs: tuple[str, ...] | None = None
+    vllm: str = ""
+    torch: str = ""
+    needs: Feature | None = None
+    unless: Feature | None = None
+
+    def __post_init__(self) -> None:
+        for versions in (self.vllm, self.torch):
+            SpecifierSet(versions)  # msgspec reports its error with the place in the file.
+
+    def applies_to(self, target: Target) -> bool:
+        return (
+            (self.archs is None or target.arch in self.archs)
+            and is_among(target.vllm, self.vllm)
+            and is_among(target.torch, self.torch)
+            and self.needs in (None, *target.features)
+            and self.unless not in target.features
+        )
+
+
+class Candidate(ArchLayer, frozen=True, kw_only=True):
+    """Settings that `tune` tries. At most one candidate of each group wins."""
+
+    name: str
+    group: str
 
 
 class Recipe(Layer, frozen=True, kw_only=True):
@@ -44,7 +81,10 @@ class Recipe(Layer, frozen=True, kw_only=True):
     weights_gb: Size = 0
     kv_kib_per_token: Size = 0
     heads: Heads | None = None
+    full_attention_heads: Heads | None = None
+    """For a model whose layers without a window have other heads than the rest."""
     on: tuple[ArchLayer, ...] = ()
+    candidate: tuple[Candidate, ...] = ()
 
 
 class Image(_Entry, frozen=True):
@@ -60,17 +100,18 @@ class Knowledge(_Entry, frozen=True):
     gpu: tuple[ArchLayer, ...]
     image: tuple[Image, ...]
     steps: dict[str, str]
+    candidate: tuple[Candidate, ...] = ()
 
 
 def knowledge() -> Knowledge:
-    return msgspec.convert(_read("serving"), Knowledge)
+    return msgspec.convert(catalogue("serving"), Knowledge)
 
 
 def load(extra: Tables = ()) -> dict[str, Recipe]:
     """`extra` holds the user's own [[recipe]] tables. One with a name of ours replaces it."""
     tables: dict[str, dict[str, Any]] = {}
     recipes = {}
-    for table in (*_read("recipes")["recipe"], *extra):
+    for table in (*catalogue("recipes")["recipe"], *extra):
         name = str(table.get("name", "")).lower()
         tables[name] = _with_base(table, tables)
         try:
@@ -78,7 +119,7 @@ def load(extra: Tables = ()) -> dict[str, Recipe]:
         except msgspec.ValidationError as error:
             raise UsageError(
                 f"The [[recipe]] {name or 'with no name'} in the settings file is wrong: {error}.",
-                "docs/serving.md lists the fields. Flags are written without their dashes.",
+                "docs/recipes.md lists the fields. Flags are written without their dashes.",
             ) from None
     return recipes
 
@@ -94,8 +135,3 @@ def _with_base(table: dict[str, Any], earlier: dict[str, dict[str, Any]]) -> dic
         both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = merged[key] | value if both_tables else value
     return merged
-
-
-@functools.cache
-def _read(name: str) -> dict[str, Any]:
-    return tomllib.loads((shipped("build") / f"catalogue/{name}.toml").read_text())

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
-from filelock import FileLock
-
 from rocmbuild import files
 from rocmbuild.credentials import without_credentials
 from rocmbuild.errors import FetchError, HostError
@@ -88,7 +86,7 @@ class Downloads:
         slot = self._folder / "by-address" / files.digest(without_credentials(url))
         slot.parent.mkdir(parents=True, exist_ok=True)
         learnt, part = slot.with_suffix(".sha256"), slot.with_suffix(".part")
-        with FileLock(slot.with_suffix(".lock")):
+        with files.locked(slot.with_suffix(".lock")):
             expected = sha256 or (learnt.read_text() if learnt.exists() else "")
             if found := self.cached(expected):
                 return found

@@ -2,12 +2,12 @@
 
 import time
 from concurrent.futures import Future
-from dataclasses import dataclass
 from html.parser import HTMLParser
 from pathlib import Path
 from threading import Thread
 from urllib.parse import unquote, urldefrag, urljoin, urlsplit
 
+from msgspec import Struct
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
@@ -34,8 +34,7 @@ class _Links(HTMLParser):
             self.targets.append(target)
 
 
-@dataclass(frozen=True)
-class Index:
+class Index(Struct, frozen=True):
     url: str
     downloads: Downloads
     cache: Path

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -33,8 +33,7 @@ def refuse_cuda(found: Sequence[Pin]) -> None:
         )
 
 
-@dataclass(frozen=True)
-class Resolver:
+class Resolver(Struct, frozen=True):
     closure: Closure
     as_of: str | None
     """Packages uploaded after this date are left out."""

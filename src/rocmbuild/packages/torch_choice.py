@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from msgspec import Struct
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
@@ -15,8 +15,7 @@ from rocmbuild.packages.vendor import night_of
 from rocmbuild.wheels import metadata
 
 
-@dataclass(frozen=True)
-class TorchWanted:
+class TorchWanted(Struct, frozen=True):
     which: str
     """release, nightly, or a version."""
     rocm: str
@@ -29,8 +28,7 @@ class TorchWanted:
     """The day of the last nightly, if `index` has nightlies and gets no new ones."""
 
 
-@dataclass(frozen=True)
-class TorchPair:
+class TorchPair(Struct, frozen=True):
     index: Index
     torch: Version
     torchvision: Version

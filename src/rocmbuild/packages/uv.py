@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec import Struct
@@ -30,8 +29,7 @@ class Python(Struct, frozen=True):
     version: str
 
 
-@dataclass(frozen=True)
-class Uv:
+class Uv(Struct, frozen=True):
     task: Task
     scratch: Path
     offline: bool = False

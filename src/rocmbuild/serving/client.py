@@ -44,7 +44,7 @@ def is_loopback(host: str) -> bool:
 
 
 class Client:
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, key: str | None = None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         try:
             address = urlsplit(self.url)
@@ -57,7 +57,7 @@ class Client:
                 f"Give one like {DEFAULT_URL}, and any key in {KEY_VARIABLE}.",
             )
         self.is_local = is_loopback(address.hostname)
-        self.key = os.environ.get(KEY_VARIABLE, "").strip()
+        self.key = (key or os.environ.get(KEY_VARIABLE, "")).strip()
         if not re.fullmatch(r"[ -~]*", self.key):
             raise UsageError(f"{KEY_VARIABLE} is not one line of ASCII.", "Set it again.")
         self._timeout = timeout
@@ -79,6 +79,28 @@ class Client:
         return models[name or next(iter(models))]
 
     def ask(self, route: str, answer: type[T], body: dict[str, Any] | None = None) -> T:
+        return self._decode(route, self._send(route, body), answer)
+
+    def stream(self, route: str, chunk: type[T], body: dict[str, Any]) -> list[T]:
+        """Return the events of a streamed answer, once the answer is whole."""
+        lines = self._send(route, body | {"stream": True}).splitlines()
+        events = [line.removeprefix(b"data:").strip() for line in lines if line[:5] == b"data:"]
+        if events[-1:] != [b"[DONE]"]:
+            raise Refused("The streamed answer has no end.", "Check any proxy before the server.")
+        return [self._decode(route, event, chunk) for event in events[:-1]]
+
+    def _decode(self, route: str, content: bytes, answer: type[T]) -> T:
+        try:
+            return msgspec.json.decode(content, type=answer)
+        except (msgspec.DecodeError, UnicodeError):
+            said = f"{self.url}/v1/{route} is not an OpenAI API. It said: {self._quote(content)}"
+            raise Refused(said, "Check --url, and the server's log.") from None
+
+    def _quote(self, content: bytes) -> str:
+        text = secrets.scrub(content.decode(errors="replace"), {KEY_VARIABLE: self.key})
+        return " ".join(text.split())[:300]
+
+    def _send(self, route: str, body: dict[str, Any] | None) -> bytes:
         url, explain = f"{self.url}/v1/{route}", "Run rocmbuild explain on the server's log."
         try:
             reply = self._session.request(
@@ -96,11 +118,7 @@ class Client:
                 "Check --url, and wait until rocmbuild serve says that it is ready. If the server"
                 " died, run rocmbuild explain on its log.",
             ) from None
-        said = " ".join(secrets.scrub(reply.text, {KEY_VARIABLE: self.key}).split())[:300]
         if not reply.ok:
             fix = f"Set {KEY_VARIABLE}." if reply.status_code in (401, 403) else explain
-            raise Refused(f"{url} answered {reply.status_code}: {said}", fix)
-        try:
-            return msgspec.json.decode(reply.content, type=answer)
-        except (msgspec.DecodeError, UnicodeError):
-            raise Refused(f"{url} is not an OpenAI API. It said: {said}", "Check --url.") from None
+            raise Refused(f"{url} answered {reply.status_code}: {self._quote(reply.content)}", fix)
+        return reply.content

@@ -19,6 +19,7 @@ PASSED = (
     *HUB,
     *("VLLM_*", "TORCH*", "PYTORCH_*ALLOC*", "PYTORCH_TUNABLEOP_*", "TRITON_*", "MIOPEN_*"),
     *("NCCL_*", "RCCL_*", "HIP_*", "AMD_*", "ROCBLAS_*", "OMP_*", "DO_NOT_TRACK"),
+    *("GLOO_*", "TIKTOKEN_*"),
     *process.GPU,
 )
 NETWORK = ("*_PROXY", "*_proxy", "SSL_*", "*_CA_BUNDLE")

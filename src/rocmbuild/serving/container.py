@@ -22,7 +22,7 @@ from rocmbuild.serving.flags import Flag
 from rocmbuild.serving.plan import Plan
 
 ENGINES = ("docker", "podman")
-_CLIENT = ("DOCKER_*", "CONTAINER*", "REGISTRY_AUTH_FILE", "DBUS_SESSION_BUS_ADDRESS")
+CLIENT = ("DOCKER_*", "CONTAINER*", "REGISTRY_AUTH_FILE", "DBUS_SESSION_BUS_ADDRESS")
 _HUB_CACHE = "/root/.cache/huggingface/hub"
 
 
@@ -37,14 +37,26 @@ def find_image(reference: str, listed: Sequence[Image]) -> tuple[str, Image | No
     return reference, None
 
 
+def release_of(reference: str, image: Image | None) -> str | None:
+    """Return the vLLM release that the tag of a listed image names."""
+    found = re.search(r"(?:^v|vllm_)(\d+\.\d+\.\d+)", _tag(reference)) if image else None
+    return found[1] if found else None
+
+
+def _tag(reference: str) -> str:
+    return reference.rpartition("/")[2].partition(":")[2]
+
+
 def check(reference: str, image: Image | None, plan: Plan) -> Check:
     """What the tag says about the image, which is not pulled to find out."""
-    tag = reference.rpartition("/")[2].partition(":")[2] if image else ""
-    release = re.search(r"(?:^v|vllm_)(\d+\.\d+\.\d+)", tag)
+    tag, release = _tag(reference) if image else "", release_of(reference, image)
     oldest, arch = plan.recipe.oldest_vllm, plan.device.arch
     other = "Leave out the image's name to take the default, or serve from a build."
-    if release and oldest and Version(release[1]) < Version(oldest):
-        detail = f"{reference} has vLLM {release[1]}, and {plan.recipe.name} needs {oldest}."
+    if plan.machines > 1:
+        detail = "The container publishes only the API's port, so the machines can't connect."
+        return Check("image", "fail", detail, "Serve from a build.")
+    if release and oldest and Version(release) < Version(oldest):
+        detail = f"{reference} has vLLM {release}, and {plan.recipe.name} needs {oldest}."
         return Check("image", "fail", detail, other)
     # AMD's tags name one GPU, or a family such as gfx94X.
     only = re.search(r"gfx[\da-fX]+", tag)
@@ -53,7 +65,7 @@ def check(reference: str, image: Image | None, plan: Plan) -> Check:
     if image and image.deprecated:
         return Check("image", "warn", f"{image.name} is deprecated.", other)
     if release and oldest:
-        return Check("image", "ok", f"It has vLLM {release[1]}; the model needs {oldest}.")
+        return Check("image", "ok", f"It has vLLM {release}; the model needs {oldest}.")
     if oldest:
         return Check("image", "skip", f"Its tag gives no release; the model needs vLLM {oldest}.")
     return Check("image", "skip", "The oldest vLLM that knows this model is not recorded.")
@@ -89,7 +101,7 @@ def run(plan: Plan, engine: str, reference: str, image: Image | None, view: Host
     inside = flag.make("host", "0.0.0.0", "inside the container; --publish says who can connect")
     parts += [Flag((plan.recipe.model,), ""), *(plan.flags | {"host": inside}).values()]
     kill = (engine, "rm", "--force", name)
-    return Command(tuple(parts), {}, passed, process.inherited(*_CLIENT), kill)
+    return Command(tuple(parts), {}, passed, process.inherited(*CLIENT), kill)
 
 
 def _groups(engine: str, view: HostView) -> Flag:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from rocmbuild.errors import UsageError
-from rocmbuild.host import driver
+from rocmbuild.host import driver, resources
 from rocmbuild.host.gpus import Gpu, find_gpus
 from rocmbuild.host.view import HostView
 
@@ -63,5 +63,6 @@ def _memory(gpu: Gpu, gpus: Sequence[Gpu], view: HostView) -> int:
     folder = driver.device_folder(view, gpu, gpus)
     if not folder:
         return 0
-    pools = ("vram", "gtt") if gpu.is_apu else ("vram",)
-    return max(driver.number(view, folder / f"mem_info_{pool}_total") or 0 for pool in pools)
+    own = driver.number(view, folder / "mem_info_vram_total") or 0
+    shared = driver.shared_memory(view, folder) if gpu.is_apu else 0
+    return max(own, min(shared, resources.meminfo(view, "MemTotal") or shared))

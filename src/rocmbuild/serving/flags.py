@@ -9,7 +9,14 @@ from msgspec import Struct
 from rocmbuild.errors import UsageError
 from rocmbuild.models.recipes import FlagValue
 
-_SHORT = {"-tp": "tensor-parallel-size", "-pp": "pipeline-parallel-size", "-q": "quantization"}
+_SHORT = {
+    "-tp": "tensor-parallel-size",
+    "-pp": "pipeline-parallel-size",
+    "-q": "quantization",
+    "-n": "nnodes",
+    "-r": "node-rank",
+    "-sc": "speculative-config",
+}
 # vLLM takes any unique beginning of a flag. These are the ones that we have to recognise.
 _BEGINNINGS = {
     "api-k": "api-key",
@@ -79,6 +86,10 @@ def merge(weakest_first: Iterable[Flag]) -> dict[str, Flag]:
 
 def text(flags: Flags, name: str) -> str:
     return next(iter(flags[name].values), "") if name in flags else ""
+
+
+def is_on(flags: Flags, name: str) -> bool:
+    return name in flags and not flags[name].words[0].replace("_", "-").startswith("--no-")
 
 
 def number(flags: Flags, name: str) -> float:

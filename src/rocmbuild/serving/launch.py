@@ -3,12 +3,13 @@
 import contextlib
 import http.client
 import io
+import math
 import signal
 import ssl
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -21,11 +22,13 @@ from rocmbuild.errors import CheckError, Interrupted
 from rocmbuild.process import Completed, Task
 from rocmbuild.serving import secrets
 from rocmbuild.serving.command import Command
+from rocmbuild.serving.server_log import ServerLog
 from rocmbuild.settings import Tables
 
 _GRACE_SECONDS = 30
 _QUIET_SECONDS = 60
 _LAST_LINES = 100
+_DYING_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -39,50 +42,131 @@ class Watcher:
 
 def run(
     command: Command,
-    url: str,
+    url: str | None,
     log: Path,
     steps: Mapping[str, str],
     watcher: Watcher,
     signatures: Tables = (),
 ) -> int:
-    """The signal that stopped the server. Any other end is an error."""
-    started, ahead, env = time.monotonic(), dict(steps), command.env
-    ready, over = threading.Event(), threading.Event()
+    """Return the signal that stopped the server. Any other end is an error.
 
-    def on_line(raw: str) -> None:
-        line = secrets.scrub(raw, env)
-        print(line, file=stream, flush=True)
-        watcher.line(line)
-        for sign in [sign for sign in ahead if sign in line]:
-            watcher.step(ahead.pop(sign), time.monotonic() - started)
+    `url` is None for a server that has no API.
+    """
+    with _Server(command, log, steps, watcher, signatures) as server, _passing_signals() as got:
+        if url:
+            threading.Thread(target=server.await_health, args=(url,), daemon=True).start()
+        try:
+            result = server.work(threading.Event())
+        except Interrupted:
+            server.step("ended the server by force")
+            server.remove_container()
+            return got[0]
+    if got:
+        return got[0]
+    raise server.death(result)
 
-    def await_health() -> None:
+
+@contextlib.contextmanager
+def temporary(
+    command: Command,
+    url: str,
+    log: Path,
+    steps: Mapping[str, str],
+    watcher: Watcher,
+    signatures: Tables,
+    seconds: float,
+) -> Iterator[None]:
+    """Keep a server running for the `with` block. It has `seconds` to get ready."""
+    stop = threading.Event()
+    with _Server(command, log, steps, watcher, signatures) as server, ThreadPoolExecutor() as pool:
+        ended = pool.submit(server.work, stop)
+        try:
+            if not server.await_health(url, seconds):
+                raise CheckError(
+                    f"The server wasn't ready after {seconds:g} s.",
+                    "Raise --timeout if it was still downloading or compiling.",
+                )
+            yield
+        except CheckError as error:
+            # A server whose engine has died goes on answering with errors for a few seconds.
+            if server.over.wait(_DYING_SECONDS if server.is_ready else 0):
+                raise server.death(ended.result()) from None
+            error.log = log
+            raise
+        finally:
+            stop.set()
+            server.remove_container()
+
+
+class _Server(contextlib.AbstractContextManager["_Server"]):
+    def __init__(
+        self,
+        command: Command,
+        log: Path,
+        steps: Mapping[str, str],
+        watcher: Watcher,
+        signatures: Tables,
+    ) -> None:
+        self._command, self._watcher, self._signatures = command, watcher, signatures
+        self._started, self._steps_ahead = time.monotonic(), dict(steps)
+        self._log, self._env = ServerLog(log, self.step), command.env
+        self.is_ready, self.over = False, threading.Event()
+
+    def __exit__(self, *details: object) -> None:
+        self._log.close()
+
+    def work(self, stop: threading.Event) -> Completed:
+        try:
+            task = Task(stop=stop)
+            return task.run(self._command.argv, env=self._env, on_line=self._on_line, tied=True)
+        finally:
+            self.over.set()
+
+    def step(self, text: str) -> None:
+        self._watcher.step(text, time.monotonic() - self._started)
+
+    def await_health(self, url: str, limit: float = math.inf) -> bool:
         reminders = 1
-        while not over.wait(0.25):
-            seconds = time.monotonic() - started
+        while not self.over.wait(0.25) and (seconds := time.monotonic() - self._started) < limit:
             if _is_healthy(url):
-                ready.set()
-                watcher.ready(seconds)
-                return
+                self.is_ready = True
+                self._watcher.ready(seconds)
+                break
             if seconds > reminders * _QUIET_SECONDS:
                 reminders += 1
-                watcher.step("still starting", seconds)
+                self.step("still starting")
+        return self.is_ready
 
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with log.open("w", encoding="utf-8") as stream, _passing_signals() as received:
-        threading.Thread(target=await_health, daemon=True).start()
-        try:
-            result = Task().run(command.argv, env=env, on_line=on_line)
-        except Interrupted:
-            watcher.step("ended the server by force", time.monotonic() - started)
-            if command.kill:
-                Task().run(command.kill, env=env, timeout=_GRACE_SECONDS)
-            return received[0]
-        finally:
-            over.set()
-    if received:
-        return received[0]
-    raise _death(result, ready.is_set(), log, signatures)
+    def remove_container(self) -> None:
+        if self._command.kill:
+            Task().run(self._command.kill, env=self._env, timeout=_GRACE_SECONDS)
+
+    def death(self, result: Completed) -> CheckError:
+        """vLLM exits with 0 when its engine dies under it, so the code alone says little."""
+        how = f"by signal {-result.code}" if result.code < 0 else f"with code {result.code}"
+        when = "while serving" if self.is_ready else "before it was ready"
+        error = CheckError(f"The server ended {how} {when}.", "Read the log.")
+        lines = list(self._log.last_lines)
+        findings = diagnose.explain(_as_stream(lines), self._signatures)
+        # Once it serves, every refused request leaves a traceback, so only the end tells.
+        first = diagnose.first_error(_as_stream(lines[-_LAST_LINES:] if self.is_ready else lines))
+        error.excerpt = first or "\n".join(lines[-5:])
+        for finding in findings[:1]:
+            error.message += f" {finding.cause}"
+            error.fix, error.kind, error.excerpt = finding.fix, finding.kind, finding.line
+        error.log = self._log.file
+        return error
+
+    def _on_line(self, raw: str) -> None:
+        line = secrets.scrub(raw, self._env)
+        self._log.add(line)
+        self._watcher.line(line)
+        for sign in [sign for sign in self._steps_ahead if sign in line]:
+            self.step(self._steps_ahead.pop(sign))
+
+
+def _as_stream(lines: list[str]) -> io.BytesIO:
+    return io.BytesIO("\n".join([*lines, ""]).encode())
 
 
 @contextlib.contextmanager
@@ -129,22 +213,3 @@ def _is_healthy(url: str) -> bool:
         connection.request("GET", "/health")
         return connection.getresponse().status == 200
     return False
-
-
-def _death(result: Completed, was_ready: bool, log: Path, signatures: Tables) -> CheckError:
-    """vLLM exits with 0 when its engine dies under it, so the code alone says little."""
-    how = f"by signal {-result.code}" if result.code < 0 else f"with code {result.code}"
-    when = "while serving" if was_ready else "before it was ready"
-    error = CheckError(f"The server ended {how} {when}.", "Read the log.")
-    with log.open("rb") as stream:
-        findings = diagnose.explain(stream, signatures)
-        stream.seek(0)
-        # Once it serves, every refused request leaves a traceback, so only the end tells.
-        lines = list(deque(stream, _LAST_LINES if was_ready else None))
-    first = diagnose.first_error(io.BytesIO(b"".join(lines)))
-    error.excerpt = first or b"".join(lines[-5:]).decode()
-    if findings:
-        error.message += f" {findings[0].cause}"
-        error.fix, error.kind, error.excerpt = findings[0].fix, findings[0].kind, findings[0].line
-    error.log = log
-    return error

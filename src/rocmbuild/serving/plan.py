@@ -1,7 +1,8 @@
-"""One server's flags and variables: the GPU's, then the recipe's, then the user's."""
+"""One server's flags and variables: the GPU's, the recipe's, the tuned ones and the user's."""
 
 import os
-from collections.abc import Sequence
+import socket
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,14 +10,14 @@ from msgspec.structs import replace
 from rocmbuild.errors import UsageError
 from rocmbuild.models import checkpoints
 from rocmbuild.models.checkpoints import Checkpoint
-from rocmbuild.models.recipes import Knowledge, Layer, Recipe
+from rocmbuild.models.recipes import FlagValue, Knowledge, Layer, Recipe, Target
 from rocmbuild.serving import flags as flag
 from rocmbuild.serving import memory, secrets
 from rocmbuild.serving.device import Device
 from rocmbuild.serving.flags import Flag
 
 YOURS = "given by you"
-_SECRET_FLAGS = {"api-key": "VLLM_API_KEY", "hf-token": "HF_TOKEN"}
+SECRET_FLAGS = {"api-key": "VLLM_API_KEY", "hf-token": "HF_TOKEN"}
 _DEFAULTS = Layer(
     flags={"host": "127.0.0.1", "port": 8000},
     why={"host": "only this machine can connect", "port": "vLLM's usual port"},
@@ -46,6 +47,15 @@ class Plan(Struct, frozen=True):
         return int(flag.number(self.flags, "port"))
 
     @property
+    def machines(self) -> int:
+        return max(1, int(flag.number(self.flags, "nnodes")))
+
+    @property
+    def is_headless(self) -> bool:
+        """Whether this server only works for one on another machine, and so has no API."""
+        return flag.is_on(self.flags, "headless")
+
+    @property
     def url(self) -> str:
         """Where this machine reaches the server."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
@@ -53,16 +63,27 @@ class Plan(Struct, frozen=True):
         return f"{scheme}://{f'[{host}]' if ':' in host else host}:{self.port}"
 
 
-def make(recipe: Recipe, device: Device, known: Knowledge, given: Sequence[str] = ()) -> Plan:
-    """The plan by the recipe's own figures. Reads no checkpoint."""
-    gpu, on = ([one for one in some if device.arch in one.archs] for some in (known.gpu, recipe.on))
+def make(
+    recipe: Recipe,
+    device: Device,
+    known: Knowledge,
+    given: Sequence[str] = (),
+    target: Target | None = None,
+    tuned: Sequence[Layer] = (),
+) -> Plan:
+    """Return the plan by the recipe's own figures. No checkpoint is read."""
+    target = target or Target(device.arch)
+    gpu, on = ([one for one in some if one.applies_to(target)] for some in (known.gpu, recipe.on))
     env: dict[str, Variable] = {}
     listed, warnings = [], []
-    for layer in (_DEFAULTS, *gpu, recipe, *on):
+    for layer in (_DEFAULTS, *gpu, recipe, *on, *tuned):
         why = dict.fromkeys([*layer.flags, *layer.env], "from the recipe") | known.why | layer.why
+        why |= dict.fromkeys(why if layer in tuned else (), "chosen by rocmbuild tune")
         listed += [flag.make(name, value, why[name]) for name, value in layer.flags.items()]
         env |= {name: Variable(str(value), why[name]) for name, value in layer.env.items()}
     flags = flag.merge([*listed, *flag.parse(given, YOURS)])
+    if flag.number(flags, "node-rank") > 0 and not any("data-parallel" in name for name in flags):
+        flags.setdefault("headless", flag.make("headless", True, "the first machine has the API"))
     if device.select:
         env["HIP_VISIBLE_DEVICES"] = Variable(device.select, f"only the {device.arch} GPUs")
     for name, ours in env.items():
@@ -71,7 +92,7 @@ def make(recipe: Recipe, device: Device, known: Knowledge, given: Sequence[str] 
             if not secrets.is_secret(name):
                 warnings.append(f"Your {name}={theirs} replaces {ours.value} ({ours.why}).")
     hidden = {name: env.pop(name).value for name in list(env) if secrets.is_secret(name)}
-    for name, variable in _SECRET_FLAGS.items():
+    for name, variable in SECRET_FLAGS.items():
         if values := flags.pop(name).values if name in flags else ():
             if len(values) > 1:
                 raise UsageError(f"--{name} has several values.", f"Set one, in {variable}.")
@@ -90,8 +111,23 @@ def sized(plan: Plan, checkpoint: Checkpoint | None) -> Plan:
         return plan
     share = memory.need(plan.checkpoint, plan.flags).share_of(plan.device.memory)
     why = "this model needs no more" if share < memory.MOST_SHARE else "the system needs the rest"
-    made = flag.make("gpu-memory-utilization", share, f"it is the system's own memory, and {why}")
-    return replace(plan, flags=plan.flags | {made.name: made})
+    reason = f"it is the system's own memory, and {why}"
+    return with_flags(plan, reason, {"gpu-memory-utilization": share})
+
+
+def with_flags(plan: Plan, why: str, values: Mapping[str, FlagValue]) -> Plan:
+    made = {name: flag.make(name, value, why) for name, value in values.items()}
+    return replace(plan, flags=plan.flags | made)
+
+
+def private(plan: Plan) -> Plan:
+    """Return `plan` for a server that only rocmbuild talks to, on a free port of this machine."""
+    if plan.machines > 1:
+        raise UsageError("This starts servers on one machine only.", "Leave out --nnodes.")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = {"host": "127.0.0.1", "port": free.getsockname()[1]}
+    plain = {name: one for name, one in plan.flags.items() if not name.startswith("ssl-")}
+    return with_flags(replace(plan, flags=plain), "only rocmbuild connects", address)
 
 
 def _require_sound(plan: Plan) -> None:

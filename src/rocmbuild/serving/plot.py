@@ -13,15 +13,24 @@ _COLOURS = ("#0072b2", "#d55e00")
 def draw(named: Sequence[tuple[str, Report]]) -> str:
     width, legend = _PANEL * len(FIGURES), _TOP + _HEIGHT + 65
     height = legend + 20 * len(named)
-    svg = Element("svg", xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {width} {height}")
-    svg.attrib |= {"font-family": "sans-serif", "font-size": "12"}
-    _add(svg, "rect", width=width, height=height, fill="white")
+    svg = picture(width, height)
     for place, figure in enumerate(FIGURES):
-        panel = _add(svg, "g", transform=f"translate({place * _PANEL + _LEFT} {_TOP})")
+        panel = add(svg, "g", transform=f"translate({place * _PANEL + _LEFT} {_TOP})")
         _panel(panel, figure, [report for _, report in named])
     for row, (name, report) in enumerate(named):
         label = f"{name} ({report.load.input_len} tokens in, {report.load.output_len} out)"
-        _add(svg, "text", label, x=_LEFT, y=legend + 20 * row, fill=_COLOURS[row])
+        add(svg, "text", label, x=_LEFT, y=legend + 20 * row, fill=_COLOURS[row])
+    return text_of(svg)
+
+
+def picture(width: int, height: int) -> Element:
+    svg = Element("svg", xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {width} {height}")
+    svg.attrib |= {"font-family": "sans-serif", "font-size": "12"}
+    add(svg, "rect", width=width, height=height, fill="white")
+    return svg
+
+
+def text_of(svg: Element) -> str:
     return tostring(svg, encoding="unicode") + "\n"
 
 
@@ -40,22 +49,22 @@ def _panel(panel: Element, figure: str, reports: Sequence[Report]) -> None:
     def y(value: float) -> float:
         return float(round(_HEIGHT * (1 - value / (ticks * step)), 1))
 
-    _add(panel, "text", FIGURES[figure], y=-16, font_weight="bold")
+    add(panel, "text", FIGURES[figure], y=-16, font_weight="bold")
     for value in (tick * step for tick in range(ticks + 1)):
-        _add(panel, "line", x2=_WIDTH, y1=y(value), y2=y(value), stroke="#ddd")
-        _add(panel, "text", f"{value:g}", x=-8, y=y(value) + 4, text_anchor="end")
+        add(panel, "line", x2=_WIDTH, y1=y(value), y2=y(value), stroke="#ddd")
+        add(panel, "text", f"{value:g}", x=-8, y=y(value) + 4, text_anchor="end")
     for level in levels:
-        _add(panel, "text", str(level), x=x(level), y=_HEIGHT + 18, text_anchor="middle")
-    _add(panel, "text", "Concurrency", x=_WIDTH / 2, y=_HEIGHT + 36, text_anchor="middle")
+        add(panel, "text", str(level), x=x(level), y=_HEIGHT + 18, text_anchor="middle")
+    add(panel, "text", "Concurrency", x=_WIDTH / 2, y=_HEIGHT + 36, text_anchor="middle")
     for report, colour in zip(reports, _COLOURS, strict=False):
         points = sorted((x(run.concurrency), y(getattr(run, figure))) for run in report.runs)
         path = " ".join(f"{across},{down}" for across, down in points)
-        _add(panel, "polyline", points=path, fill="none", stroke=colour, stroke_width=2)
+        add(panel, "polyline", points=path, fill="none", stroke=colour, stroke_width=2)
         for across, down in points:
-            _add(panel, "circle", cx=across, cy=down, r=3.5, fill=colour)
+            add(panel, "circle", cx=across, cy=down, r=3.5, fill=colour)
 
 
-def _add(parent: Element, tag: str, text: str = "", **attributes: object) -> Element:
+def add(parent: Element, tag: str, text: str = "", **attributes: object) -> Element:
     child = SubElement(parent, tag, {k.replace("_", "-"): str(v) for k, v in attributes.items()})
     child.text = "".join(filter(str.isprintable, text))  # XML has no way to write the others.
     return child

@@ -14,10 +14,12 @@ from rocmbuild.serving import plan as plans
 from rocmbuild.serving.client import is_loopback
 from rocmbuild.serving.device import Device
 from rocmbuild.serving.plan import Plan
+from rocmbuild.stacks.releases import OLDEST, is_among
 from rocmbuild.verify.probing import ProbeFailed, Prober
 
 
-def architecture(plan: Plan, venv: Path | None) -> Check:
+def architecture(plan: Plan, venv: Path | None, vllm: str | None = None) -> Check:
+    """`vllm` is the version in `venv`."""
     wanted = plan.checkpoint.architectures
     if not venv:
         return Check("architecture", "skip", "There is no build to ask.")
@@ -30,20 +32,30 @@ def architecture(plan: Plan, venv: Path | None) -> Check:
     except ProbeFailed as failure:
         detail = f"vLLM in {venv} can't list its models: {failure}."
         return Check("architecture", "fail", detail, "Run rocmbuild verify on that environment.")
-    if found := [name for name in wanted if name in known]:
-        return Check("architecture", "ok", f"The build knows {found[0]}.")
-    oldest = plan.recipe.oldest_vllm
-    release = f"vLLM {oldest} or later" if oldest else "a newer vLLM"
-    return Check(
-        "architecture",
-        "fail",
-        f"The build doesn't know {' or '.join(wanted)}.",
-        f"Build {release} with rocmbuild all --vllm RELEASE, or try -- --model-impl transformers.",
-    )
+    oldest = release_needed(plan.recipe, vllm)
+    build = f"To build a vLLM that does, run `rocmbuild all --vllm {oldest or 'latest'}`."
+    if not (found := [name for name in wanted if name in known]):
+        detail = f"The build doesn't know {' or '.join(wanted)}."
+        fix = build if oldest else f"{build} Or try -- --model-impl transformers."
+        return Check("architecture", "fail", detail, fix)
+    if oldest and vllm:
+        detail = f"The build knows {found[0]}, but only vLLM {oldest} or later runs this recipe."
+        return Check("architecture", "fail", detail, build)
+    return Check("architecture", "ok", f"The build knows {found[0]}.")
+
+
+def release_needed(recipe: Recipe, vllm: str | None) -> str | None:
+    """Return the oldest release that runs the recipe, unless the version `vllm` is that new."""
+    oldest = recipe.oldest_vllm
+    return oldest if oldest and not is_among(vllm or OLDEST, f">={oldest}") else None
 
 
 def fit(plan: Plan, known: Knowledge) -> list[Check]:
-    return [_gpus(plan), _number_format(plan, known), _memory(plan)]
+    checks = [_gpus(plan), _number_format(plan, known), _memory(plan)]
+    if flag.is_on(plan.flags, "enable-auto-tool-choice") and "tool-call-parser" not in plan.flags:
+        detail = "vLLM refuses --enable-auto-tool-choice without a parser for the model's calls."
+        checks.append(Check("tools", "fail", detail, "Add -- --tool-call-parser NAME."))
+    return checks + [_machines(plan)] * (plan.machines > 1)
 
 
 def fitting(recipes: Iterable[Recipe], device: Device, known: Knowledge) -> list[str]:
@@ -73,24 +85,47 @@ def port(plan: Plan) -> Check:
     return Check("port", "ok", f"{plan.port} is free.")
 
 
+def _machines(plan: Plan) -> Check:
+    machines, gpus = plan.machines, memory.need(plan.checkpoint, plan.flags).gpus
+    if gpus * max(1, flag.number(plan.flags, "data-parallel-size")) % machines:
+        detail = f"The model is spread over {gpus} GPUs, which {machines} machines can't share."
+        return Check("machines", "fail", detail, f"Add -- --pipeline-parallel-size {machines}.")
+    if not 0 <= flag.number(plan.flags, "node-rank") < machines:
+        detail = f"--node-rank has to be from 0 to {machines - 1}."
+        return Check("machines", "fail", detail, "Give each machine its own number.")
+    if not (first := flag.text(plan.flags, "master-addr")):
+        detail = "The machines can't find each other without --master-addr."
+        return Check("machines", "fail", detail, "Give every machine the first machine's address.")
+    detail = (
+        f"The link between the {machines} machines, through {first}, is neither authenticated nor"
+        " encrypted. Whoever can reach it can run code on them, and VLLM_API_KEY doesn't cover it."
+    )
+    return Check("machines", "warn", detail, "Use a cable or a network that only they share.")
+
+
 def _gpus(plan: Plan) -> Check:
     device, needed = plan.device, memory.need(plan.checkpoint, plan.flags).gpus
-    if (have := device.count or int(device.is_apu)) and needed > have:
+    have = (device.count or int(device.is_apu)) * plan.machines
+    where = f" on the {plan.machines} machines" if plan.machines > 1 else ""
+    if have and needed > have:
         return Check(
             "gpu",
             "fail",
-            f"The model is spread over {needed} GPUs, and there is {have} {device.arch}.",
+            f"The model is spread over {needed} GPUs, and there is {have} {device.arch}{where}.",
             f"Choose a smaller model, or pass -- --tensor-parallel-size {have}.",
         )
     if not device.count:
         detail = f"No {device.arch or 'AMD'} GPU was found on this machine."
         return Check("gpu", "warn", detail, "To serve here, see what rocmbuild doctor says.")
-    return Check("gpu", "ok", f"{device.count} x {device.arch}.")
+    return Check("gpu", "ok", f"{have} x {device.arch}{where}.")
 
 
 def _number_format(plan: Plan, known: Knowledge) -> Check:
     arch, asked = plan.device.arch, flag.text(plan.flags, "quantization")
     used = "fp8" if "fp8" in asked else plan.checkpoint.quantization
+    if plan.checkpoint.has_zero_points:
+        detail = "The weights are GPTQ with sym=false, which vLLM refuses."
+        return Check("format", "fail", detail, "Take a symmetric GPTQ checkpoint, or an AWQ one.")
     if not arch:
         return Check("format", "skip", "There is no GPU to compare it with.")
     if arch not in known.fp8_archs:

@@ -1,10 +1,13 @@
 """Ask a running server one of each kind of question, and judge the answers."""
 
+import contextlib
+import math
 import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
 
 from rocmbuild.checks import Check, Verdict
@@ -18,22 +21,56 @@ Outcome = tuple[Verdict, str, str]
 _SUM = "What is 17 + 25?"
 # How vLLM refuses what a model hasn't got, or was told to leave out.
 _LACKS = r"not a multimodal model|At most 0 (image|video)|must provide a chat template"
+_LACKS += r"|tool choice requires --enable-auto-tool-choice"
+_FRANCE = "What is the capital of France?"
+_WEATHER: Body = {
+    "name": "get_weather",
+    "description": "Get the weather in a city.",
+    "strict": True,
+    "parameters": {
+        "type": "object",
+        "properties": {"city": {"type": "string", "enum": ["Paris", "Tokyo"]}},
+        "required": ["city"],
+        "additionalProperties": False,
+    },
+}
+_PARSER_FIX = "Check that the server's --tool-call-parser is the one for this model."
+_EXPLAIN = "Run rocmbuild explain on the server's log."
 _NAN_FIX = (
     "Serve with -- --dtype bfloat16 --mm-encoder-attn-backend TRITON_ATTN and no FP8 KV cache;"
     " then try --enforce-eager."
 )
 
 
+class _Function(Struct, frozen=True):
+    name: str = ""
+    arguments: str = ""
+
+
+class _Call(Struct, frozen=True):
+    function: _Function = _Function()
+
+
 class _Message(Struct, frozen=True):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    tool_calls: tuple[_Call, ...] | None = None
+
+    @property
+    def thought(self) -> str:
+        return self.reasoning or self.reasoning_content or ""
 
 
 class _Choice(Struct, frozen=True):
     text: str = ""
     message: _Message = _Message()
+    delta: _Message = _Message()
     finish_reason: str | None = None
+
+
+class _Chunk(Struct, frozen=True):
+    choices: list[_Choice]
 
 
 class _Usage(Struct, frozen=True):
@@ -74,14 +111,34 @@ def media_body(model: str, kind: str, url: str, question: str) -> Body:
     return chat_body(model, [part, {"type": "text", "text": question}])
 
 
+def tool_body(model: str, *, forced: bool) -> Body:
+    named = {"type": "function", "function": {"name": _WEATHER["name"]}}
+    return chat_body(model, "What is the weather in Paris?") | {
+        "tools": [{"type": "function", "function": _WEATHER}],
+        "tool_choice": named if forced else "auto",
+        "max_tokens": 512,  # Some models think first, whatever they are told.
+    }
+
+
 class Smoke:
-    """`image` and `video` are the user's own, as data URLs."""
+    """`image` and `video` are the user's own, as data URLs.
+
+    `max_tokens` shortens the answers. Without `judge`, any reply that isn't an error passes.
+    """
 
     def __init__(
-        self, client: Client, model: str | None, image: str | None, video: str | None
+        self,
+        client: Client,
+        model: str | None,
+        image: str | None,
+        video: str | None,
+        *,
+        max_tokens: int | None = None,
+        judge: bool = True,
     ) -> None:
         self._client, self._model = client, model or ""
         self._own = {"image": image, "video": video}
+        self._max_tokens, self._judges = max_tokens, judge
         self.tokens_per_second: float | None = None
 
     def checks(self) -> Iterator[Check]:
@@ -92,6 +149,8 @@ class Smoke:
             "image": lambda: self._media("image", media.image),
             "video": lambda: self._media("video", media.video),
             "thinking": self._thinking,
+            "stream": self._stream,
+            "tools": self.tools,
         }
         lost = ""
         for name, step in steps.items():
@@ -99,7 +158,9 @@ class Smoke:
                 yield Check(name, "skip", f"Not tried, since {lost} failed.")
                 continue
             try:
-                yield Check(name, *step())
+                check = Check(name, *step())
+                is_judged = self._judges or check.status == "skip"
+                yield check if is_judged else Check(name, "ok", "The server answered.")
             except CheckError as error:
                 lacks = isinstance(error, Refused) and re.search(_LACKS, error.message)
                 if lacks and not self._own.get(name):
@@ -123,7 +184,7 @@ class Smoke:
         return "ok", f"{speed}; the first request took {first.seconds:.1f} s.", ""
 
     def _chat(self) -> Outcome:
-        return _judge(self._say(chat_body(self._model, "What is the capital of France?")), "Paris")
+        return _judge(self._say(chat_body(self._model, _FRANCE)), "Paris")
 
     def _media(self, kind: str, make: Callable[[], str]) -> Outcome:
         if own := self._own[kind]:
@@ -148,25 +209,76 @@ class Smoke:
             return "warn", "The switch changes the prompt, but no thinking came back.", fix
         return "skip", "The model has no thinking mode.", ""
 
+    def _stream(self) -> Outcome:
+        body = self._shortened(chat_body(self._model, _FRANCE))
+        chunks = self._client.stream("chat/completions", _Chunk, body)
+        pieces = [choice for chunk in chunks for choice in chunk.choices]
+        if not (end := next((one.finish_reason for one in pieces if one.finish_reason), None)):
+            raise CheckError("The streamed answer stops with no finish_reason.", _EXPLAIN)
+        text = "".join(one.delta.content or "" for one in pieces)
+        thought = "".join(one.delta.thought for one in pieces)
+        answer = _Answer(*self._parts(text, thought, end), _Usage(), 0)
+        status, detail, fix = _judge(answer, "Paris")
+        return status, f"In {len(pieces)} pieces: {detail}", fix
+
+    def tools(self) -> Outcome:
+        chosen = self._tool_message(self._shortened(tool_body(self._model, forced=False)))
+        if chosen.tool_calls:
+            return _judge_call(chosen.tool_calls[0].function, "ok", "It calls {}.", "")
+        if (
+            self._judges
+            and _WEATHER["name"] in (chosen.content or "")
+            and "<" in str(chosen.content)
+        ):
+            return "fail", f"The call came back as text: {_quote(str(chosen.content))}", _PARSER_FIX
+        body = tool_body(self._model, forced=True)
+        forced = self._tool_message(body if self._judges else self._shortened(body))
+        if not forced.tool_calls:
+            return "fail", "No call came back, although tool_choice demands one.", _PARSER_FIX
+        detail = "It calls {} only when tool_choice demands a call."
+        fix = f"A tiny model may just not think of it. Otherwise: {_PARSER_FIX}"
+        return _judge_call(forced.tool_calls[0].function, "warn", detail, fix)
+
+    def _tool_message(self, body: Body) -> _Message:
+        return self._client.ask("chat/completions", _Reply, body).choices[0].message
+
+    def _shortened(self, body: Body) -> Body:
+        return body | {"max_tokens": min(body["max_tokens"], self._max_tokens or math.inf)}
+
     def _say(self, body: Body) -> _Answer:
         return self._ask("chat/completions", body)
 
     def _ask(self, route: str, body: Body) -> _Answer:
         started = time.monotonic()
-        reply = self._client.ask(route, _Reply, body)
+        reply = self._client.ask(route, _Reply, self._shortened(body))
         seconds, choice = time.monotonic() - started, reply.choices[0]
         text = choice.text or choice.message.content or ""
-        thought = choice.message.reasoning or choice.message.reasoning_content or ""
+        parts = self._parts(text, choice.message.thought, choice.finish_reason)
+        return _Answer(*parts, reply.usage or _Usage(), seconds)
+
+    def _parts(self, text: str, thought: str, finish_reason: str | None) -> tuple[str, str]:
+        """Return the answer and the thinking, and fail if they are empty or show NaN."""
         if "<think>" in text or "</think>" in text:  # The server has no reasoning parser.
             thought, _, text = text.replace("<think>", "").partition("</think>")
         text, thought = text.strip(), thought.strip()
+        if not self._judges:
+            return text, thought
         # NaN in the logits picks token 0, which is "!" in most vocabularies.
         if any(re.search(r"(!\s*){8}|^!{2,}$", part) for part in (text, thought)):
             said = _quote(thought + text)
             raise CheckError(f"The answer has a run of '!', the sign of NaN: {said}", _NAN_FIX)
-        if not (text or (thought and choice.finish_reason == "length")):
-            raise CheckError("The answer is empty.", "Run rocmbuild explain on the server's log.")
-        return _Answer(text, thought, reply.usage or _Usage(), seconds)
+        if not (text or (thought and finish_reason == "length")):
+            raise CheckError("The answer is empty.", _EXPLAIN)
+        return text, thought
+
+
+def _judge_call(call: _Function, status: Verdict, detail: str, fix: str) -> Outcome:
+    shown = _quote(f"{call.name}({call.arguments})")
+    with contextlib.suppress(msgspec.DecodeError):
+        arguments = msgspec.json.decode(call.arguments, type=dict[str, object])
+        if call.name == _WEATHER["name"] and arguments.get("city"):
+            return status, detail.format(shown), fix
+    return "fail", f"The call doesn't fit the tool: {shown}", _PARSER_FIX
 
 
 def _judge(answer: _Answer, expected: str = "") -> Outcome:

@@ -4,13 +4,11 @@ import contextlib
 import posixpath
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 from typing import Self
 
 import msgspec
-from filelock import FileLock
 from msgspec import Struct
 from packaging.version import Version
 
@@ -24,8 +22,7 @@ from rocmbuild.stacks.releases import Facts
 LAST_CHANGE = ("log", "-1", "--format=%cs")
 
 
-@dataclass(frozen=True)
-class GitRef:
+class GitRef(Struct, frozen=True):
     url: str
     ref: str
 
@@ -53,8 +50,7 @@ class Commit(Struct, frozen=True):
     """None in a pin that an earlier rocmbuild wrote, and for a repository that isn't vLLM's."""
 
 
-@dataclass(frozen=True)
-class Pins:
+class Pins(Struct, frozen=True):
     """The commit for which each git ref stands in a work folder, until it is upgraded."""
 
     folder: Path
@@ -72,8 +68,7 @@ class Pins:
         return self.folder / f"{files.digest(str(source))}.json"
 
 
-@dataclass(frozen=True)
-class Git:
+class Git(Struct, frozen=True):
     task: Task
     cache: Path
     pins: Pins
@@ -146,14 +141,13 @@ class Git:
     def _copy_of(self, url: str, variant: str = "") -> Iterator["_BareCopy"]:
         path = Path(f"{self.folder_of(url)}{variant}")
         path.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
+        with files.locked(path.with_suffix(".lock")):
             repository = _BareCopy(self.task, path)
             repository.git("init", "--quiet", "--bare")
             yield repository
 
 
-@dataclass(frozen=True)
-class _BareCopy:
+class _BareCopy(Struct, frozen=True):
     task: Task
     path: Path
 

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from msgspec import Struct
+
 from rocmbuild.packages.supply import Supply
 from rocmbuild.process import Task
 from rocmbuild.sources import checkouts, facts, project, trees
@@ -16,8 +18,7 @@ from rocmbuild.sources.git import Commit, Git, GitRef, Pins
 from rocmbuild.stacks.releases import Facts, Release
 
 
-@dataclass(frozen=True)
-class Fetching:
+class Fetching(Struct, frozen=True):
     """The means with which a source is fetched."""
 
     supply: Supply
@@ -36,8 +37,7 @@ class Fetching:
         return self.supply.published(python, "vllm", release.version, sha256, kind)
 
 
-@dataclass(frozen=True)
-class Fetched:
+class Fetched(Struct, frozen=True):
     version: str
     identity: str
     """The sdist's hash, the commit, or the fingerprint of a folder's files."""

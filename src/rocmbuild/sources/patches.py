@@ -2,8 +2,9 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from rocmbuild import files
 from rocmbuild.errors import PatchError
@@ -15,8 +16,7 @@ from rocmbuild.stacks.releases import is_among
 LIST_IN_WHEEL = "rocmbuild-patches.txt"
 
 
-@dataclass(frozen=True)
-class Patch:
+class Patch(Struct, frozen=True):
     name: str
     text: str
     versions: str | None = None

@@ -4,9 +4,9 @@ import difflib
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import Struct
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -20,8 +20,7 @@ REQUIREMENTS = "requirements/rocm.txt"
 UNKNOWN_VERSION = "0.0.0"
 
 
-@dataclass(frozen=True)
-class Project:
+class Project(Struct, frozen=True):
     requirements: tuple[str, ...]
     build_requirements: tuple[str, ...]
 

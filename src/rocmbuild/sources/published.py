@@ -2,11 +2,11 @@
 
 import sys
 import tarfile
-from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
 import msgspec
+from msgspec import Struct
 
 from rocmbuild.errors import FetchError
 from rocmbuild.packages import pins
@@ -19,8 +19,7 @@ from rocmbuild.stacks.releases import OLDEST, Release
 _ANY_BUILDER = ("--python-version", "3.14", "--python-platform", "x86_64-manylinux_2_39")
 
 
-@dataclass(frozen=True)
-class Listing:
+class Listing(Struct, frozen=True):
     """What the index says of a release."""
 
     version: str

@@ -1,9 +1,9 @@
 """Patches that only make the compile shorter. They go on last, and none is needed."""
 
+import functools
 import re
 import tomllib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -31,14 +31,14 @@ class Omission(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
     """The one target for which vLLM compiles these kernels, if there is only one."""
 
 
-@dataclass(frozen=True)
-class SpeedUp:
+class SpeedUp(Struct, frozen=True):
     patch: Patch
     omission: Omission | None
     is_expected: bool = True
     """Whether the patch was made for this version, so that the user is told if it is off."""
 
 
+@functools.cache
 def omissions() -> dict[str, Omission]:
     """By the name of their patch."""
     table = tomllib.loads((shipped("build") / "catalogue/omissions.toml").read_text())

@@ -3,8 +3,9 @@
 import os
 import shutil
 import zipfile
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from rocmbuild import files
 from rocmbuild.errors import FetchError, UsageError
@@ -18,8 +19,7 @@ _IN_GIT = "python/triton_kernels/triton_kernels"
 _FIX = f"Set TRITON_KERNELS_SRC_DIR to Triton's {_IN_GIT} folder."
 
 
-@dataclass(frozen=True)
-class Copy:
+class Copy(Struct, frozen=True):
     origin: str
     is_substitute: bool = False
     """Whether this is CUDA's copy, taken because ROCm's own couldn't be fetched."""

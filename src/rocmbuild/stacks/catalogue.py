@@ -1,6 +1,5 @@
 """The catalogue of stacks, vLLM releases and pins, with the user's own entries laid over it."""
 
-import tomllib
 from collections.abc import Sequence
 from typing import Literal, TypeVar
 
@@ -9,9 +8,9 @@ from msgspec import Struct, field
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from rocmbuild import shipped
 from rocmbuild.errors import UsageError
 from rocmbuild.settings import Settings, Tables
-from rocmbuild.shipped import shipped
 from rocmbuild.stacks.releases import OLDEST, Entry, Facts, Release, Series, Sha256, is_among
 
 T = TypeVar("T")
@@ -124,15 +123,12 @@ class Catalogue(Struct, frozen=True):
 
 
 def load(settings: Settings) -> Catalogue:
-    def read(name: str) -> dict[str, Tables]:
-        return tomllib.loads((shipped("build") / f"catalogue/{name}.toml").read_text())
-
-    stacks = _entries(Stack, (*read("stacks")["stack"], *settings.stack))
-    releases = _entries(Release, (*read("releases")["release"], *settings.release))
+    stacks = _entries(Stack, (*shipped.catalogue("stacks")["stack"], *settings.stack))
+    releases = _entries(Release, (*shipped.catalogue("releases")["release"], *settings.release))
     return Catalogue(
         {stack.rocm: stack for stack in sorted(stacks, key=lambda s: Version(s.rocm))},
         {release.version: release for release in releases},
-        msgspec.convert(read("pins"), Pins),
+        msgspec.convert(shipped.catalogue("pins"), Pins),
     )
 
 

@@ -1,8 +1,10 @@
 """From the settings and the machine to one stack."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from rocmbuild.errors import HostError, UsageError, suggest
 from rocmbuild.events import Note

@@ -1,14 +1,13 @@
 """Which stacks can build a vLLM source for some targets, and which is the default."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from rocmbuild.errors import UsageError
 from rocmbuild.stacks.catalogue import Catalogue, Stack
 from rocmbuild.stacks.releases import Facts, is_among
 
 
-@dataclass(frozen=True)
-class StackQuery:
+class StackQuery(Struct, frozen=True):
     archs: tuple[str, ...]
     vllm: Facts | None
     catalogue: Catalogue

@@ -2,26 +2,35 @@
 
 import os
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 
-from rich.console import Console
-from rich.text import Text
+import click
 
 from rocmbuild.checks import Check
 from rocmbuild.credentials import redact
 from rocmbuild.errors import RocmbuildError
 from rocmbuild.events import Note
 
-# Lines are never wrapped by us, so that commands and paths can be copied whole.
-console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-
 STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
+_CONTROL = re.compile(r"[\a\b\v\f\r]")
+
+
+def is_terminal() -> bool:
+    """Whether stderr can show colours and redraw lines."""
+    is_capable = os.environ.get("TERM") not in ("dumb", "unknown")
+    return is_capable and (sys.stderr.isatty() or bool(os.environ.get("FORCE_COLOR")))
 
 
 def say(text: str = "", label: str = "", style: str = "bold") -> None:
+    """Print a line on stderr. It isn't wrapped, so that a command or a path can be copied whole."""
     if _in_github():  # There, a line that starts with :: is a command to the runner.
         text = re.sub(r"(?m)^(\s*):(?=:)", r"\1: ", text)
-    console.print(Text.assemble((label, style), redact(text)))
+    if label and is_terminal() and not os.environ.get("NO_COLOR"):
+        words = style.split()
+        colour = next((word for word in words if word not in ("bold", "dim")), None)
+        label = click.style(label, colour, bold="bold" in words or None, dim="dim" in words or None)
+    sys.stderr.write(_CONTROL.sub("", label + redact(text)) + "\n")
 
 
 def _in_github() -> bool:
@@ -44,6 +53,14 @@ def show_checks(checks: Iterable[Check]) -> None:
             say(check.fix, " " * (width + 10) + "fix: ")
 
 
+def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
+    first, *rest = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (headings, *rows))
+    say(label=first)
+    for line in rest:
+        say(line)
+
+
 def show_excerpt(excerpt: str) -> None:
     for line in excerpt.splitlines():
         say(line, "  | ", "dim")
@@ -59,6 +76,12 @@ def show_error(error: RocmbuildError) -> None:
     if _in_github():
         text = f"{error.message} {error.fix}".replace("%", "%25")
         say(text.replace("\r", "%0D").replace("\n", "%0A"), "::error::", "")
+
+
+def size(count: int) -> str:
+    from rich import filesize  # Here, so that a run with nothing to do needn't load rich.
+
+    return filesize.decimal(count)
 
 
 def duration(seconds: float) -> str:

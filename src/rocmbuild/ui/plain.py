@@ -2,18 +2,16 @@
 
 import time
 
-from rich import filesize
-
 from rocmbuild.events import Event, Finished, Note, Progress, Started
-from rocmbuild.ui.messages import duration, say, show_note
+from rocmbuild.ui.messages import duration, say, show_note, size
 
 _SECONDS_BETWEEN_DOWNLOAD_LINES = 10
 
 
 def amount(progress: Progress) -> str:
     if progress.unit == "bytes":
-        total = f" of {filesize.decimal(progress.total)}" if progress.total else ""
-        return filesize.decimal(progress.done) + total
+        total = f" of {size(progress.total)}" if progress.total else ""
+        return size(progress.done) + total
     return f"{progress.done} of {progress.total} objects"
 
 

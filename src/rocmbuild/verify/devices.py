@@ -2,9 +2,7 @@
 
 import io
 import os
-import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from msgspec import Struct
@@ -13,7 +11,7 @@ from rocmbuild import diagnose
 from rocmbuild.checks import Verdict
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
-from rocmbuild.shipped import shipped
+from rocmbuild.models import recipes
 from rocmbuild.verify.probing import ProbeFailed, Prober
 
 DOCTOR = "Run rocmbuild doctor: the cause is often the kernel, the firmware or an override."
@@ -23,8 +21,7 @@ _ONE_GPU = (
 )
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(Struct, frozen=True):
     index: int
     """The GPU's number in torch."""
     arch: str
@@ -37,8 +34,7 @@ class Device:
         return f"{self.arch} ({self.name})"
 
 
-@dataclass(frozen=True)
-class NoDevice:
+class NoDevice(Struct, frozen=True):
     status: Verdict
     detail: str
     fix: str = ""
@@ -105,7 +101,6 @@ def fix_for(output: str) -> str:
 
 
 def _defaults(arch: str) -> tuple[dict[str, Any], dict[str, str]]:
-    tables = tomllib.loads((shipped("build") / "catalogue/serving.toml").read_text())["gpu"]
-    table: dict[str, Any] = next((table for table in tables if arch in table["archs"]), {})
-    flags = {name.replace("-", "_"): value for name, value in table.get("flags", {}).items()}
-    return flags, table.get("env", {})
+    layers = [one for one in recipes.knowledge().gpu if one.applies_to(recipes.Target(arch))]
+    flags = {name.replace("-", "_"): value for one in layers for name, value in one.flags.items()}
+    return flags, {name: str(value) for one in layers for name, value in one.env.items()}

@@ -4,9 +4,10 @@ import functools
 import io
 import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from threading import Lock, Semaphore
+
+from msgspec.structs import replace
 
 from rocmbuild.checks import Check
 from rocmbuild.engine.background import Background

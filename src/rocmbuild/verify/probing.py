@@ -5,11 +5,12 @@ import re
 import signal
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from rocmbuild import files
 from rocmbuild.process import GPU, Task, inherited
@@ -40,11 +41,10 @@ class ProbeFailed(Exception):
         self.output = output
 
 
-@dataclass(frozen=True)
-class Prober:
+class Prober(Struct, frozen=True):
     task: Task
     venv: Path
-    env: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = {}
 
     def with_env(self, env: Mapping[str, str]) -> "Prober":
         return replace(self, env={**self.env, **env})

@@ -1,7 +1,6 @@
 """What the ladder is climbed on, and what is expected of it."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec import Struct
@@ -33,8 +32,7 @@ class TorchBuild(Struct, frozen=True):
     vision_error: str | None
 
 
-@dataclass(frozen=True)
-class Subject:
+class Subject(Struct, frozen=True):
     prober: Prober
     installed: Installed
     package: Path

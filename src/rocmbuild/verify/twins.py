@@ -14,6 +14,7 @@ class Twin(Struct, frozen=True, forbid_unknown_fields=True):
     text: dict[str, Any]
     config: dict[str, Any] = {}
     tokens: dict[str, str] = {}
+    words: tuple[str, ...] = ()
     token_ids: dict[str, str] = {}
     placeholders: dict[str, str] = {}
     processors: dict[str, str] = {}

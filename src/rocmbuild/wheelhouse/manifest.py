@@ -4,7 +4,6 @@ import json
 import re
 import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -61,8 +60,7 @@ class Choices(Struct):
     marked: str | None = None
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(Struct, frozen=True):
     """One build of a wheelhouse. A damaged one has a fault and no manifest."""
 
     name: str
@@ -77,8 +75,7 @@ class Entry:
         )
 
 
-@dataclass(frozen=True)
-class Wheelhouse:
+class Wheelhouse(Struct, frozen=True):
     """Each build has its own three documents. The plain names are copies of the default one's."""
 
     root: Path

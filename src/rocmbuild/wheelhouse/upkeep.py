@@ -5,8 +5,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
 from rocmbuild import files
 from rocmbuild.checks import passed
 from rocmbuild.errors import CheckError, RocmbuildError, UsageError
@@ -24,7 +22,7 @@ class Draft:
 
 @contextlib.contextmanager
 def changing(house: Wheelhouse) -> Iterator[Draft]:
-    with FileLock(house.root / ".lock"):
+    with files.locked(house.root / ".lock"):
         before = house.sums()
         draft = Draft(dict(before), house.choices(), house.default(before))
         yield draft

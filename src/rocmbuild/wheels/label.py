@@ -1,15 +1,15 @@
 """What the version of one of our vLLM wheels says, as in 0.22.0+rocm7.2.gfx1151.b0123456789."""
 
 import re
-from dataclasses import dataclass
 from typing import Literal, Self, cast
+
+from msgspec import Struct
 
 Flavour = Literal["", "stock", "custom"]
 _LOCAL = re.compile(r"\+rocm(\d+\.\d+)((?:\.gfx[0-9a-f]+)+)(?:\.(stock|custom))?\.b([0-9a-f]{10})$")
 
 
-@dataclass(frozen=True)
-class Label:
+class Label(Struct, frozen=True):
     rocm: str
     archs: tuple[str, ...]
     flavour: Flavour

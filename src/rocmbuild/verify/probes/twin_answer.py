@@ -37,7 +37,7 @@ def probe(twin: dict[str, Any], device: int, flags: dict[str, Any], results: str
     with tempfile.TemporaryDirectory() as folder:
         twin_model.make(twin, Path(folder))
         reference = Reference(name, Path(folder))
-        engine = LLM(folder, **flags | _ENGINE)
+        engine = LLM(folder, language_model_only=not twin["placeholders"], **flags | _ENGINE)
         sampling = SamplingParams(temperature=0, max_tokens=8, logprobs=5, ignore_eos=True)
         for kind in ("text", *twin["placeholders"]):
             prompt, media = reference.prompt(_QUESTION, kind), _media(kind)

@@ -25,16 +25,20 @@ _TEMPLATE = """\
 
 def make(twin: dict[str, Any], folder: Path) -> Any:
     """Save the twin that an entry of twins.toml describes in `folder`, and return its model."""
-    tokenizer = _tokenizer(twin["tokens"])
+    tokenizer = _tokenizer(twin["tokens"], twin["words"])
     ids = {name: tokenizer.convert_tokens_to_ids(text) for name, text in twin["token_ids"].items()}
     text = twin["text"] | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
-    settings = twin["config"] | ids | ({"text_config": text} if twin["processors"] else text)
+    has_vision = "vision_config" in twin["config"]
+    settings = twin["config"] | ids | ({"text_config": text} if has_vision else text)
     model_class = getattr(transformers, twin["architecture"])
     torch.manual_seed(0)
     model = model_class(model_class.config_class(**settings))
     _randomize(model)
-    # A twin that said a special token at random would seem to think unasked, or to answer nothing.
-    model.get_output_embeddings().weight.data[list(tokenizer.get_added_vocab().values())] *= 0.1
+    # A twin that said special tokens or spaces at random would seem to think, or to answer nothing.
+    blank = [n for n in range(len(tokenizer)) if not tokenizer.decode([n]).strip()]
+    model.get_output_embeddings().weight.data[[*tokenizer.get_added_vocab().values(), *blank]] *= (
+        0.1
+    )
     model.to(torch.bfloat16).save_pretrained(folder)
 
     template = _TEMPLATE
@@ -57,7 +61,7 @@ def make(twin: dict[str, Any], folder: Path) -> Any:
     return model
 
 
-def _tokenizer(special: dict[str, str]) -> Any:
+def _tokenizer(special: dict[str, str], words: list[str]) -> Any:
     """Return a tokenizer with a token for each byte. It needs no training and no download."""
     by_byte = tokenizers.pre_tokenizers.ByteLevel
     vocabulary = {letter: n for n, letter in enumerate(sorted(by_byte.alphabet()))}
@@ -65,7 +69,7 @@ def _tokenizer(special: dict[str, str]) -> Any:
     backend.pre_tokenizer = by_byte(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(["<|im_start|>"])
-    backend.add_tokens(["<think>", "</think>"])
+    backend.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>", *words])
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,
         eos_token="<|im_end|>",
@@ -83,7 +87,7 @@ def _randomize(model: Any) -> None:
     """
     for name, parameter in model.named_parameters():
         values = parameter.data
-        if values.dim() == 1:
+        if values.dim() < 2 or name.endswith("_bias"):
             values += 0.1 * torch.randn_like(values)
         elif "embed_tokens" in name:
             values.normal_(std=0.15)  # Many models use this matrix for their logits too.

@@ -11,7 +11,9 @@ import transformers
 class Reference:
     def __init__(self, architecture: str, folder: Path) -> None:
         self._model = getattr(transformers, architecture).from_pretrained(folder, dtype="float32")
-        self._processor = transformers.AutoProcessor.from_pretrained(folder)
+        has_media = (folder / "preprocessor_config.json").exists()
+        reader = transformers.AutoProcessor if has_media else transformers.AutoTokenizer
+        self._processor = reader.from_pretrained(folder)
         if hasattr(sys.modules[type(self._model).__module__], "get_vision_merged_shape"):
             _merge_slices_singly(self._model.model.vision_tower.vit_merger)
 

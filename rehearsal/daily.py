@@ -1,0 +1,131 @@
+"""Run `serve --trial`, `serve --service` and `tune` against real servers on the emulated GPU."""
+
+import argparse
+import os
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from rehearsal import models, recipe_twins
+from rehearsal.places import HOME, say
+from rehearsal.servers import SMALL_MODEL, ask, require
+from rocmbuild import files
+from rocmbuild.models import recipes
+from rocmbuild.process import Task
+from rocmbuild.verify.probing import Prober
+
+_PLAIN, _GPTQ = "qwen3-235b-a22b", "qwen3.5-27b-4bit"
+# Two more candidates: vLLM refuses the first, and the second changes what the model computes.
+_CANDIDATES = f"""
+[[recipe]]
+name = "twin"
+base = "{_PLAIN}"
+candidate = [
+  {{ group = "more", name = "no-start", flags.speculative-config = {{ method = "mtp" }} }},
+  {{ group = "more", name = "other-answers", flags.hf-overrides = {{ rms_norm_eps = 10.0 }} }},
+]
+"""
+
+
+def twin(name: str, venv: Path, out: Path) -> list[str]:
+    """Return the arguments that serve a recipe's twin, from its folder to vLLM's last flag."""
+    recipe = recipes.load()[name]
+    folder, _ = models.make_twin(recipe, Prober(Task(), venv, recipe_twins.ENV), files.fresh(out))
+    return [f"--model={folder}", "--", *models.small_flags(recipe)]
+
+
+def trial(venv: Path, out: Path) -> None:
+    cache, log = files.fresh(out / "hub"), f"--log={out}/trial.log"
+    words = [SMALL_MODEL, "--trial", f"--venv={venv}", log, "--", *models.SMALL]
+    answer = ask("serve", *words, "--max-num-batched-tokens=64", HF_HUB_CACHE=str(cache))
+    require(answer["ok"], f"the trial of {SMALL_MODEL} passes")
+    require(not any(cache.rglob("*.safetensors")), "the trial downloaded no weights")
+    answer = ask("serve", _GPTQ, "--trial", f"--venv={venv}", log, *twin(_GPTQ, venv, out / "twin"))
+    require(answer["ok"], f"the trial of {_GPTQ}'s twin passes")
+
+
+def stock_trial(venv: Path, out: Path) -> None:
+    words = [_GPTQ, "--trial", f"--venv={venv}", f"--log={out}/trial.log"]
+    error = ask("serve", *words, *twin(_GPTQ, venv, out / "twin")).get("error", {})
+    is_caught = "qzeros" in error.get("excerpt", "") and error["exit_code"] == 7
+    require(is_caught, "the trial catches stock vLLM's fault with GPTQ's zero points")
+
+
+def service(venv: Path, out: Path) -> None:
+    """The root has no systemd, so this starts and stops the unit's command as systemd would."""
+    files.write(out / "bin/systemctl", "#!/bin/sh\n")
+    (out / "bin/systemctl").chmod(0o755)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    env = {"XDG_CONFIG_HOME": str(out), "PATH": f"{out}/bin:/usr/bin", "VLLM_API_KEY": "s3cret"}
+    words = [_PLAIN, "--service", f"--venv={venv}", f"--port={port}", f"--log={out}/server.log"]
+    unit = ask("serve", *words, *twin(_PLAIN, venv, out / "twin"), **env)["unit"]
+    entries = dict(re.findall(r"(?m)^(\w+)=(.*)", unit))
+    assigned = shlex.split(Path(entries["EnvironmentFile"]).read_text())
+    variables = {"HOME": os.environ["HOME"]} | dict(one.split("=", 1) for one in assigned)
+    said = out / "journal"
+    with said.open("w") as stream:
+        child = subprocess.Popen(shlex.split(entries["ExecStart"]), env=variables, stderr=stream)
+    try:
+        while child.poll() is None and "ready: " not in said.read_text():
+            time.sleep(0.5)
+        smoke = ("smoke", f"--url=127.0.0.1:{port}", "--max-tokens=4")
+        require(ask(*smoke, **env)["ok"], "the unit's command serves")
+        require(not ask(*smoke)["ok"], "it has the key from the unit's file of variables")
+        family = psutil.Process(child.pid).children(recursive=True)
+    finally:
+        child.send_signal(signal.Signals[entries["KillSignal"]])
+    code = child.wait(int(entries["TimeoutStopSec"]))
+    require(
+        code == int(entries["SuccessExitStatus"]), "the stop signal ends it in time, as a success"
+    )
+    require(not psutil.wait_procs(family, timeout=5)[1], "no process is left")
+    require("s3cret" not in unit + said.read_text(), "the key isn't in the unit or the journal")
+
+
+def tune(venv: Path, out: Path) -> None:
+    files.write(out / "rocmbuild.toml", _CANDIDATES)
+    places = ["twin", f"--venv={venv}", f"--work-dir={out}", f"--config={out}/rocmbuild.toml"]
+    served = twin(_PLAIN, venv, out / "twin")
+    words = [*places, "--input-len=8", "--output-len=8", "--repeats=3", *served]
+    child = subprocess.Popen([sys.executable, "-m", "rocmbuild", "tune", *words])
+    while child.poll() is None and not any(out.glob("tuning/*.json")):
+        time.sleep(0.5)
+    time.sleep(10)
+    child.send_signal(signal.SIGINT)
+    require(child.wait() == 130, "Ctrl-C stops tune after its first measurement")
+    answer = ask("tune", *words)
+    verdicts = {row["name"]: row["verdict"] for row in answer["rows"]}
+    require("dropped: The server ended" in verdicts["no-start"], "a failed start is dropped")
+    require("answers differ" in verdicts["other-answers"], "changed answers are dropped")
+    require("dropped" not in verdicts["rocm-attention"], "both attention back ends answer alike")
+    chosen = [one["name"] for one in answer["winners"]]
+    require(ask("serve", "--dry-run", *places, *served)["tuned"] == chosen, "serve uses the result")
+    say("those speeds are the emulator's, and say nothing of a GPU")
+
+
+def main() -> None:
+    parts = {"trial": trial, "service": service, "tune": tune}
+    parser = argparse.ArgumentParser(prog="scripts/rehearse-daily", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"default: {', '.join(parts)}")
+    current = Path(os.environ["ROCMBUILD_WORK_DIR"], "current")
+    parser.add_argument("--venv", type=Path, default=current, help="default: the rehearsal's build")
+    parser.add_argument("--stock", type=Path, metavar="VENV", help="a --stock build of vLLM 0.22.0")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"{', '.join(sorted(unknown))} is none of {', '.join(parts)}")
+    if options.stock:
+        stock_trial(options.stock.resolve(), files.fresh(HOME / "daily/stock"))
+    for name in options.parts or (() if options.stock else parts):
+        parts[name](options.venv.resolve(), files.fresh(HOME / "daily" / name))
+
+
+if __name__ == "__main__":
+    main()

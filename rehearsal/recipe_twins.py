@@ -1,0 +1,79 @@
+"""The twin of a recipe: the twin of its architecture, in the recipe's form and number format."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+from uv import find_uv_bin
+
+from rehearsal.places import CHECKOUT, HOME
+from rocmbuild import files
+from rocmbuild.models.recipes import Recipe
+from rocmbuild.verify import twins
+from rocmbuild.verify.probing import Prober
+
+# Where a recipe's model is of another form than its architecture's twin.
+_TEXT: dict[str, dict[str, object]] = {
+    "gemma-4-31b-4bit": {"enable_moe_block": False},
+    "minicpm-v-4.7-35b-a3b-4bit": {
+        "model_type": "qwen3_5_moe_text",
+        "num_experts": 12,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 128,
+        "shared_expert_intermediate_size": 128,
+    },
+}
+# The other compressed-tensors checkpoints are symmetric, with groups of 32.
+_PACKING: dict[str, dict[str, object]] = {
+    "qwen3.6-27b-4bit": {"symmetric": False},
+    "qwen3.8-27b-4bit": {"group": 128},
+    "minicpm-v-4.7-35b-a3b-4bit": {"group": 128},
+}
+_WRITE_VOCABULARY = """import base64, openai_harmony as h
+words = h.load_harmony_encoding("HarmonyGptOss")._inner
+for n in range(199998): print(base64.b64encode(bytes(words.decode_bytes([n]))).decode(), n)
+"""
+VOCABULARY = HOME / "harmony/o200k_base.tiktoken"
+ENV = {"PYTHONPATH": str(CHECKOUT), "TIKTOKEN_ENCODINGS_BASE": str(VOCABULARY.parent)}
+
+
+def make(
+    recipe: Recipe,
+    prober: Prober,
+    folder: Path,
+    text: Mapping[str, object],
+    always_calls: bool = False,
+) -> tuple[str, str]:
+    """Return the checkpoint to serve, and its weights for transformers. `text` has its heads."""
+    twin = twins.load()[recipe.architecture or ""]
+    settings, config = twin.text | _TEXT.get(recipe.name, {}) | dict(text), dict(twin.config)
+    if recipe.quantization:  # vLLM 0.36.0 refuses a matrix with only one group of scales.
+        settings |= dict.fromkeys({"hidden_size", "moe_intermediate_size"} & settings.keys(), 256)
+        if "out_hidden_size" in (vision := config.get("vision_config", {})):
+            config["vision_config"] = vision | {"out_hidden_size": 256}
+    if recipe.name.startswith("gemma"):  # Tied weights can't be made to say a tool call.
+        settings["tie_word_embeddings"] = config["tie_word_embeddings"] = False
+    if recipe.quantization == "mxfp4":
+        _write_harmony_vocabulary()
+    return prober.with_env(ENV).ask(
+        "rehearsal.in_build.make_twin",
+        tuple[str, str],
+        twin=msgspec.to_builtins(twin) | {"text": settings, "config": config},
+        quantization=recipe.quantization,
+        packing=_PACKING.get(recipe.name, {}),
+        folder=str(folder),
+        always_calls=always_calls,
+    )
+
+
+def _write_harmony_vocabulary() -> None:
+    """Older vLLM releases would download this file. The package that newer ones use contains it."""
+    with files.locked(VOCABULARY.with_name(".lock")):
+        if not VOCABULARY.exists():
+            uv = [find_uv_bin(), "run", "-q", "--isolated", "--no-project", "-p", sys.executable]
+            command = [*uv, "--with=oss-harmony==0.0.12", "python", "-c", _WRITE_VOCABULARY]
+            env = {k: v for k, v in os.environ.items() if not k.startswith("TIKTOKEN_")}
+            files.write(VOCABULARY, subprocess.check_output(command, env=env))

@@ -1,0 +1,83 @@
+"""`rocmbuild serve --service` and `--remove-service`."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+from click.core import ParameterSource
+
+from rocmbuild import process
+from rocmbuild.cli.common import Call
+from rocmbuild.credentials import redact
+from rocmbuild.events import Note
+from rocmbuild.host.view import HostView
+from rocmbuild.serving import command as commands
+from rocmbuild.serving import container, flags, service
+from rocmbuild.serving.plan import SECRET_FLAGS, Plan
+from rocmbuild.serving.service import Service
+from rocmbuild.ui.messages import STYLES, say, show_note
+
+_NOT_REPEATED = ("words", "as_service", "dry_run", "as_json", "work_dir", "image")
+_OURS = ("ROCMBUILD_*", "XDG_*_HOME")
+
+
+def install(
+    call: Call,
+    unit: Service,
+    name: str,
+    given: Sequence[str],
+    plan: Plan,
+    image: str | None,
+    follows_current: bool,
+    log: Path,
+    view: HostView,
+) -> None:
+    """Install a service that runs the `serve` command that is being run now."""
+    work = call.settings.work_dir
+    argv = [sys.executable, "-P", "-m", "rocmbuild", "serve", name, f"--work-dir={work}"]
+    argv += [*_typed_options(), *([] if image is None else ["--container", image])]
+    public = [one for one in flags.parse(given, "") if one.name not in SECRET_FLAGS]
+    argv += ["--", *(word for one in public for word in one.words)] if public else []
+    text = unit.unit(argv, Path.cwd(), work if follows_current else None)
+    wanted = (*commands.PASSED, *commands.NETWORK, *container.CLIENT, *_OURS)
+    variables = process.inherited(*wanted) | plan.secrets | {"PATH": process.search_path()}
+    call.answer.update(service=unit.name, unit=text, unit_file=unit.unit_file, log=log)
+    if advice := service.lingering_advice(view):
+        show_note(Note(advice, warning=True))
+    if click.get_current_context().params["dry_run"]:
+        say(f"{unit.variables_file} would get {', '.join(sorted(variables))}.")
+        say(f"{unit.unit_file} would be:")
+        if not call.as_json:
+            click.echo(redact(text), nl=False)
+        return
+    unit.install(text, variables)
+    say(f"{unit.name}, which is now starting the server", "installed: ", STYLES["ok"])
+    say(f"journalctl --user --unit {unit.name} --follow", "watch it:  ")
+    if not plan.is_headless:
+        say(f"rocmbuild smoke --url {plan.url}", "test it:   ")
+    say(str(log), "its log:   ")
+
+
+def remove(call: Call, unit: Service, dry_run: bool) -> None:
+    call.answer["service"] = unit.name
+    if dry_run:
+        say(f"Would stop {unit.name}, and delete {unit.unit_file} and {unit.variables_file}.")
+    else:
+        unit.remove()
+        say(f"{unit.name}. Its logs are kept.", "removed: ")
+
+
+def _typed_options() -> list[str]:
+    context, words = click.get_current_context(), []
+    for option in context.command.params:
+        name = option.name or ""
+        is_typed = context.get_parameter_source(name) == ParameterSource.COMMANDLINE
+        if is_typed and name not in _NOT_REPEATED:
+            value = context.params[name]
+            if isinstance(value, bool):
+                words.append((option.opts if value else option.secondary_opts)[0])
+            else:
+                values = value if option.multiple else [value]
+                words += [f"{option.opts[0]}={one}" for one in values]
+    return words

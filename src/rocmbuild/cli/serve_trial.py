@@ -1,0 +1,59 @@
+"""`rocmbuild serve --trial`: start a cut-down model with dummy weights, and send it requests."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from rocmbuild.checks import Check
+from rocmbuild.cli import servers
+from rocmbuild.cli import smoke as smoke_command
+from rocmbuild.cli.common import Call
+from rocmbuild.models import checkpoints, cut_down, hub
+from rocmbuild.serving import launch
+from rocmbuild.serving import plan as plans
+from rocmbuild.serving import setup as setups
+from rocmbuild.serving.client import KEY_VARIABLE, Client
+from rocmbuild.serving.command import Command
+from rocmbuild.serving.plan import Plan
+from rocmbuild.serving.setup import Setup
+from rocmbuild.serving.smoke import Smoke
+from rocmbuild.ui.messages import STYLES, say
+
+_ANSWER_TOKENS = 4
+
+
+def run(
+    call: Call,
+    setup: Setup,
+    plan: Plan,
+    command_for: Callable[[Plan], Command],
+    log: Path,
+    verbose: bool,
+    seconds: float,
+) -> None:
+    model, requests = plan.recipe.model, list[Check]()
+    call.answer.update(log=log, ready=False, trial=requests)
+    source = Path(model)
+    if checkpoints.is_hub_id(model):
+        say(f"the configuration and the tokenizer of {model}", "fetching: ")
+        token, revision = plan.secrets.get("HF_TOKEN"), setups.revision(plan)
+        source = hub.download_without_weights(model, revision, token, call.settings.offline)
+    with tempfile.TemporaryDirectory(prefix="rocmbuild-trial-") as folder:
+        kept, layers = cut_down.write(source, Path(folder))
+        plan = replace(plans.private(plan), recipe=replace(plan.recipe, model=folder))
+        plan = plans.with_flags(plan, "a trial has no weights", {"load-format": "dummy"})
+        server, watcher = command_for(plan), servers.watcher(verbose)
+        say(f"{kept} of its {layers} layers, with dummy weights; the log is {log}", "starting: ")
+        steps, signatures = setup.known.steps, call.settings.signature
+        with launch.temporary(server, plan.url, log, steps, watcher, signatures, seconds):
+            call.answer["ready"] = True
+            client = Client(plan.url, seconds, server.env.get(KEY_VARIABLE))
+            smoke = Smoke(client, None, None, None, max_tokens=_ANSWER_TOKENS, judge=False)
+            smoke_command.run(smoke, requests)
+    say(
+        f"A cut-down {model} starts here and answers. The trial didn't load the real weights.",
+        "passed: ",
+        STYLES["ok"],
+    )

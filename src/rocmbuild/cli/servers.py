@@ -1,0 +1,70 @@
+"""What `serve` and `tune` share: naming the model, refusing to start, and showing a start."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import click
+import platformdirs
+
+from rocmbuild.checks import Check
+from rocmbuild.errors import HostError, UsageError
+from rocmbuild.events import Note
+from rocmbuild.models import recipes
+from rocmbuild.models.recipes import Recipe
+from rocmbuild.serving import launch, preflight
+from rocmbuild.serving.plan import Plan
+from rocmbuild.ui.messages import duration, say, show_checks, show_note
+
+SETTINGS = ("arch", "venv", "offline", "work-dir", "cache-dir")
+SECONDS = click.FloatRange(0, 86400, min_open=True)
+model_option = click.option(
+    "--model", metavar="DIR", help="A folder or an id, in place of the recipe's model."
+)
+force_option = click.option("--force", is_flag=True, help="Go on though a check fails.")
+
+
+def split(words: Sequence[str]) -> tuple[str | None, Sequence[str]]:
+    """Return the recipe's name, if one is given, and vLLM's flags."""
+    return (words[0], words[1:]) if words and words[0][:1] != "-" else (None, words)
+
+
+def require_name(name: str | None) -> str:
+    if not name:
+        raise UsageError(
+            "Name a recipe, a model or a folder.", "rocmbuild serve --list shows some."
+        )
+    return name
+
+
+def log_file(name: str) -> Path:
+    return platformdirs.user_log_path("rocmbuild") / f"{name}.log"
+
+
+def require_passed(
+    plan: Plan, checks: Sequence[Check], listed: Mapping[str, Recipe], force: bool
+) -> None:
+    """Show the plan's warnings and the checks, and raise an error for the first that failed."""
+    for warning in plan.warnings:
+        show_note(Note(warning, warning=True))
+    show_checks(checks)
+    if force or not (failed := next((c for c in checks if c.status == "fail"), None)):
+        return
+    fix = failed.fix
+    if failed.id in ("gpu", "format", "memory"):
+        names = preflight.fitting(listed.values(), plan.device, recipes.knowledge())
+        verdict = "fit this GPU" if plan.device.memory else "this GPU may run, if it has the memory"
+        fix += f" Recipes that {verdict}: {', '.join(names) or 'none'}."
+    raise HostError(
+        f"{plan.recipe.name} was not started. {failed.detail}", f"{fix} --force tries anyway."
+    )
+
+
+def watcher(verbose: bool, ready: Callable[[float], None] | None = None) -> launch.Watcher:
+    def step(text: str, seconds: float) -> None:
+        say(text, f"{duration(seconds):>12}  ", "dim")
+
+    return launch.Watcher(
+        line=say if verbose else lambda line: None,
+        step=step,
+        ready=ready or (lambda seconds: step("ready", seconds)),
+    )

@@ -1,0 +1,194 @@
+"""`rocmbuild tune`."""
+
+import contextlib
+from pathlib import Path
+
+import click
+from msgspec.structs import replace
+
+from rocmbuild import files
+from rocmbuild.builds.records import now
+from rocmbuild.cli import choosing, servers
+from rocmbuild.cli.common import Call, subcommand
+from rocmbuild.engine.cache import claim_cache
+from rocmbuild.errors import BusyError, CheckError, UsageError, suggest
+from rocmbuild.host.view import HostView
+from rocmbuild.models import checkpoints, lookup, recipes
+from rocmbuild.models.recipes import Candidate
+from rocmbuild.serving import flags, launch
+from rocmbuild.serving import plan as plans
+from rocmbuild.serving import setup as setups
+from rocmbuild.serving.client import KEY_VARIABLE, Client
+from rocmbuild.serving.command import in_venv, require_vllm
+from rocmbuild.serving.plan import Plan
+from rocmbuild.serving.setup import Setup
+from rocmbuild.tuning import measuring, plot, results, search
+from rocmbuild.tuning.results import Choice, Load, Measurement
+from rocmbuild.ui.messages import say, show_table
+
+_COUNT = click.IntRange(min=1)
+
+
+@subcommand("tune", servers.SETTINGS)
+@click.argument("words", nargs=-1, metavar="RECIPE [-- VLLM_FLAGS]")
+@servers.model_option
+@click.option("--only", multiple=True, metavar="NAME", help="Try only this candidate or group.")
+@click.option("--input-len", type=_COUNT, default=1024, metavar="N", help="Default: about 1024.")
+@click.option("--output-len", type=_COUNT, default=256, metavar="N", help="Default: 256 tokens.")
+@click.option("--concurrency", type=_COUNT, default=1, metavar="N", help="Default: 1 request.")
+@click.option("--repeats", type=click.IntRange(3), default=5, metavar="N", help="Default: 5.")
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0),
+    default=0.5,
+    metavar="X",
+    help="The most by which a log-probability of an answer may change. Default: 0.5.",
+)
+@click.option(
+    "--timeout",
+    type=servers.SECONDS,
+    default=1800,
+    metavar="SECONDS",
+    help="How long a start or an answer may take. Default: 1800.",
+)
+@click.option("--plot", "picture", type=Path, metavar="FILE", help="Where the SVG plot goes.")
+@click.option("--again", is_flag=True, help="Measure again what was measured before.")
+@click.option("--dry-run", is_flag=True, help="List the candidates; start nothing.")
+@servers.force_option
+@choosing.build_option
+def command(
+    call: Call,
+    words: tuple[str, ...],
+    model: str | None,
+    only: tuple[str, ...],
+    tolerance: float,
+    timeout: float,
+    picture: Path | None,
+    again: bool,
+    dry_run: bool,
+    force: bool,
+    build: str | None,
+    **sizes: int,
+) -> None:
+    """Measure a model's settings on this GPU, and keep the fastest for serve.
+
+    Each candidate is one start of the server, so stop any other server first. If you stop tune,
+    the same command goes on from there.
+
+    \b
+    Examples:
+      rocmbuild tune qwen3.6-27b-4bit
+      rocmbuild tune qwen3.6-27b-4bit --input-len 8192 --only attention
+    """
+    settings, (name, given) = call.settings, servers.split(words)
+    if picture and picture.suffix.lower() != ".svg":
+        raise UsageError(
+            f"The plot is SVG, and {picture} would hide that.", "End its name in .svg."
+        )
+    listed = recipes.load(settings.recipe)
+    recipe = lookup.find_recipe(servers.require_name(name or model), model, listed)
+    checkpoints.require_checkpoint(recipe.model)
+    venv = require_vllm(choosing.environment(call, build)).resolve()
+    setup = setups.by_recipe(recipe, listed, setups.choose_gpu(settings, HostView()), venv, given)
+    setup = setups.with_checkpoint(setup, offline=settings.offline, dry_run=dry_run)
+    load, plan, tried = Load(**sizes), plans.private(setup.plan()), _chosen(setup, only)
+    if 0 < (most := flags.number(plan.flags, "max-model-len")) < load.input_len + load.output_len:
+        raise UsageError(
+            f"{load.input_len} + {load.output_len} tokens exceed the server's {most:.0f}.",
+            "Lower --input-len or --output-len.",
+        )
+    checks = setup.checks(plan)
+    call.answer.update(checks=checks, candidates=tried)
+    servers.require_passed(plan, checks, listed, force)
+    if dry_run:
+        show_table(("Group", "Candidate"), [(one.group, one.name) for one in tried])
+        return
+
+    claim_cache(settings.cache_dir)
+    file = results.file_for(settings.work_dir, setup)
+    with _alone(file.with_name(".lock")):
+        session = _Session(call, setup, load, timeout, file, again)
+        winners, rows = search.run(setup, tried, session.measure, tolerance)
+        session.save(choice=Choice(now(), tuple(winners), tuple(rows)))
+    picture = picture or file.with_suffix(".svg")
+    files.write(picture, plot.draw(f"{recipe.model} on {setup.device.arch}", rows))
+    call.answer.update(winners=winners, rows=rows, file=file, plot=picture)
+    say()
+    show_table(("Settings", "Tokens/s", "Range", "Result"), [_cells(row) for row in rows])
+    say()
+    say(", ".join(one.name for one in winners) or "nothing beats the untuned settings", "Chosen: ")
+    say(f"{file}; serve uses it for this GPU, build and model", "Stored: ")
+    say(str(picture), "Plot:   ")
+
+
+def _cells(row: results.Row) -> tuple[str, ...]:
+    if not row.speeds:
+        return row.name, "", "", row.verdict
+    return (
+        row.name,
+        f"{row.median:.3g}",
+        f"{min(row.speeds):.3g}-{max(row.speeds):.3g}",
+        row.verdict,
+    )
+
+
+def _chosen(setup: Setup, only: tuple[str, ...]) -> list[Candidate]:
+    every = search.candidates(setup)
+    wanted = {word for text in only for word in text.lower().replace(",", " ").split()}
+    known = dict.fromkeys(word.lower() for one in every for word in (one.group, one.name))
+    for word in sorted(wanted - known.keys()):
+        raise UsageError(
+            f"This GPU, build and model have no candidate {word}.", suggest(word, known)
+        )
+    return [one for one in every if not wanted or wanted & {one.group.lower(), one.name.lower()}]
+
+
+def _alone(lock: Path) -> contextlib.ExitStack:
+    held = contextlib.ExitStack()
+    try:
+        held.enter_context(files.locked(lock, wait=False))
+    except BlockingIOError:
+        raise BusyError("Another rocmbuild tune is measuring.", "Wait for it.") from None
+    return held
+
+
+class _Session:
+    """Starts the servers, and stores each measurement as soon as it is made."""
+
+    def __init__(
+        self, call: Call, setup: Setup, load: Load, timeout: float, file: Path, again: bool
+    ) -> None:
+        self._settings, self._setup, self._load = call.settings, setup, load
+        self._timeout, self._file = timeout, file
+        self._results = results.read(call.settings.work_dir, setup)
+        if again:
+            self.save(measured={})
+
+    def save(self, **changes: object) -> None:
+        self._results = replace(self._results, **changes)
+        files.write_json(self._file, self._results)
+
+    def measure(self, name: str, plan: Plan) -> Measurement:
+        key = files.digest([name, search.settings_of(plan), self._load])
+        if kept := self._results.measured.get(key):
+            say(f"{name}, from the earlier run", "measured: ")
+            return kept
+        log = servers.log_file(f"tune-{key}")
+        say(f"{name}; its log is {log}", "measuring: ")
+        try:
+            found = self._start_and_measure(plans.private(plan), log)
+        except CheckError as error:
+            if name.startswith(search.BASELINE):
+                raise
+            say(f"{error.message} {error.excerpt}".strip(), "dropped: ", "yellow")
+            found = Measurement(failure=error.message)
+        self.save(measured=self._results.measured | {key: found})
+        return found
+
+    def _start_and_measure(self, plan: Plan, log: Path) -> Measurement:
+        setup, settings, timeout = self._setup, self._settings, self._timeout
+        server, watcher = in_venv(plan, setup.venv, settings.cache_dir), servers.watcher(False)
+        steps = setup.known.steps
+        with launch.temporary(server, plan.url, log, steps, watcher, settings.signature, timeout):
+            client = Client(plan.url, timeout, server.env.get(KEY_VARIABLE))
+            return measuring.measure(client, self._load)

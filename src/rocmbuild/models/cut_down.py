@@ -1,0 +1,68 @@
+"""A copy of a checkpoint with no weights and only its first layers, for `serve --trial`.
+
+Every width stays, because vLLM chooses its kernels by the widths and the number format.
+"""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from rocmbuild import files
+from rocmbuild.errors import UsageError
+from rocmbuild.models import hub
+
+_LAYERS = "num_hidden_layers"
+_FEWEST_LAYERS = 2
+
+
+def write(source: Path, target: Path) -> tuple[int, int]:
+    """Write the copy, and return how many layers it keeps of how many."""
+    for file in {file for pattern in hub.SMALL_FILES for file in source.glob(pattern)}:
+        if file.is_file() and not file.name.endswith(".index.json"):
+            shutil.copyfile(file, target / file.name)
+    config = json.loads(files.read_text(source / "config.json", "model's config"))
+    text = config.get("text_config") or config.get("llm_config") or config
+    if not isinstance(layers := text.get(_LAYERS), int):
+        raise UsageError(
+            f"The model's config.json has no {_LAYERS}, so --trial can't cut the model down.",
+            "Serve it with -- --load-format dummy, which needs no weights but the whole memory.",
+        )
+    kept = min(layers, _layers_needed(text, layers))
+    if kept < layers:
+        _keep_first(text, kept, layers)
+    files.write(target / "config.json", json.dumps(config))
+    return kept, layers
+
+
+def _per_layer(text: dict[str, Any], layers: int) -> dict[str, list[Any] | str]:
+    """Return the settings that have one entry for each layer."""
+    return {
+        name: value
+        for name, value in text.items()
+        if (isinstance(value, list) or (isinstance(value, str) and name.endswith("_pattern")))
+        and len(value) == layers
+    }
+
+
+def _layers_needed(text: dict[str, Any], layers: int) -> int:
+    """Return the fewest first layers among which there is one of each kind."""
+    # A list of numbers may differ for every layer, so only names tell the kinds of layer.
+    named = [one for one in _per_layer(text, layers).values() if isinstance(one[0], str)]
+    periods = ("full_attention_interval", "sliding_window_pattern", "attn_layer_period")
+    return max(
+        _FEWEST_LAYERS,
+        *(kinds.index(kind) + 1 for kinds in named for kind in kinds),
+        *(text[name] for name in periods if isinstance(text.get(name), int)),
+        (text.get("first_k_dense_replace") or 0) + 1,
+        *(text.get("ple_layer_ids") or ()),
+    )
+
+
+def _keep_first(text: dict[str, Any], kept: int, layers: int) -> None:
+    text |= {name: value[:kept] for name, value in _per_layer(text, layers).items()}
+    text[_LAYERS] = kept
+    if text.get("num_kv_shared_layers"):  # These are the last layers, which are gone.
+        text["num_kv_shared_layers"] = 0
+    if isinstance(own := text.get("per_layer_config"), dict):
+        text["per_layer_config"] = {n: one for n, one in own.items() if int(n) < kept}

@@ -1,0 +1,70 @@
+"""The Hugging Face hub and its cache. Its library is imported late, since it loads slowly."""
+
+from pathlib import Path
+
+from rocmbuild.errors import FetchError
+
+# A checkpoint's configuration, tokenizer, processors, templates and code.
+SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py")
+
+
+def cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).absolute()
+
+
+def is_offline() -> bool:
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE
+
+
+def cached_folder(model: str, revision: str) -> Path | None:
+    """Return the model's folder in the cache, if its config.json has been downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(model, "config.json", revision=revision)
+    except ValueError:  # The hub allows no such id.
+        return None
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def config_and_sizes(
+    model: str, revision: str, token: str | None
+) -> tuple[bytes, dict[str, int]] | None:
+    """Return config.json and the size of each file, or None if the hub doesn't give them."""
+    from huggingface_hub import HfApi
+
+    api = HfApi(token=token)
+    try:
+        listed = api.model_info(model, revision=revision, files_metadata=True, timeout=15).siblings
+        config = Path(api.hf_hub_download(model, "config.json", revision=revision)).read_bytes()
+    except Exception:  # The library's errors and those of its HTTP client share no other base.
+        return None
+    return config, {f.rfilename: f.size or 0 for f in listed or () if "/" not in f.rfilename}
+
+
+def download_without_weights(model: str, revision: str, token: str | None, offline: bool) -> Path:
+    """Return the model's folder in the cache, with at least the `SMALL_FILES` in it."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    disable_progress_bars()
+    try:
+        folder = snapshot_download(
+            model,
+            revision=revision,
+            token=token,
+            allow_patterns=list(SMALL_FILES),
+            ignore_patterns=["*/*", "*.index.json"],
+            local_files_only=offline,
+        )
+    except Exception as error:  # As above.
+        said = str(error).strip().partition("\n")[0]
+        raise FetchError(
+            f"Can't get the configuration and the tokenizer of {model}: {said}",
+            "Check the id. For a gated model, run hf auth login or set HF_TOKEN.",
+        ) from None
+    return Path(folder)

@@ -1,0 +1,156 @@
+"""A server as a systemd user service."""
+
+import getpass
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import platformdirs
+from msgspec import Struct
+
+from rocmbuild import files, process
+from rocmbuild.errors import HostError, UsageError
+from rocmbuild.host.view import HostView
+from rocmbuild.process import Completed, Task
+
+_FIRST_LINE = "# Written by rocmbuild serve --service. Running that again replaces this file."
+_UNIT = """\
+{first_line}
+[Unit]
+Description=vLLM server ({name})
+StartLimitIntervalSec=30min
+StartLimitBurst=5
+X-FollowsCurrentBuildOf={follows}
+
+[Service]
+Type=exec
+WorkingDirectory=-{folder}
+EnvironmentFile={variables}
+ExecStart={command}
+Restart=on-failure
+RestartSec=15
+# Exit code 2 is wrong usage, which a restart doesn't cure.
+RestartPreventExitStatus=2
+# Only rocmbuild gets the signal. It gives vLLM 30 s to end, and exits with 128 plus the number.
+KillMode=mixed
+KillSignal=SIGTERM
+TimeoutStopSec=45
+SuccessExitStatus=143
+
+[Install]
+WantedBy=default.target
+"""
+
+
+class Service(Struct, frozen=True):
+    name: str
+    """The unit's name, as systemctl takes it."""
+
+    @property
+    def unit_file(self) -> Path:
+        return _units() / self.name
+
+    @property
+    def variables_file(self) -> Path:
+        """This file has the secrets, so only the user can read it."""
+        return platformdirs.user_config_path("rocmbuild") / Path(self.name).with_suffix(".env")
+
+    def unit(self, argv: Sequence[str], folder: Path, follows: Path | None) -> str:
+        """`follows` is the work folder whose current build is served, if one's is."""
+        for path in (folder, self.variables_file):
+            if re.search(r"[\n\r]|[\s\\]$", str(path)):
+                raise UsageError(f"systemd can't name {str(path)!r}.", "Use another folder.")
+        return _UNIT.format(
+            first_line=_FIRST_LINE,
+            name=self.name.removesuffix(".service"),
+            follows=files.digest(follows) if follows else "none",
+            folder=str(folder).replace("%", "%%"),
+            variables=str(self.variables_file).replace("%", "%%"),
+            command=" ".join(map(_quoted, argv)),
+        )
+
+    def is_active(self) -> bool:
+        return self.unit_file.exists() and _systemctl("is-active", self.name, check=False).ok
+
+    def install(self, unit: str, variables: Mapping[str, str]) -> None:
+        """Write the two files, and enable and start the service. One that runs is restarted."""
+        self._require_ours()
+        _systemctl("show", "--property=Version")  # Without systemd, nothing is written.
+        escaped = {name: re.sub(r'["\\`$]', r"\\\g<0>", text) for name, text in variables.items()}
+        with files.replacing(self.variables_file) as draft:
+            draft.touch(0o600)
+            draft.write_text("".join(f'{name}="{text}"\n' for name, text in escaped.items()))
+        files.write(self.unit_file, unit)
+        _systemctl("daemon-reload")
+        _systemctl("enable", self.name)
+        _systemctl("reset-failed", self.name, check=False)
+        _systemctl("restart", self.name)
+
+    def remove(self) -> None:
+        if not self.unit_file.exists():
+            others = ", ".join(service.name for service in installed()) or "none"
+            raise UsageError(f"There is no service {self.name}.", f"Installed: {others}.")
+        self._require_ours()
+        _systemctl("disable", "--now", self.name)
+        for file in (self.unit_file, self.variables_file):
+            files.remove(file)
+        _systemctl("daemon-reload")
+
+    def _require_ours(self) -> None:
+        if self.unit_file.exists() and self not in installed():
+            raise UsageError(f"rocmbuild didn't write {self.unit_file}.", "Rename that file.")
+
+
+def named(model: str) -> Service:
+    """Return the service for a recipe's name, a model's id or a folder."""
+    plain = re.sub(r"[^a-z0-9.]+", "-", Path(model).name.lower()).strip("-.")
+    return Service(f"rocmbuild-{plain[:100] or files.digest(model)}.service")
+
+
+def installed(holding: str = "") -> list[Service]:
+    """Return our services, or those whose unit has the text `holding`."""
+    units = (file for file in sorted(_units().glob("rocmbuild-*.service")) if file.is_file())
+    texts = {file.name: file.read_text(errors="replace") for file in units}
+    return [Service(n) for n, text in texts.items() if _FIRST_LINE in text and holding in text]
+
+
+def restart_followers(work: Path) -> list[str]:
+    """Restart the running services that serve the current build of `work`, and return them."""
+    following = installed(f"X-FollowsCurrentBuildOf={files.digest(work)}\n")
+    running = [service.name for service in following if service.is_active()]
+    if running:
+        _systemctl("try-restart", *running)
+    return running
+
+
+def lingering_advice(view: HostView) -> str | None:
+    """Return a warning if the user's services run only while the user is logged in."""
+    if view.exists(Path("/var/lib/systemd/linger", getpass.getuser())):
+        return None
+    return (
+        "Lingering is off, so the service stops when you log out and doesn't start at boot."
+        " To turn it on, run: loginctl enable-linger"
+    )
+
+
+def _units() -> Path:
+    return platformdirs.user_config_path("systemd") / "user"
+
+
+def _quoted(word: str) -> str:
+    """Return `word` as systemd reads it in a command line, where % and $ would be expanded."""
+    if re.fullmatch(r"[\w./=:,+@-]+", word, re.ASCII):
+        return word
+    escaped = re.sub(r"""[\x00-\x1f"\\;]""", lambda found: f"\\x{ord(found[0]):02x}", word)
+    return '"' + escaped.replace("%", "%%").replace("$", "$$") + '"'
+
+
+def _systemctl(*words: str, check: bool = True) -> Completed:
+    env = process.inherited("DBUS_SESSION_BUS_ADDRESS")
+    result = Task().run(["systemctl", "--user", *words], env=env)
+    if check and not result.ok:
+        raise HostError(
+            f"systemctl --user {words[0]} failed: {' '.join(result.tail.split())}",
+            "A user service needs systemd and your own login, as by ssh and not by su or sudo.",
+        )
+    return result

@@ -1,0 +1,108 @@
+"""All that is known of one server before it starts: the model, the GPU and the build."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+from packaging.version import InvalidVersion, Version
+
+from rocmbuild.checks import Check, passed
+from rocmbuild.errors import UsageError
+from rocmbuild.host.view import HostView
+from rocmbuild.models import checkpoints, hub, lookup, recipes
+from rocmbuild.models.checkpoints import Checkpoint
+from rocmbuild.models.recipes import Knowledge, Layer, Recipe, Target
+from rocmbuild.serving import device, flags, kernels, preflight
+from rocmbuild.serving import plan as plans
+from rocmbuild.serving.device import Device
+from rocmbuild.serving.plan import Plan
+from rocmbuild.settings import Settings
+from rocmbuild.stacks import catalogue
+from rocmbuild.stacks.choose import require_known_targets
+
+
+class Setup(Struct, frozen=True):
+    name: str
+    """The recipe's name, or the model's if the recipe is for another model."""
+    recipe: Recipe
+    device: Device
+    known: Knowledge
+    given: tuple[str, ...]
+    """The user's own flags for vLLM."""
+    venv: Path | None
+    target: Target
+    checkpoint: Checkpoint | None = None
+
+    def plan(self, tuned: Sequence[Layer] = ()) -> Plan:
+        made = plans.make(self.recipe, self.device, self.known, self.given, self.target, tuned)
+        return plans.sized(made, self.checkpoint)
+
+    def quick_checks(self, plan: Plan) -> list[Check]:
+        """Return the checks of the GPU and the build that need no import of vLLM."""
+        checks = preflight.fit(plan, self.known)
+        if self.venv:
+            checks += kernels.checks(plan, self.venv, self.name)
+        return checks
+
+    def checks(self, plan: Plan) -> list[Check]:
+        checks = self.quick_checks(plan)
+        if passed(checks):
+            checks.append(preflight.architecture(plan, self.venv, installed(self.venv, "vllm")))
+        return checks
+
+
+def installed(venv: Path | None, package: str) -> str | None:
+    """Return the version of a package in `venv`."""
+    for info in venv.glob(f"lib/*/site-packages/{package}-*.dist-info") if venv else ():
+        with contextlib.suppress(InvalidVersion):
+            return str(Version(info.stem.removeprefix(f"{package}-")))
+    return None
+
+
+def choose_gpu(settings: Settings, view: HostView) -> Device:
+    stacks = catalogue.load(settings)
+    require_known_targets(settings.arch, stacks)
+    return device.choose(settings.arch, stacks.pins.targets, view)
+
+
+def by_recipe(
+    recipe: Recipe,
+    listed: Mapping[str, Recipe],
+    gpu: Device,
+    venv: Path | None,
+    given: Sequence[str] = (),
+    vllm: str | None = None,
+) -> Setup:
+    """Return the setup by the recipe's own figures. `vllm` is a container image's release."""
+    usual = Target(gpu.arch)
+    oldest = max(usual.vllm, recipe.oldest_vllm or usual.vllm, key=Version)
+    versions = vllm or installed(venv, "vllm") or oldest, installed(venv, "torch") or usual.torch
+    target = Target(gpu.arch, *versions)
+    name = lookup.name_of(recipe, listed)
+    return Setup(name, recipe, gpu, recipes.knowledge(), tuple(given), venv, target)
+
+
+def with_checkpoint(setup: Setup, *, offline: bool, dry_run: bool) -> Setup:
+    """Return `setup` with what the model's own files say. A dry run uses no network."""
+    if dry_run and not setup.device.arch:
+        raise UsageError("No AMD GPU was found.", "Name the one to plan for: --arch gfx1151.")
+    recipe = setup.recipe
+    if offline:
+        switch = {"HF_HUB_OFFLINE": "1"}
+        why = dict.fromkeys(switch, "you gave --offline")
+        recipe = replace(recipe, env=recipe.env | switch, why=recipe.why | why)
+    plan = setup.plan()
+    checkpoint = checkpoints.read(
+        recipe.model,
+        revision(plan),
+        online=not (dry_run or offline or hub.is_offline()),
+        token=plan.secrets.get("HF_TOKEN"),
+    )
+    target = replace(setup.target, features=checkpoint.features if checkpoint else ())
+    return replace(setup, recipe=recipe, target=target, checkpoint=checkpoint)
+
+
+def revision(plan: Plan) -> str:
+    return flags.text(plan.flags, "revision") or "main"

@@ -1,0 +1,1 @@
+"""`tune`: find the fastest settings for one model, GPU and build by measuring them."""

@@ -1,0 +1,96 @@
+"""What `tune` has measured and chosen. There is one file for each GPU, build and model."""
+
+import statistics
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from rocmbuild import files
+from rocmbuild.errors import UsageError
+from rocmbuild.models.recipes import Candidate
+from rocmbuild.serving.setup import Setup, installed
+
+FORMAT = 1
+
+
+class Load(Struct, frozen=True):
+    input_len: int
+    output_len: int
+    concurrency: int
+    repeats: int
+
+
+class Token(Struct, frozen=True):
+    """One token of a greedy answer, and the log-probabilities of the likeliest tokens there."""
+
+    chosen: str
+    likeliest: dict[str, float]
+
+
+class Measurement(Struct, frozen=True):
+    """One start of a server."""
+
+    speeds: tuple[float, ...] = ()
+    """Output tokens a second, in each repeat."""
+    answers: tuple[tuple[Token, ...], ...] = ()
+    failure: str | None = None
+
+
+class Row(Struct, frozen=True):
+    """One line of the table that `tune` shows."""
+
+    name: str
+    speeds: tuple[float, ...]
+    verdict: str
+    won: bool = False
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.speeds) if self.speeds else 0
+
+
+class Choice(Struct, frozen=True):
+    date: str
+    winners: tuple[Candidate, ...]
+    rows: tuple[Row, ...]
+
+
+class Results(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    model: str
+    gpu: str | None
+    vllm: str | None
+    torch: str | None
+    choice: Choice | None = None
+    """From the last run that ended. It stays in use while a later run is under way."""
+    measured: dict[str, Measurement] = {}
+    """By a hash of the server's settings and the load, so that a stopped run can go on."""
+
+
+class _Versioned(Struct):
+    format: int
+
+
+def file_for(work: Path, setup: Setup) -> Path:
+    return work / "tuning" / f"{files.digest(_subject(setup))}.json"
+
+
+def read(work: Path, setup: Setup) -> Results:
+    """Return the stored results, or empty ones."""
+    if not (file := file_for(work, setup)).exists():
+        model, gpu, vllm, torch = _subject(setup)
+        return Results(model=model, gpu=gpu, vllm=vllm, torch=torch)
+    text = files.read_text(file, "result of tune")
+    try:
+        if (version := msgspec.json.decode(text, type=_Versioned).format) != FORMAT:
+            raise UsageError(f"{file} has format {version}, not {FORMAT}.", "Upgrade rocmbuild.")
+        return msgspec.json.decode(text, type=Results)
+    except msgspec.DecodeError as error:
+        raise UsageError(f"{file} is damaged: {error}.", "Delete it, and tune again.") from None
+
+
+def _subject(setup: Setup) -> tuple[str, str | None, str | None, str | None]:
+    """The version of our vLLM wheels ends in a hash of the build's inputs and compiled files."""
+    versions = installed(setup.venv, "vllm"), installed(setup.venv, "torch")
+    return setup.recipe.model, setup.device.arch, *versions

@@ -1,0 +1,92 @@
+"""serve --service, with a stand-in for systemctl and the real systemd-analyze."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from rocmbuild import files
+from rocmbuild.serving import service
+from tests.test_serve import build_of
+from tests.test_serving_kit import alone, ask, free_port, program, run  # noqa: F401
+
+UNIT = Path("home/.config/systemd/user/rocmbuild-qwen3.5-9b.service")
+VARIABLES = Path("home/.config/rocmbuild/rocmbuild-qwen3.5-9b.env")
+SYSTEMCTL = """
+print(*sys.argv[2:], file=open("asked", "a"))
+sys.exit("Failed to connect to bus" if os.path.exists("no-bus") else 0)
+"""
+
+
+@pytest.fixture(autouse=True)
+def systemctl(alone, tmp_path, monkeypatch):  # noqa: F811
+    program(tmp_path / "bin/systemctl", SYSTEMCTL)
+    build_of("0.22.0", knows=["Qwen3_5ForConditionalGeneration"])
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
+
+
+def install(*more):
+    return ask("serve", "qwen3.5-9b", "--service", "--arch=gfx1151", "--venv=v", *more)
+
+
+def test_a_service_is_enabled_and_started_with_its_secrets_apart_and_removed_again(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", 'SECRET1"$x')
+    answer = install("--port", free_port(), "--", "--api-key", "SECRET2", "--seed", "1")
+    assert answer["code"] == 0 and "SECRET" not in UNIT.read_text() + str(answer)
+    assert UNIT.read_text().count(" -- --seed 1\n") == 1 and "--service " not in answer["unit"][60:]
+    assert VARIABLES.stat().st_mode & 0o777 == 0o600
+    assert {r'HF_TOKEN="SECRET1\"\$x"', 'VLLM_API_KEY="SECRET2"'} < {
+        *VARIABLES.read_text().split("\n")
+    }
+    assert {f"enable {UNIT.name}", f"restart {UNIT.name}"} < {
+        *Path("asked").read_text().split("\n")
+    }
+    assert ask("serve", "Qwen3.5-9B", "--remove-service")["code"] == 0
+    assert not UNIT.exists() and not VARIABLES.exists()
+    assert f"disable --now {UNIT.name}" in Path("asked").read_text()
+    assert ask("serve", "qwen3.5-9b", "--remove-service")["code"] == 2
+
+
+def test_systemd_accepts_the_unit_whatever_the_flags_hold(tmp_path):
+    def verify(text):
+        files.write(tmp_path / UNIT.name, text)
+        env = os.environ | {"XDG_RUNTIME_DIR": str(tmp_path)}
+        command = ["systemd-analyze", "--user", "verify", tmp_path / UNIT.name]
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        return done.returncode, [line for line in done.stderr.splitlines() if UNIT.name in line]
+
+    odd = ("--", "--chat-template", 'a "b"\n%z $HOME \\', ";")
+    text = run("serve", "qwen3.5-9b", "--service", "--dry-run", "--arch=gfx1151", *odd).stdout
+    assert verify(text) == (0, []) and "\nRestart=on-failure\n" in text
+    assert verify(text.replace("%%z", "%z"))[1]
+    assert not Path("home").exists() and not Path("asked").exists()
+
+
+def test_lingering_that_is_off_is_warned_of(monkeypatch):
+    monkeypatch.setenv("LOGNAME", "me")
+    assert "loginctl enable-linger" in install("--dry-run")["said"]
+    files.write(Path("host/var/lib/systemd/linger/me"), "")
+    assert "enable-linger" not in install("--dry-run")["said"]
+
+
+def test_without_a_user_manager_nothing_is_written():
+    Path("no-bus").touch()
+    answer = install()
+    assert answer["code"] == 3 and "Failed to connect" in answer["error"]["message"]
+    assert not UNIT.exists() and not VARIABLES.exists()
+
+
+def test_a_unit_of_the_users_own_is_left_alone():
+    files.write(UNIT, "[Unit]\n")
+    assert install()["code"] == ask("serve", "qwen3.5-9b", "--remove-service")["code"] == 2
+    assert UNIT.read_text() == "[Unit]\n"
+
+
+def test_use_restarts_only_the_services_that_serve_the_current_build(tmp_path):
+    for name, follows in (("a", tmp_path / "work"), ("b", tmp_path / "other"), ("c", None)):
+        unit = service.named(name)
+        files.write(unit.unit_file, unit.unit(["/bin/true"], tmp_path, follows))
+    assert service.restart_followers(tmp_path / "work") == ["rocmbuild-a.service"]
+    assert Path("asked").read_text().endswith("try-restart rocmbuild-a.service\n")
+    assert "X-FollowsCurrentBuildOf=none" in install("--dry-run")["unit"]

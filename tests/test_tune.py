@@ -1,0 +1,131 @@
+"""tune against a stand-in server, and its rules on made-up measurements."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from rocmbuild.models.recipes import Recipe
+from rocmbuild.serving import flags, setup
+from rocmbuild.serving.device import Device
+from rocmbuild.tuning import search
+from rocmbuild.tuning.measuring import difference
+from rocmbuild.tuning.results import Measurement, Token
+from tests import standin_server
+from tests.test_serve import checkpoint, dry, value
+from tests.test_serving_kit import alone, ask  # noqa: F401
+
+SAME = ((Token("a", {"a": -0.6, "b": -0.8}), Token("c", {"c": -0.1})),)
+SETUP = setup.by_recipe(Recipe(name="m", model="a/b"), {}, Device("gfx1151"), None, vllm="0.36.0")
+
+
+@pytest.fixture
+def model():
+    return checkpoint("m", {"architectures": ["Model"], "mtp_num_hidden_layers": 1})
+
+
+def tune(model, faults, *more):
+    return ask("tune", model, "--arch=gfx1151", standin_server.install(faults), *more)
+
+
+def test_failures_are_dropped_and_serve_uses_the_winner_for_that_build_and_gpu_only(model):
+    faults = {"ROCM_ATTN": "crashes", "SEGMENTED": "is wrong", "RDNA": 8, "mtp": "hangs"}
+    faults = {"mtp": faults.pop("mtp"), "eager": 1} | faults
+    only = "--only=attention,mtp-2,execution"
+    answer = tune(model, faults, only, "--timeout=5")
+    verdicts = {row["name"]: row["verdict"] for row in answer["rows"]}
+    assert [one["name"] for one in answer["winners"]] == ["rdna-attention"]
+    assert "ended with code 1" in verdicts["rocm-attention"]
+    assert "answers differ" in verdicts["segmented-attention"]
+    assert "wasn't ready after 5 s" in verdicts["mtp-2"] and verdicts["eager"].startswith("-100%")
+    assert "triton-attention" not in verdicts and "graphs" not in verdicts  # These are the default.
+    assert "RDNA" in standin_server.starts()[-1]["words"]
+    assert "rdna-attention" in "".join(ElementTree.parse(answer["plot"]).getroot().itertext())
+
+    def backend(*more, arch="gfx1151"):
+        return value(dry(model, "--venv=v", *more, arch=arch), "--attention-backend")
+
+    assert (
+        backend() == "ROCM_RDNA_ATTN" and "chose rdna-attention" in dry(model, "--venv=v")["said"]
+    )
+    assert backend("--untuned") == backend(arch="gfx1150") == "TRITON_ATTN"
+    assert backend("--", "--attention-backend", "X") == "X"
+    standin_server.install({}, "0.36.0+other")
+    assert backend() == "TRITON_ATTN"
+
+
+def test_a_stopped_run_goes_on_where_it_was(model):
+    words = [model, "--arch=gfx1151", "--only=rocm-attention,eager"]
+    venv = standin_server.install({"eager": "stops tune", "ROCM_ATTN": 8})
+    stopped = subprocess.run([sys.executable, "-m", "rocmbuild", "tune", *words, venv])
+    assert (stopped.returncode, len(standin_server.starts())) == (130, 4)
+    assert "tuned" not in dry(model, venv)
+    answer = ask("tune", *words, standin_server.install({"eager": 1, "ROCM_ATTN": 8}))
+    assert len(standin_server.starts()) == 1 and answer["winners"][0]["name"] == "rocm-attention"
+    ask("tune", *words, standin_server.install({}), "--again")
+    assert len(standin_server.starts()) == 4
+
+
+def test_a_server_that_fails_untuned_stores_nothing(model):
+    answer = tune(model, {"serve": "crashes"})
+    assert (answer["code"], answer["error"]["kind"]) == (7, "wrong-arch")
+    assert not list(Path().rglob("tuning/*.json"))
+
+
+def test_a_damaged_or_newer_result_is_named(model):
+    file = Path(tune(model, {}, "--only=graphs")["file"])
+    for text, words in (("{", "is damaged"), (json.dumps({"format": 2}), "has format 2")):
+        file.write_text(text)
+        assert words in dry(model, "--venv=v")["error"]["message"]
+        assert dry(model, "--venv=v", "--untuned")["code"] == 0
+
+
+def test_candidates_depend_on_the_release_the_gpu_and_the_model(model):
+    def names(model, vllm, arch="gfx1151"):
+        venv = standin_server.install({}, vllm)
+        answer = ask("tune", model, f"--arch={arch}", venv, "--dry-run")
+        return {one["name"] for one in answer["candidates"]}
+
+    every, plain = names(model, "0.36.0"), checkpoint("plain", {"architectures": ["Model"]})
+    assert every - names(model, "0.22.0") == {"segmented-attention", "rdna-attention"}
+    assert every - names(model, "0.36.0", "gfx1150") == {"rdna-attention"}
+    assert every - names(plain, "0.36.0") == {"mtp-2", "mtp-4"}
+    assert "Did you mean eager?" in tune(model, {}, "--only=eagre")["error"]["fix"]
+
+
+def winners(speed_of, given=()):
+    def measure(name, plan):
+        return Measurement(tuple(speed_of(plan) for _ in range(5)), SAME)
+
+    chosen = setup.replace(SETUP, given=given)
+    return [one.name for one in search.run(chosen, search.candidates(chosen), measure, 0.5)[0]]
+
+
+def test_noise_alone_hardly_ever_wins_and_a_real_lead_always_does():
+    pick = random.Random(0)
+    assert sum(bool(winners(lambda plan: pick.gauss(100, 5))) for _ in range(100)) <= 1
+
+    def eager_leads(plan):
+        return pick.uniform(95, 105) * (1.2 if flags.is_on(plan.flags, "enforce-eager") else 1)
+
+    assert all("eager" in winners(eager_leads) for _ in range(20))
+    assert winners(eager_leads, ("--no-enforce-eager",)) == []
+    assert winners(lambda plan: 102 if "enforce-eager" in plan.flags else 100) == []
+
+
+@pytest.mark.parametrize(
+    ("tokens", "apart"),
+    [
+        (SAME[0], 0),
+        ((Token("b", {"a": -0.7, "b": -0.6}), Token("x", {"x": -3})), 0.2),
+        ((Token("z", {"a": -0.7, "z": -0.6}), Token("c", {"c": -0.1})), float("inf")),
+        ((SAME[0][0], Token("c", {"c": -1.1})), 1),
+    ],
+    ids=["the same", "a near tie", "another token", "the same token but less likely"],
+)
+def test_answers_may_part_only_at_a_near_tie(tokens, apart):
+    assert difference(Measurement((), SAME), Measurement((), (tokens,))) == pytest.approx(apart)
