@@ -61,6 +61,10 @@ def small_flags(recipe: Recipe) -> list[str]:
     # A twin could otherwise fill a forced tool call with spaces until its tokens ran out.
     sizes += ["--structured-outputs-config.backend=xgrammar"]
     sizes += ["--structured-outputs-config.disable_any_whitespace=true"]
+    # The real Qwen4 has a tokenizer class that writes prompts, and its twin has only a template.
+    sizes += ["--tokenizer-mode=hf"] * recipe.name.startswith("qwen4")
+    if recipe.architecture == "GptOssForCausalLM":  # Asked for a call, its twin thinks for ever.
+        sizes.append('--override-generation-config={"max_new_tokens": 24}')
     sizes += ["--tensor-parallel-size=1"] * ("tensor-parallel-size" in recipe.flags)
     return sizes + [f"--limit-mm-per-prompt={json.dumps(limits)}"] * bool(limits)
 
@@ -83,7 +87,7 @@ def serve_twin(recipe: Recipe, prober: Prober, out: Path) -> None:
 
 
 def _call_of_second_twin(recipe: Recipe, prober: Prober, out: Path) -> str:
-    """vLLM 0.22.0 ignores tool_choice for gpt-oss, so serve a twin that always calls the tool."""
+    """tool_choice can't make gpt-oss call at once, so serve a twin that always calls the tool."""
     checkpoint, _ = make_twin(recipe, prober, out, always_calls=True)
     arguments = [recipe.name, f"--model={checkpoint}", f"--venv={prober.venv}"]
     with servers.server(arguments, small_flags(recipe), out / "server.log") as (_, url):

@@ -1,11 +1,12 @@
 import io
+import json
 import re
 import tomllib
 from pathlib import Path
 
 import pytest
 
-from rocmbuild import diagnose, settings
+from rocmbuild import diagnose
 from rocmbuild.cli import main
 from rocmbuild.diagnose import blocks, page, signatures
 from rocmbuild.diagnose.patterns import compile_pattern
@@ -14,6 +15,7 @@ from rocmbuild.errors import UsageError
 LOGS = Path(__file__).parent / "data/logs"
 PAGE = Path(__file__).parents[1] / "docs/troubleshooting.md"
 KNOWN = signatures.load()
+EXAMPLES = tomllib.loads((LOGS / "examples.toml").read_text(encoding="utf-8"))
 FULL = "OSError: [Errno 28] No space left on device"
 OWN = {"kind": "proxy", "cause": "No login.", "fix": "Log in.", "patterns": ["407 Proxy"]}
 
@@ -41,6 +43,101 @@ def test_each_example_gives_its_kind_even_wrapped_under_a_prefix(signature):
     words = signature.example.split(" ")
     halves = (" ".join(words[:2]), " ".join(words[2:]))
     assert kinds("".join(f"{prefix}{half}\r\n" for half in halves))[0] == signature.kind
+
+
+@pytest.mark.parametrize("signature", KNOWN, ids=lambda signature: signature.kind)
+def test_every_pattern_matches_an_example_that_gives_its_kind(signature):
+    def unmatched(sources, texts):
+        lowered = [blocks.Block(text.encode(), 1, 0).lowered for text in texts]
+        return [one for one in sources if not any(map(compile_pattern(one).search, lowered))]
+
+    texts = [signature.example, *EXAMPLES.get(signature.kind, ())]
+    assert [text for text in texts if kinds(text)[:1] != [signature.kind]] == []
+    for clue in signature.clues():
+        assert unmatched([clue.match, *clue.needs], texts) == []
+        assert unmatched(clue.unless, EXAMPLES["healthy"]) == []
+
+
+TRACEBACK = """\
+WARNING 09-14 10:01:40 [a.py:1] ImportError: an optional package is missing
+Traceback (most recent call last):
+  File "/v/lib/python3.12/site-packages/vllm/v1/worker.py", line 9, in forward
+    except KeyError: pass
+  File "/v/lib/python3.12/site-packages/triton/compiler/compiler.py", line 456, in _init
+    raise Odd(self.size)
+    ^^^^^^^^^^^^^^^^^^^^
+triton.runtime.errors.Odd: 7 is odd
+
+Traceback (most recent call last):
+  File "/v/lib/python3.12/site-packages/vllm/v1/engine/utils.py", line 1511, in wait
+RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}"""
+WRAPPERS = {
+    "nothing": lambda line: f"{line}\n",
+    "lone CRs": lambda line: f"{line}\r",
+    "vLLM": lambda line: f"(EngineCore pid=4) ERROR 09-14 10:02:11 [core.py:12] {line}\n",
+    "docker": lambda line: json.dumps({"log": f"{line}\n", "stream": "stderr"}) + "\n",
+    "journal": lambda line: json.dumps({"_PID": "1", "MESSAGE": line}) + "\n",
+    "journal's bytes": lambda line: json.dumps({"MESSAGE": [*f"\x1b[0m{line}".encode()]}) + "\n",
+    "short-iso": lambda line: f"2026-09-14T10:02:11+02:00 halo vllm[91]: {line}\n",
+    "Kubernetes": lambda line: f"2026-09-14T10:02:11.123456789Z stderr F {line}\n",
+    "kubectl": lambda line: f"[pod/vllm-0/server] {line}\n",
+    "gh": lambda line: f"build (7.2)\tRun it\t2026-09-14T10:02:11.1234567Z {line}\n",
+}
+UNKNOWN_WRAPPERS = {
+    "a launcher": lambda line: f"[2026/09/14 10:02] [Info] (Process) {line}\n",
+    "a label": lambda line: f"Backend: {line}\n",
+}
+
+
+@pytest.mark.parametrize(
+    "wrap", (WRAPPERS | UNKNOWN_WRAPPERS).values(), ids=[*WRAPPERS, *UNKNOWN_WRAPPERS]
+)
+def test_the_innermost_exception_is_found_whatever_wraps_the_lines(wrap):
+    log = "".join(map(wrap, TRACEBACK.split("\n")))
+    report = diagnose.examine(io.BytesIO(log.encode()), "log")
+    assert (report.findings, report.first_error) == ([], "triton.runtime.errors.Odd: 7 is odd")
+    raised = report.exception
+    assert (raised.component, raised.line_number) == ("Triton", 8)
+    assert raised.place == "triton/compiler/compiler.py:456 in _init"
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_no_known_wrapper_loses_a_finding(wrap):
+    for signature in KNOWN:
+        for text in (signature.example, *EXAMPLES.get(signature.kind, ())[:2]):
+            log = "".join(map(wrap, ["$ start", *text.split("\n")]))
+            assert kinds(log)[:1] == [signature.kind], log
+
+
+def test_pytests_and_miopens_errors_are_first_errors():
+    log = "tests/test_a.py:12: in test_a\n    assert x\nE   ValueError: no\n"
+    assert (
+        diagnose.examine(io.BytesIO(log.encode()), "").exception.place
+        == "tests/test_a.py:12 in test_a"
+    )
+    assert first_error(log) == "ValueError: no"
+    assert first_error(f"MIOpen(HIP): Error [Do] odd\n{log}") == "MIOpen(HIP): Error [Do] odd"
+
+
+def test_a_weak_finding_never_replaces_a_definite_error():
+    weak = [s.kind for s in KNOWN for text in EXAMPLES.get(s.kind, ()) if explain(text)[0].weak]
+    assert len(weak) > 30
+    for kind in set(weak):
+        for text in (text for text in EXAMPLES[kind] if explain(text)[0].weak):
+            log = f"KeyError: 'banana'\n\n\n{text}"
+            report = diagnose.examine(io.BytesIO(log.encode()), "")
+            assert report.findings == [] and report.hints[0].kind == kind
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "a.cu:3:9: error: no member named 'emty' in namespace 'torch'; did you mean 'empty'?",
+        "fatal: unable to access 'https://git.example/v/': The requested URL returned error: 503",
+    ],
+)
+def test_a_typo_or_a_servers_error_is_not_blamed_on_something_else(line):
+    assert kinds(line) == [] and first_error(line) == line
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in LOGS.glob("*.log")))
@@ -182,13 +279,11 @@ def test_a_wrong_signature_is_a_usage_error_that_names_it(change, complaint):
 def test_the_catalogue_is_complete_and_names_only_what_exists():
     names = [signature.kind for signature in KNOWN]
     assert len(set(names)) == len(names)
-    commands = main.list_commands(None)
-    flags = {f"--{option.name}" for option in settings.options()}
     for signature in KNOWN:
         assert set(signature.leads_to) <= set(names)
         assert bool(signature.guard) == (signature.handling != "explain")
         for command, rest in re.findall(r"`rocmbuild (\w+)([^`]*)`", signature.fix):
-            assert command in commands
+            flags = {flag for one in main.get_command(None, command).params for flag in one.opts}
             assert set(re.findall(r"--[\w-]+", rest)) <= flags
 
 

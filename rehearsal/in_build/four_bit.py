@@ -24,7 +24,7 @@ class Gptq:
         self.config |= {"desc_act": False, "dynamic": {f"-:.*{n}.*": {} for n in left_alone}}
 
     def pack(self, layer: str, weight: Any) -> dict[str, Any]:
-        packed = {}
+        packed: dict[str, Any] = {}
         for name, matrix in _matrices(layer, weight).items():
             levels, scales, _ = _round(matrix, 128, symmetric=True)
             packed |= {
@@ -57,7 +57,7 @@ class CompressedTensors:
         }
 
     def pack(self, layer: str, weight: Any) -> dict[str, Any]:
-        packed = {}
+        packed: dict[str, Any] = {}
         for name, matrix in _matrices(layer, weight).items():
             levels, scales, zeros = _round(matrix, self._group, symmetric=self._symmetric)
             packed |= {
@@ -99,7 +99,8 @@ FORMATS = {"gptq": Gptq, "compressed-tensors": CompressedTensors, "mxfp4": Mxfp4
 def quantize(source: Path, target: Path, form: Gptq | CompressedTensors | Mxfp4) -> None:
     """Write the 4-bit checkpoint to `target`, and round the weights in `source` to the same."""
     shutil.copytree(source, target)
-    rounded, packed = load_file(source / _WEIGHTS), {}
+    rounded = load_file(source / _WEIGHTS)
+    packed: dict[str, Any] = {}
     for name, weight in rounded.items():
         if re.fullmatch(form.layers, layer := name.removesuffix(".weight")):
             rounded[name] = weight = weight.to(torch.float32, copy=True)

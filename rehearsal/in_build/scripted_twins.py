@@ -73,7 +73,10 @@ def gpt_oss(folder: Path, always_calls: bool) -> None:
 
     model = transformers.GptOssForCausalLM.from_pretrained(folder)
     model.resize_token_embeddings(VOCABULARY, mean_resizing=False)
-    model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
+    model.config.eos_token_id = tokenizer.eos_token_id
+    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(
+        ["<|return|>", "<|call|>"]
+    )
     inputs, outputs = model.get_input_embeddings().weight.data, model.lm_head.weight.data
     torch.manual_seed(0)
     inputs.normal_(std=0.15)

@@ -228,7 +228,9 @@ def _read(file: Path) -> dict[str, Any]:
         table = tomllib.loads(files.read_text(file, "settings file"))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{file} is not valid TOML: {error}.", "Correct that line.") from None
-    if (version := table.pop("format", FORMAT)) != FORMAT:
+    if not str(version := table.pop("format", FORMAT)).isdecimal():
+        raise UsageError(f"{file}: format = {version!r} is no number.", f"Write format = {FORMAT}.")
+    if int(version) != FORMAT:
         raise UsageError(f"{file} has format {version!r}, not {FORMAT}.", "Upgrade rocmbuild.")
     known = [info.encode_name for info in msgspec.structs.fields(Settings)]
     known.remove("given")

@@ -31,6 +31,8 @@ void add_for_type(Table& table, const std::string& type) {
   const std::string clamped = type + " clamp";
   vector(table, "add_nc" + clamped, [](T a, T b) { return __builtin_elementwise_add_sat(a, b); });
   vector(table, "sub_nc" + clamped, [](T a, T b) { return __builtin_elementwise_sub_sat(a, b); });
+  vector(table, "subrev_nc" + clamped,
+         [](T a, T b) { return __builtin_elementwise_sub_sat(b, a); });
 }
 
 template <class T>

@@ -19,6 +19,7 @@ ALSO = {
     *("copy_", "convolution", "_convolution", "scaled_dot_product_attention"),
     *("softmax", "log_softmax"),
 }
+_LIBRARIES: list[Any] = []  # torch forgets a library's ops when nothing refers to it.
 _VARIABLES = {
     "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",  # So that each tensor has bounds of its own.
     "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",  # That launcher needs CUDA's driver.
@@ -48,6 +49,9 @@ def after_import(torch: ModuleType) -> None:
             is_view = any(one.alias_info and not one.alias_info.is_write for one in results)
             if not is_view:
                 fallback.run_op_on_cpu(name.encode(), overload.encode())
+    # Only GPUs have this matrix product, whose result has another type than its inputs.
+    _LIBRARIES.append(library := torch.library.Library("aten", "IMPL"))
+    library.impl("mm.dtype", lambda a, b, kind: torch.mm(a.float(), b.float()).to(kind), "CPU")
     architecture = ctypes.CDLL(None).emulated_architecture
     architecture.restype = ctypes.c_char_p
     torch._C._CudaDeviceProperties.gcnArchName = property(lambda _: architecture().decode())

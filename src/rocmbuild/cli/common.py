@@ -1,8 +1,10 @@
 """What every command shares: settings from flags, --json, signals, and the ways to fail."""
 
+import contextlib
 import errno
 import functools
 import gc
+import os
 import signal
 import sys
 import traceback
@@ -68,8 +70,9 @@ def subcommand(
 
             code = _guarded(call, work)
             if as_json:
-                answer = {"ok": code == 0} | call.answer
-                click.echo(redact(msgspec.json.format(files.to_json(answer)).decode()))
+                answer = msgspec.json.format(files.to_json({"ok": code == 0} | call.answer))
+                code = _guarded(call, lambda: click.echo(redact(answer.decode()))) or code
+            _drop_unwritable_output()
             gc.freeze()  # Otherwise Python would go through every object again as it ends.
             sys.exit(code)
 
@@ -104,7 +107,7 @@ def _guarded(call: Call, work: Callable[[], int | None]) -> int:
     try:
         return work() or 0
     except BrokenPipeError:
-        raise  # click ends quietly.
+        return 128 + signal.SIGPIPE  # The reader has left, as `head` does.
     except Interrupted as stop:
         error = RocmbuildError("Interrupted.", "Run the same command again to go on from here.")
         error.exit_code = stop.exit_code
@@ -112,12 +115,22 @@ def _guarded(call: Call, work: Callable[[], int | None]) -> int:
         error = known
     except Exception as unknown:
         error = _from_unknown(unknown)
-    messages.show_error(error)
+    with contextlib.suppress(OSError):
+        messages.show_error(error)
     call.answer["error"] = {
         key: getattr(error, key)
         for key in ("message", "fix", "excerpt", "kind", "stage", "log", "exit_code")
     }
     return error.exit_code
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try to write that output again as it ends, and then exit with 120."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _from_unknown(unknown: Exception) -> RocmbuildError:

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import click
+import msgspec
 
 from rocmbuild import diagnose
 from rocmbuild.cli.common import Call, subcommand
@@ -21,7 +22,7 @@ def command(call: Call, log: str) -> None:
     LOG is a file, or - for standard input. The likeliest root cause comes first.
     """
     report = _examine(log, call.settings.signature)
-    call.answer.update(findings=report.findings, first_error=report.first_error)
+    call.answer.update(msgspec.structs.asdict(report))
     for place, finding in enumerate(report.findings):
         if place:
             say()
@@ -35,6 +36,18 @@ def command(call: Call, log: str) -> None:
             say("Its first error:")
         for line in report.first_error.splitlines():
             say(line, "  | ", "dim")
+        if raised := report.exception:
+            if raised.text not in report.first_error:
+                say(raised.text, "Its innermost exception: ")
+            where = (
+                raised.component and f"by {raised.component}",
+                raised.place and f"at {raised.place}",
+            )
+            if any(where):
+                say(f"It was raised {' '.join(filter(None, where))}.")
+    for hint in report.hints:
+        say()
+        say(f"{hint.kind}, by line {hint.line_number}: {hint.line}", "perhaps related: ")
 
 
 def _examine(log: str, extra: Tables) -> diagnose.Report:

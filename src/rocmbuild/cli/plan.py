@@ -9,6 +9,7 @@ from rocmbuild.host.view import HostView
 from rocmbuild.stages import flow
 from rocmbuild.stages.context import Request
 from rocmbuild.ui.messages import say, show_note
+from rocmbuild.words import counted
 
 
 @subcommand("plan", BUILD_SETTINGS)
@@ -50,7 +51,7 @@ def command(call: Call) -> None:
         return
     where = f"at {stack['rocm_path'] or '(missing)'}" if system else "from AMD's pip SDK"
     source = f"{stack['vllm']} (commit {commit[:12]})" if commit else stack["vllm"]
-    say(f"{source} for {', '.join(choice.archs)}, {request.jobs()} jobs", "vLLM   ")
+    say(f"{source} for {', '.join(choice.archs)}, {counted(request.jobs(), 'job')}", "vLLM   ")
     say(f"{stack['rocm']} {where}", "ROCm   ")
     say(f"{stack['torch']} from {stack['torch_index']}", "torch  ")
     say()

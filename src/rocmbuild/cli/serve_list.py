@@ -17,6 +17,7 @@ _LACKS = {
     "memory": "more memory",
     "kernels": "other kernels",
     "tools": "a tool parser",
+    "devices": "other variables",
     "machines": "other flags",
 }
 

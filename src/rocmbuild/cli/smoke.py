@@ -10,7 +10,7 @@ from rocmbuild.errors import CheckError
 from rocmbuild.serving import media
 from rocmbuild.serving.client import DEFAULT_URL, Client
 from rocmbuild.serving.smoke import Smoke
-from rocmbuild.ui.messages import STYLES, say
+from rocmbuild.ui.messages import say, show_check
 
 
 @subcommand("smoke")
@@ -69,7 +69,7 @@ def run(smoke: Smoke, checks: list[Check]) -> None:
     for check in smoke.checks():
         checks.append(check)
         failed += [check] * (check.status == "fail")
-        say(f"{check.id:<10}  {check.detail}", f"  {check.status:<5} ", STYLES[check.status])
+        show_check(check, 10)
         if check.status == "warn" and check.fix:
             say(check.fix, " " * 20 + "fix: ")
     if failed:

@@ -11,6 +11,7 @@ from rocmbuild.errors import CompileError
 from rocmbuild.packages.pins import Pin
 from rocmbuild.process import Argv
 from rocmbuild.shipped import shipped
+from rocmbuild.words import counted
 
 Heavy = Callable[[], dict[str, int]]
 
@@ -58,7 +59,8 @@ def run(
                 output=result.tail,
             )
         jobs //= 2
-        job.task.note(f"A compiler ran out of memory. Going on with {jobs} jobs.", warning=True)
+        fewer = counted(jobs, "job")
+        job.task.note(f"A compiler ran out of memory. Going on with {fewer}.", warning=True)
 
 
 def keep(job: Job, wheel: Path) -> Pin:

@@ -15,6 +15,7 @@ from rocmbuild.engine.stage import Job
 from rocmbuild.sources import project, trees
 from rocmbuild.sources.trees import Hashes
 from rocmbuild.wheels import write
+from rocmbuild.words import counted
 
 # The backend builds under this digest. The real one covers the wheel's contents, so it comes last.
 PLACEHOLDER = "0123456789"
@@ -177,7 +178,7 @@ class Compilation(Struct, frozen=True):
                 trees.copy(self.triton_kernels, files.fresh(home / "triton_kernels"))
             env["TRITON_KERNELS_SRC_DIR"] = str(home / "triton_kernels")
         targets, told = ", ".join(toolchain.targets), job.means.workspace.root / "records/no-ccache"
-        job.task.note(f"Compiling for {targets} with {env['MAX_JOBS']} jobs.")
+        job.task.note(f"Compiling for {targets} with {counted(int(env['MAX_JOBS']), 'job')}.")
         if not (find_ccache() or told.exists()):
             job.task.note(_NO_CCACHE)
             files.write(told, "")

@@ -6,7 +6,9 @@ import re
 import string
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import BinaryIO
+from typing import Annotated, BinaryIO
+
+import msgspec
 
 from rocmbuild.credentials import redact
 
@@ -21,7 +23,11 @@ _MOST_REMEMBERED = 32 << 20
 _ESCAPES = re.compile(rb"\x1b(?:\[[0-9;?]*+[A-Za-z]|\(B|\][^\x07\x1b\n]{0,500}+(?:\x07|\x1b\\))")
 _PREFIXES = re.compile(
     rb"""\n(?:
-        (?:\#\d+\ )?\d{1,5}\.\d{1,3}(?:\ |(?![^\r\n]))                 # docker build
+        [^\t\n]{1,200}+\t[^\t\n]{1,200}+\t(?:\xef\xbb\xbf)?(?=\d{4}-)  # gh run view --log
+      | \d{4}-\d\d-\d\dT[\d:.]+[+-]\d\d:?\d\d\ \S+\ [\w.@-]+\[\d+\]:\ ?  # journalctl -o short-iso
+      | \[pod/\S+\]\  | std(?:out|err)\ [FP](?:\ |(?![^\r\n]))         # Kubernetes
+      | E\ {3}                                                         # pytest
+      | (?:\#\d+\ )?\d{1,5}\.\d{1,3}(?:\ |(?![^\r\n]))                 # docker build
       | \[?\d{4}-\d\d-\d\d[T\ ]\d\d:\d\d:\d\d[\d.,:+Z-]*\]?\ ?         # CI, docker logs -t
       | \[?\d\d:\d\d:\d\d[\d.,]*\]?\                                   # ts
       | \[\ *\d+\.\d+\]\                                               # dmesg
@@ -35,12 +41,20 @@ _PREFIXES = re.compile(
 )
 # Text that is only quoted: a stage log's own commands and notes, and source under a diagnostic.
 _QUOTED = re.compile(rb"\n(?:[$#] | *+\d++ \| )[^\n]*+")
+_JSON_LINE = re.compile(rb"(?m)^(?:\xef\xbb\xbf)?\{.*\}")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _DIGITS_ALIKE = bytes.maketrans(b"123456789", b"000000000")
 _ONLY_LETTERS = bytes(
     ord(chr(byte).lower()) if chr(byte) in string.ascii_letters + "\n" else ord(" ")
     for byte in range(256)
 )
+
+
+class _Record(msgspec.Struct):
+    """A line of docker's log file, or of journalctl -o json."""
+
+    log: str | None = None
+    MESSAGE: str | list[Annotated[int, msgspec.Meta(ge=0, le=255)]] | None = None
 
 
 class Vocabulary(dict[bytes, frozenset[bytes]]):
@@ -106,7 +120,7 @@ class Block:
 
 def read(stream: BinaryIO) -> Iterator[Block]:
     def more() -> bytes:
-        return stream.read(BLOCK_SIZE) + stream.readline(_LONG_LINE)
+        return _as_lines(stream.read(BLOCK_SIZE) + stream.readline(_LONG_LINE))
 
     raw, first_line = more().removeprefix(codecs.BOM_UTF8), 1
     while fresh := more():
@@ -117,6 +131,27 @@ def read(stream: BinaryIO) -> Iterator[Block]:
         first_line += raw.count(b"\n", 0, cut)
         raw = raw[cut:] + fresh
     yield Block(raw, first_line, 0)
+
+
+def _as_lines(raw: bytes) -> bytes:
+    """Return the text of a log that is JSON records, or whose lines end in a lone CR."""
+    if b"\n" not in raw.rstrip():
+        raw = raw.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if b'"log":' in raw or b'"MESSAGE"' in raw:
+        return _JSON_LINE.sub(_message, raw)
+    return raw
+
+
+def _message(record: re.Match[bytes]) -> bytes:
+    try:
+        found = msgspec.json.decode(record[0].removeprefix(codecs.BOM_UTF8), type=_Record)
+    except (msgspec.DecodeError, UnicodeError):
+        return record[0]
+    text = found.log if found.log is not None else found.MESSAGE
+    if text is None:
+        return record[0]
+    # The journal gives a message with colours in it as a list of bytes.
+    return (text.encode() if isinstance(text, str) else bytes(text)).rstrip(b"\r\n")
 
 
 def decode(data: bytes) -> str:

@@ -1,4 +1,4 @@
-"""Find the first real error of a build, among the warnings before it and the echoes after it."""
+"""Find the first error of a compiler, an installer or a library, among the warnings before it."""
 
 import itertools
 import re
@@ -12,8 +12,9 @@ _WIDTH = 240
 _MARKS = tuple(
     re.compile(mark)
     for mark in (
-        rb"rror(?::(?!:)|(?<=CMake Error) |(?<=Error)(?![^\r\n]))",
-        rb"Exception:",
+        rb"rror(?::(?!:)|(?<=CMake Error) )",
+        rb"MIOpen",
+        rb" by GPU",
         rb"ERROR: ",
         rb"fatal: ",
         rb"\xc3\x97 ",
@@ -26,7 +27,7 @@ _MARKS = tuple(
 # misbehaves, so only single characters are possessive.
 _ERROR = re.compile(
     rb"""\n(?![$#]\ )\ *+
-    (?! \d*+\ ?\|\ | FAILED: | (?:subprocess\.)?CalledProcessError | (?i:warning|note|hint):
+    (?! \d*+\ ?\|\ | FAILED: | (?i:warning|note|hint):
       | fatal:\ (?:not\ a\ git\ repository|No\ names\ found|no\ tag\ exactly)
       | ERROR:\ pip's\ dependency\ resolver )
     (?: (?P<cmake> CMake\ Error(?::|\ at\ |\ in\ ) )
@@ -37,7 +38,8 @@ _ERROR = re.compile(
             (?: (?:fatal\ |internal\ compiler\ )?error:\  | undefined\ reference
               | cannot\ find\ -l ) )
       | (?:fatal\ error|error|ERROR|LLVM\ ERROR|fatal):\  | \xc3\x97[ ]
-      | [\w.]{5,200}+ (?:(?<=Error)(?::\ |(?![^\n]))|(?<=Exception):\ )
+      | MIOpen(?:\(HIP\))?:?\ Error\b | (?:rocBLAS|rocblaslt)\ error:[ ]
+      | Memory\ access\ fault\ by\ GPU | HW\ Exception\ by\ GPU
     )[^\n]*+""",
     re.VERBOSE,
 )
@@ -48,6 +50,7 @@ _SOURCE_OR_NOTE = re.compile(r"\s*\d*\s\|(?: |$)|.{0,1000}: note: |>>> ")
 class FirstError:
     def __init__(self) -> None:
         self.text = ""
+        self.line_number = 0
         self.settled = False
 
     def feed(self, block: Block) -> None:
@@ -59,9 +62,19 @@ class FirstError:
         for error in _ERROR.finditer(text, 0, end):
             if not (error["heading"] and self.text):
                 self.text = _excerpt(error, block.bare[error.end() : error.end() + OVERLAP])
+                self.line_number = block.first_line + block.bare.count(b"\n", 1, error.start() + 1)
                 self.settled = not error["heading"]
             if self.settled:
                 return
+
+
+def following_lines(block: Block, line_number: int) -> list[str]:
+    """Return the indented lines below a line of the block, which go on with its message."""
+    first, *rest = decode(block.bare).split("\n")[line_number - block.first_line + 1 :][
+        :_MOST_LINES
+    ]
+    inside = itertools.takewhile(lambda line: _indent(line) > _indent(first) and line.strip(), rest)
+    return [printable(line[_indent(first) :], _WIDTH) for line in inside]
 
 
 def _excerpt(error: re.Match[bytes], after: bytes) -> str:

@@ -21,6 +21,8 @@ class Finding(Struct, frozen=True):
     line_number: int
     cause: str
     fix: str
+    weak: bool = False
+    """Whether other faults, or none, can print the same line."""
 
 
 class _Hit(NamedTuple):
@@ -80,8 +82,8 @@ class Search:
         for suspect in sorted(suspects, key=lambda s: (s.weak, s.hit.line_number)):
             best.setdefault(suspect.signature.kind, suspect)
         return [
-            Finding(signature.kind, hit.line, hit.line_number, signature.cause, signature.fix)
-            for _, hit, signature in _causes_first(list(best.values()))
+            Finding(signature.kind, hit.line, hit.line_number, signature.cause, signature.fix, weak)
+            for weak, hit, signature in _causes_first(list(best.values()))
         ]
 
     def _holds(self, clue: Clue) -> bool:

@@ -36,7 +36,7 @@ def decide(stage: Stage[Any, R], key: object, workspace: Workspace, force: bool)
             return "its record is damaged"
         return record.damage(workspace.root) or stage.stale(outcome) or outcome
     if not (last := records.latest(folder)):
-        return "it hasn't finished before"
+        return "not built yet"
     changed = list(records.changes(last.inputs, records.plain(key)))
     more = f", and {len(changed) - 3} more" if len(changed) > 3 else ""
     return "; ".join(changed[:3]) + more or "its record is gone"
@@ -56,7 +56,7 @@ def plan(
             steps[stage.name] = Step(stage.name, "skip", reason)
         elif waits:
             new = not records.latest(workspace.records(stage.name))
-            reason = "it hasn't finished before" if new else f"if {waits[-1]} changes its inputs"
+            reason = "not built yet" if new else f"if {waits[-1]} changes its inputs"
             steps[stage.name] = Step(stage.name, "run", reason)
         else:
             verdict = decide(stage, key_of(stage.inputs()), workspace, stage.name in force)

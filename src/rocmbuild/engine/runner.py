@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import io
+import re
 import time
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
@@ -162,9 +163,23 @@ class Runner:
         error.excerpt = diagnose.first_error(io.BytesIO(last)) or "\n".join(
             error.output.splitlines()[-8:]
         )
+        if compiled:
+            error.excerpt = _with_original_names(error.excerpt, self._workspace.trees)
         for finding in diagnose.explain(io.BytesIO(last), self._signatures)[:1]:
+            if finding.weak and not compiled:  # Our own message is surer than a weak sign.
+                continue
             error.kind = finding.kind
             error.message += f" {finding.cause}"
             error.fix = finding.fix
             if finding.kind == "disk-full":
                 error.exit_code = HostError.exit_code
+
+
+def _with_original_names(excerpt: str, trees: Path) -> str:
+    """vLLM compiles copies that hipify has renamed. Name the files that the user can edit."""
+
+    def original(found: re.Match[str]) -> str:
+        name = found[1] + (".cu" if found[2] == ".hip" else found[2].removeprefix("_hip"))
+        return name if any(trees.glob(f"vllm-*/source/{name}")) else found[0]
+
+    return re.sub(r"[\w./+~-]*?(csrc/[\w/-]+?)(\.hip|_hip\.\w+)(?=:)", original, excerpt)

@@ -1,5 +1,6 @@
 """What can be known to fail before a server has spent minutes on starting."""
 
+import os
 import socket
 from collections.abc import Iterable
 from pathlib import Path
@@ -55,6 +56,16 @@ def fit(plan: Plan, known: Knowledge) -> list[Check]:
     if flag.is_on(plan.flags, "enable-auto-tool-choice") and "tool-call-parser" not in plan.flags:
         detail = "vLLM refuses --enable-auto-tool-choice without a parser for the model's calls."
         checks.append(Check("tools", "fail", detail, "Add -- --tool-call-parser NAME."))
+    hip, cuda = (os.environ.get(f"{api}_VISIBLE_DEVICES") for api in ("HIP", "CUDA"))
+    if hip and cuda and hip != cuda:
+        detail = f"HIP_VISIBLE_DEVICES={hip} and CUDA_VISIBLE_DEVICES={cuda}, which vLLM refuses."
+        checks.append(Check("devices", "fail", detail, "Unset CUDA_VISIBLE_DEVICES."))
+    if 0 < plan.checkpoint.length < (asked := flag.number(plan.flags, "max-model-len")):
+        detail = (
+            f"--max-model-len is {asked:.0f}, and the model has {plan.checkpoint.length} positions."
+            " vLLM refuses that unless the model scales its positions."
+        )
+        checks.append(Check("length", "warn", detail, "Lower -- --max-model-len."))
     return checks + [_machines(plan)] * (plan.machines > 1)
 
 

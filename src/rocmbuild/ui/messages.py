@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -11,6 +12,7 @@ from rocmbuild.checks import Check
 from rocmbuild.credentials import redact
 from rocmbuild.errors import RocmbuildError
 from rocmbuild.events import Note
+from rocmbuild.ui.wrapping import wrapped
 
 STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
 _CONTROL = re.compile(r"[\a\b\v\f\r]")
@@ -23,14 +25,17 @@ def is_terminal() -> bool:
 
 
 def say(text: str = "", label: str = "", style: str = "bold") -> None:
-    """Print a line on stderr. It isn't wrapped, so that a command or a path can be copied whole."""
+    """Print a line on stderr. On a terminal it is wrapped; in a pipe or a file it stays whole."""
+    text = redact(text)
+    if is_terminal():
+        text = wrapped(text, len(label), shutil.get_terminal_size().columns)
     if _in_github():  # There, a line that starts with :: is a command to the runner.
         text = re.sub(r"(?m)^(\s*):(?=:)", r"\1: ", text)
     if label and is_terminal() and not os.environ.get("NO_COLOR"):
         words = style.split()
         colour = next((word for word in words if word not in ("bold", "dim")), None)
         label = click.style(label, colour, bold="bold" in words or None, dim="dim" in words or None)
-    sys.stderr.write(_CONTROL.sub("", label + redact(text)) + "\n")
+    sys.stderr.write(_CONTROL.sub("", label + text) + "\n")
 
 
 def _in_github() -> bool:
@@ -44,11 +49,15 @@ def show_note(note: Note) -> None:
         say(note.text, "note: ", "cyan")
 
 
+def show_check(check: Check, width: int) -> None:
+    say(check.detail, f"  {check.status:<5} {check.id:<{width}}  ", STYLES[check.status])
+
+
 def show_checks(checks: Iterable[Check]) -> None:
     listed = list(checks)
     width = max((len(check.id) for check in listed), default=0)
     for check in listed:
-        say(f"{check.id:<{width}}  {check.detail}", f"  {check.status:<5} ", STYLES[check.status])
+        show_check(check, width)
         if check.fix:
             say(check.fix, " " * (width + 10) + "fix: ")
 
@@ -58,7 +67,7 @@ def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     first, *rest = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (headings, *rows))
     say(label=first)
     for line in rest:
-        say(line)
+        say(label=line, style="")
 
 
 def show_excerpt(excerpt: str) -> None:

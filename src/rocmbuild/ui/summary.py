@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rocmbuild.builds.store import Build
 from rocmbuild.checks import Check
+from rocmbuild.engine.workspace import Workspace
 from rocmbuild.ui.messages import say, show_checks
 
 
@@ -34,11 +35,19 @@ def show_result(
         say(f"{build.title}, with vLLM {build.record.release}", "Build:     ")
     if wheel:
         say(str(wheel), "Wheel:     ")
-    say(f"source {shlex.quote(str(venv / 'bin/activate'))}", "Activate:  ")
+    # `clean` deletes an environment once no link leads to it, so a link is the path to remember.
+    lasting = _link_to(build) if build else venv
+    say(f"source {shlex.quote(str(lasting / 'bin/activate'))}", "Activate:  ")
     if build and build.names and not build.current:
         say(f"rocmbuild use {build.names[0]}", "Switch:    ")
     if build:
         show_replaced(build, replaced)
+
+
+def _link_to(build: Build) -> Path:
+    workspace = Workspace(build.venv.parent.parent)
+    ours = [workspace.current_link] * build.current + [workspace.names / n for n in build.names]
+    return next(iter((*build.links, *ours)), build.venv)
 
 
 def show_replaced(build: Build, replaced: Build | None) -> None:

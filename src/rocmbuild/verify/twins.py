@@ -38,5 +38,6 @@ def load() -> dict[str, Twin]:
         ]
         fields = base | {key.replace("-", "_"): value for key, value in table.items()}
         fields["text"] = {key: value for part in parts for key, value in part.items()}
+        fields["config"] = base.get("config", {}) | table.get("config", {})
         twins[table["architecture"]] = msgspec.convert(fields, Twin)
     return twins
