@@ -1,1 +1,1 @@
-"""Build vLLM for ROCm, prove the result, and keep the wheels."""
+"""Build vLLM for ROCm, check the result, and keep the wheels."""

@@ -1,4 +1,4 @@
-"""The result of looking at one thing: a rung of the ladder, or a fact about the host."""
+"""The result of one check of a build or of the host."""
 
 from collections.abc import Iterable
 from typing import Literal

@@ -7,10 +7,11 @@ _QUERY = re.compile(r"(?i)([?&][\w-]*(?:token|key|signature|password|secret)=)[^
 
 
 def redact(text: str) -> str:
-    """`text` with the credentials of every address in it starred out."""
+    """Return `text` with the credentials in every URL replaced by asterisks."""
     return _QUERY.sub(r"\1****", _USERINFO.sub("****@", text))
 
 
 def without_credentials(url: str) -> str:
-    """`url` as it may be stored and used again. An ssh address needs its user name."""
+    """Return `url` without its login, for storing and reuse. An ssh URL keeps its user name, which
+    ssh needs."""
     return url if url.startswith("ssh://") else _USERINFO.sub("", url, count=1)

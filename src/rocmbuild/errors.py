@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 class RocmbuildError(Exception):
-    """What happened, what to do about it, and where the whole story is."""
+    """An error with a message, a suggested fix, and the path of the full log."""
 
     exit_code = 1
 
@@ -17,7 +17,7 @@ class RocmbuildError(Exception):
         self.output = output
         """The last lines of the process that failed, if one did."""
         self.excerpt = ""
-        """The first real error in that output or in the log."""
+        """The first real error in `output` or in the log."""
         self.log: Path | None = None
         self.stage: str | None = None
         self.kind: str | None = None
@@ -66,7 +66,7 @@ class BusyError(RocmbuildError):
 
 
 class Interrupted(BaseException):
-    """INT, TERM or HUP arrived. Not an Exception, so that no handler swallows it."""
+    """SIGINT, SIGTERM or SIGHUP arrived. Not an Exception, so that no handler swallows it."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
@@ -74,7 +74,7 @@ class Interrupted(BaseException):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The fix for a name that isn't one of `known`."""
+    """Return the hint for an unknown name: the closest match, if any, and all `known` names."""
     names = list(known)
     close = difflib.get_close_matches(word, names, n=1)
     return (f"Did you mean {close[0]}? " if close else "") + f"Known: {', '.join(names)}."

@@ -1,4 +1,4 @@
-"""What the work tells whoever is watching. Views consume these and nothing else."""
+"""Progress events that a run emits. They are the only input of the views in `ui`."""
 
 from collections.abc import Callable
 from typing import Literal

@@ -1,4 +1,4 @@
-"""Files that are whole or absent, their hashes, and text that users hand us."""
+"""Atomic file writes, file hashes, and reading text files that users supply."""
 
 import fcntl
 import hashlib
@@ -19,7 +19,7 @@ MOST_TEXT = 16 << 20
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Yield a path beside `target`; what is made there is synced and renamed over it."""
+    """Yield a temporary path beside `target`, then sync it and rename it over `target`."""
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{uuid.uuid4().hex[:12]}.draft")
     try:
@@ -55,12 +55,12 @@ def to_json(value: object) -> bytes:
 
 
 def decode_path(kind: type, value: str) -> Path:
-    """The msgspec hook for fields that are paths."""
+    """Convert a string to a Path. This is the msgspec decode hook for path fields."""
     return Path(value)
 
 
 def point(link: Path, target: Path) -> None:
-    """Make `link` a relative symbolic link to `target` in one step."""
+    """Atomically make `link` a relative symbolic link to `target`."""
     with replacing(link) as draft:
         draft.symlink_to(os.path.relpath(target.resolve(), link.parent.resolve()))
 
@@ -79,12 +79,12 @@ def sha256(path: Path) -> str:
 
 
 def digest(value: object) -> str:
-    """A short name for anything that can be written as JSON."""
+    """Return a short hash of any value that can be encoded as JSON."""
     return hashlib.sha256(to_json(value)).hexdigest()[:10]
 
 
 def read_text(path: Path, what: str) -> str:
-    """Read a file that a user saved; CRLF and a byte-order mark make no difference."""
+    """Read a user's text file, accepting CRLF line ends and a byte-order mark."""
     try:
         with path.open(encoding="utf-8-sig") as stream:
             text = stream.read(MOST_TEXT + 1)
@@ -108,22 +108,25 @@ def _sync(path: Path) -> None:
 
 
 def fresh(folder: Path) -> Path:
-    """`folder`, empty."""
+    """Delete `folder` if it exists, create it empty, and return it."""
     remove(folder)
     folder.mkdir(parents=True)
     return folder
 
 
 def below(folder: Path) -> Iterator[str]:
-    """The files in `folder`, by their names there. As text: on a tree of vLLM's size, Path
-    objects cost several times what the disk does."""
+    """Yield the relative path of every file under `folder`.
+
+    The paths are strings: on a tree of vLLM's size, Path objects cost several times the disk
+    access.
+    """
     for parent, _, names in os.walk(folder):
         prefix = f"{parent}/".removeprefix(f"{folder}/")
         yield from (prefix + name for name in names)
 
 
 def stamp(path: Path | str) -> str:
-    """Tells cheaply whether a file has changed; empty if it is gone."""
+    """Return a file's size and mtime as a cheap change marker, or "" if the file is missing."""
     try:
         status = os.stat(path)  # noqa: PTH116
     except OSError:

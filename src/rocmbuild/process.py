@@ -1,4 +1,4 @@
-"""The one place that starts processes: no shell, a chosen environment, a session of their own."""
+"""The one place that starts processes: no shell, a filtered environment, a new session each."""
 
 import contextlib
 import fnmatch
@@ -41,7 +41,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Stopped(BaseException):
-    """The task's `stop` was set. Not an Exception, so that no handler swallows it."""
+    """The task's `stop` event was set. Not an Exception, so that no handler swallows it."""
 
 
 class Completed(Struct, frozen=True):
@@ -56,14 +56,14 @@ class Completed(Struct, frozen=True):
 
 
 def search_path() -> str:
-    """The user's PATH, less any environment that they have active."""
+    """Return the user's PATH without the active virtualenv or conda environment."""
     active = [os.environ.get(name) for name in ("VIRTUAL_ENV", "CONDA_PREFIX")]
     hidden = {Path(prefix) / "bin" for prefix in active if prefix}
     return os.pathsep.join(p for p in os.get_exec_path() if p and Path(p) not in hidden)
 
 
 def inherited(*patterns: str) -> dict[str, str]:
-    """The user's variables whose names match `patterns`."""
+    """Return the user's environment variables whose names match `patterns`."""
     return {
         name: value
         for name, value in os.environ.items()
@@ -73,7 +73,7 @@ def inherited(*patterns: str) -> dict[str, str]:
 
 @contextlib.contextmanager
 def marking(mark: str) -> Iterator[None]:
-    """Have every child carry `mark`, by which `end_marked` finds it if we are killed."""
+    """Put `mark` in each child's environment, so `end_marked` finds it if rocmbuild is killed."""
     os.environ[_MARK] = mark
     try:
         yield
@@ -82,8 +82,8 @@ def marking(mark: str) -> Iterator[None]:
 
 
 def end_marked(mark: str) -> int:
-    """Kill what a run that was itself killed has left running, and say how many there were."""
-    import psutil  # Here, since a run with nothing to do starts no process.
+    """Kill the processes that a killed run left behind, and return their number."""
+    import psutil  # Imported late: a run with nothing to do starts no process.
 
     def marked() -> list[psutil.Process]:
         everyone = psutil.process_iter(["environ"])
@@ -91,7 +91,7 @@ def end_marked(mark: str) -> int:
 
     ended: set[int] = set()
     deadline = time.monotonic() + _GRACE_SECONDS
-    # Until none is left: one of them may start another before its turn comes.
+    # Repeat until none is left: a process may start a child before it is killed.
     while (found := marked()) and time.monotonic() < deadline:
         for member in found:
             with contextlib.suppress(psutil.Error):
@@ -102,7 +102,7 @@ def end_marked(mark: str) -> int:
 
 
 class Task:
-    """One piece of work's way to the outside: its log, its listener, and the processes it runs."""
+    """Runs the subprocesses of one unit of work, writes its log, and emits its events."""
 
     def __init__(
         self,
@@ -133,9 +133,9 @@ class Task:
         or_raise: RocmbuildError | None = None,
         tied: bool = False,
     ) -> Completed:
-        """Run `argv` to its end. With `capture`, its stdout is returned instead of logged.
+        """Run `argv` to completion. With `capture`, stdout is returned instead of logged.
 
-        A `tied` process gets TERM from the kernel if rocmbuild is killed.
+        A `tied` process gets SIGTERM from the kernel if rocmbuild is killed.
         """
         words = [os.fspath(word) for word in argv]
         self.log(f"$ {shlex.join(words)}")
@@ -155,7 +155,7 @@ class Task:
             except TimeoutError:
                 timed_out = True
                 self.log(f"# stopped after {timeout} s")
-        # A child that a GPU driver holds may outlive even KILL, and so have no exit code.
+        # A child stuck in a GPU driver may survive even SIGKILL, and so have no exit code.
         code = -signal.SIGKILL if child.returncode is None else child.returncode
         result = Completed(code, "\n".join(stdout), "\n".join(tail), timed_out)
         if or_raise and not result.ok:
@@ -202,7 +202,7 @@ def _ending_with_parent() -> Callable[[], object]:
 def _lines(
     child: subprocess.Popen[bytes], timeout: float | None, stop: Event
 ) -> Iterator[tuple[bool, str]]:
-    """Each line of output, and whether it came from stdout, until the child has ended."""
+    """Yield (whether it is from stdout, line) for each output line until the child exits."""
     deadline = None if timeout is None else time.monotonic() + timeout
     with selectors.DefaultSelector() as selector:
         for pipe in filter(None, (child.stdout, child.stderr)):
@@ -226,7 +226,10 @@ def _lines(
 
 
 def _end_session(child: subprocess.Popen[bytes]) -> None:
-    """End all that `child` started. Ninja gives each compiler its own group, so go by session."""
+    """Kill `child` and everything it started.
+
+    Processes are found by session, because Ninja gives each compiler its own process group.
+    """
     for number in (signal.SIGTERM, signal.SIGKILL):
         members = _session_members(child.pid)
         for member in members:

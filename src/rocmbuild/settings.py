@@ -1,4 +1,4 @@
-"""Settings: one model for the file, the variables, the flags and the reference page."""
+"""One settings model for the config file, environment variables, flags and reference page."""
 
 import difflib
 import functools
@@ -52,20 +52,20 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
     vllm: Annotated[
         str,
         _option(
-            "A release, latest, main, a tag, a commit, pr/NUMBER, a pull request's address, a git"
+            "A release, latest, main, a tag, a commit, pr/NUMBER, a pull request's URL, a git"
             " URL with @REF, or a folder.",
             "SOURCE",
         ),
     ] = "0.22.0"
     patch: Annotated[
-        tuple[str, ...], _option("A patch to apply after ours: a file or an address.", "FILE|URL")
+        tuple[str, ...], _option("A patch to apply after rocmbuild's: a file or a URL.", "FILE|URL")
     ] = ()
     rust: Annotated[bool, _option("Also build vLLM's Rust parts, with this machine's cargo.")] = (
         False
     )
-    stock: Annotated[bool, _option("Turn off all our patches and speed-ups.")] = False
+    stock: Annotated[bool, _option("Turn off all rocmbuild's patches and speed-ups.")] = False
     all_kernels: Annotated[
-        bool, _option("Also compile the kernels that vLLM can't reach, and every attention shape.")
+        bool, _option("Also compile the kernels that vLLM can't call, and every attention shape.")
     ] = False
     only_for: Annotated[
         tuple[str, ...],
@@ -73,7 +73,9 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
     ] = ()
     attention_for: Annotated[
         tuple[str, ...],
-        _option("Also compile gfx1151's own attention for this recipe, id or folder.", "MODEL"),
+        _option(
+            "Also compile gfx1151's attention kernels for this recipe, model id or folder.", "MODEL"
+        ),
     ] = ()
     editable: Annotated[bool, _option("Install the --vllm folder in place.")] = False
     debug: Annotated[bool, _option("Keep debug information in the libraries.")] = False
@@ -86,7 +88,10 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
     python: Annotated[str, _option("A Python version or interpreter.", "PYTHON")] = "3.12"
     exclude_newer: Annotated[
         str | None,
-        _option("Resolve as of this date, or none. Default: soon after that vLLM release.", "DATE"),
+        _option(
+            "Resolve packages as of this date, or none. Default: soon after the vLLM release.",
+            "DATE",
+        ),
     ] = None
     lock: Annotated[
         Path | None, _option("Repeat the build that this pylock.toml records.", "FILE")
@@ -103,33 +108,38 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
         _option("Compile jobs. Default: what cores and free memory allow.", "N"),
     ] = None
     check_model: Annotated[
-        tuple[str, ...], _option("A model architecture that the build must know and run.", "NAME")
+        tuple[str, ...],
+        _option("A model architecture that the build must support and run.", "NAME"),
     ] = ("MiniCPMV4_6ForConditionalGeneration",)
     skip_gpu_test: Annotated[
         tuple[str, ...],
-        _option("A test of the gpu check to leave out, or answer. * matches any text.", "NAME"),
+        _option(
+            "Skip this test of the gpu check, or the answer check. * matches any text.", "NAME"
+        ),
     ] = ()
     bundle: Annotated[bool, _option("Put every dependency in the wheelhouse.")] = False
-    out: Annotated[Path, _option("The wheelhouse.", "DIR")] = Path("wheelhouse")
+    out: Annotated[Path, _option("The wheelhouse: the output folder for wheels.", "DIR")] = Path(
+        "wheelhouse"
+    )
     venv: Annotated[
         Path | None,
         _option("The environment to check, to install into, or (for all) a link to make.", "DIR"),
     ] = None
-    work_dir: Annotated[Path, _option("Where environments, trees and logs are kept.", "DIR")] = (
+    work_dir: Annotated[Path, _option("Where environments, compile trees and logs go.", "DIR")] = (
         field(default_factory=lambda: platformdirs.user_data_path("rocmbuild"))
     )
     cache_dir: Annotated[Path, _option("Where downloads and compiler output are kept.", "DIR")] = (
         field(default_factory=lambda: platformdirs.user_cache_path("rocmbuild"))
     )
 
-    # The file's own tables. The layers that own these entries check them.
+    # Tables from the config file. The modules that use these entries validate them.
     stack: Tables = ()
     release: Tables = ()
     signature: Tables = ()
     recipe: Tables = ()
 
     given: frozenset[str] = frozenset()
-    """The names of the settings that aren't just defaults."""
+    """The names of the settings that the user set explicitly."""
 
 
 @dataclass(frozen=True)
@@ -177,7 +187,9 @@ def load(flags: Mapping[str, object], config: Path | None = None) -> Settings:
     own = platformdirs.user_config_path("rocmbuild") / FILE_NAME
     in_own = _read(own) if own.exists() and own.resolve() != file.resolve() else {}
     in_file = _read(file) if chosen or file.exists() else {}
-    for name in _TABLES:  # These add up, and a later entry replaces an earlier one of its name.
+    for (
+        name
+    ) in _TABLES:  # Tables are merged; a later entry replaces an earlier one of the same name.
         if isinstance(first := in_own.get(name), list) and isinstance(in_file.get(name), list):
             in_file[name] = first + in_file[name]
     layers: list[tuple[str, Path, Mapping[str, object]]] = [
@@ -241,7 +253,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _tidy(name: str, value: Any, folder: Path) -> Any:
-    """`value` in its one clean form, however it was typed; paths start from `folder`."""
+    """Return `value` in normalised form. Relative paths are resolved against `folder`."""
     option = next((o for o in options() if o.name == name), None)
     if option is None:
         return value
@@ -305,7 +317,7 @@ def _models(text: str, folder: Path) -> list[str]:
 
 
 def _is_source_word(text: str, folder: Path) -> bool:
-    """Whether `text` is latest, main or a pull request, and not a checkout that has that name."""
+    """Return whether `text` is latest, main or a pull request, and not a checkout of that name."""
     is_word = re.fullmatch(r"latest|main|(?:(?:pr|pull)[/# -]?|#)\d+", text, re.IGNORECASE)
     return bool(is_word) and not (folder / text / "setup.py").exists()
 

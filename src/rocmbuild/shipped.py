@@ -1,4 +1,4 @@
-"""The `build/` and `patches/` folders, which travel inside the installed package."""
+"""Access to the `build/` and `patches/` folders, which ship inside the installed package."""
 
 import functools
 import tomllib

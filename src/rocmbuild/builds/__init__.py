@@ -1,1 +1,1 @@
-"""Builds: making one, its record, switching between them, and cleaning up."""
+"""Making builds, recording them, switching between them, and cleaning up."""

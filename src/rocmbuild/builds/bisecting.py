@@ -28,10 +28,10 @@ from rocmbuild.verify.ladder import LadderFailed
 _CANNOT_JUDGE = 125
 # Only these stages run the commit's code. The others may fail for a download or for the toolchain.
 _JUDGING = ("vllm", "verify", "run")
-# Failures that are the machine's, although a compile or a check reports them.
+# Failures caused by the machine, although a compile or a check reports them.
 _NOT_THE_COMMITS = ("disk-full", "compiler-oom", "device-permissions")
 _RELEASE = r"\d+\.\d"
-_AGAIN = "No verdict was recorded. Run the same bisect again to go on from here."
+_AGAIN = "No verdict was recorded. Run the same bisect again to resume."
 
 
 class Verdict(Struct, frozen=True):
@@ -48,7 +48,7 @@ class Verdict(Struct, frozen=True):
 @dataclass(frozen=True)
 class Finding:
     suspects: list[str]
-    """The first bad commit, or all that it may be if some had to be skipped."""
+    """The first bad commit, or every candidate if some commits had to be skipped."""
     titles: list[str]
     failure: Verdict
     verdicts: list[Verdict]
@@ -56,7 +56,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Bisection:
-    """`settings` are those of the build of the bad commit."""
+    """One bisect run. `settings` are the build settings of the bad commit."""
 
     settings: Settings
     url: str
@@ -70,7 +70,7 @@ class Bisection:
         search = Search(git.task, self.folder / "repository")
         search.start(git.folder_of(self.url), self.good, self.bad)
         if earlier := len(self._verdict_files()):
-            self.emit(Note(f"Going on after {earlier} earlier verdicts. --restart forgets them."))
+            self.emit(Note(f"Resuming with {earlier} earlier verdicts. --restart drops them."))
         self._require(self.good, "good")
         self._require(self.bad, "bad")
         while commit := search.next_commit():
@@ -79,7 +79,7 @@ class Bisection:
         suspects = search.suspects()
         verdicts = [self._verdict(file.stem) for file in self._verdict_files()]
         failure = self._verdict(suspects[0])
-        self.forget()  # Another run is another question: the --run script may have been edited.
+        self.forget()  # Verdicts can't be reused later: the --run script may have been edited.
         return Finding(suspects, [*map(search.title, suspects)], failure, verdicts)
 
     def forget(self) -> None:
@@ -91,7 +91,10 @@ class Bisection:
         return sorted(self.folder.glob("*.json"), key=lambda file: file.stat().st_mtime_ns)
 
     def _require(self, commit: str, expected: str) -> None:
-        """If the two ends aren't what the user believes, every later verdict would mislead."""
+        """Raise an error unless `commit` has the `expected` verdict.
+
+        If GOOD or BAD isn't what the user believes, every later verdict would mislead.
+        """
         if (found := self._verdict(commit)).verdict == expected:
             return
         self.forget()  # The user will change something and try again.
@@ -117,7 +120,7 @@ class Bisection:
         return found
 
     def _try(self, commit: str) -> Literal["good", "skip"]:
-        """Build and test a commit. A failure is raised."""
+        """Build and test a commit. Raise an error if either fails."""
         request = Request.of(replace(self.settings, vllm=f"{self.url}@{commit}"), HostView())
         request = making.pin(request, self.emit)
         for problem in request.choice.problems:
@@ -145,19 +148,19 @@ class Bisection:
         return "good" if ran.ok else "skip"
 
     def _judged(self, commit: str, error: RocmbuildError) -> Verdict:
-        """Return the verdict that `error` gives, or raise it if it says nothing of the commit."""
+        """Return the verdict that `error` implies, or re-raise it if the commit isn't the cause."""
         machines = [*_NOT_THE_COMMITS]
         if isinstance(error, LadderFailed):
             said = "\n".join(check.detail for check in error.checks if check.status == "fail")
             for finding in diagnose.explain(io.BytesIO(said.encode()), self.settings.signature)[:1]:
                 error.kind, error.fix = finding.kind, finding.fix
-            # The checks need so little of the GPU's memory that another program must hold it.
+            # The checks need little GPU memory, so running out means another program holds it.
             machines.append("gpu-memory")
         failed = isinstance(error, CompileError | CheckError) and error.stage in _JUDGING
         failed = failed and error.kind not in machines
-        # A patch that doesn't fit, or a torch that no stack has, keeps a commit from being tried.
+        # A commit is untestable if a patch doesn't apply or no stack has its torch version.
         if not (failed or isinstance(error, PatchError | UsageError)):
-            error.fix = f"{error.fix} {_AGAIN} To pass over this commit, add --skip {commit[:12]}."
+            error.fix = f"{error.fix} {_AGAIN} To skip this commit, add --skip {commit[:12]}."
             raise error
         log = error.log and files.copy(error.log, self.folder / f"{commit}.log")
         texts = (error.message.strip(), error.excerpt, error.fix)

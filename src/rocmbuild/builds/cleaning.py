@@ -1,4 +1,4 @@
-"""What can be deleted from a work folder and from uv's cache: only what rocmbuild made there."""
+"""Find what `clean` may delete from a work folder and uv's cache: only rocmbuild's files."""
 
 import os
 from collections import Counter
@@ -19,12 +19,15 @@ class Sweep:
     in_use: list[Path]
     """Environments that are kept because a process runs from them."""
     unknown_links: list[Path]
-    """Environments that are kept because an earlier rocmbuild didn't note their --venv links."""
+    """Environments that are kept because an earlier rocmbuild didn't record their --venv links."""
 
 
 def in_workspace(workspace: Workspace, *, everything: bool) -> Sweep:
-    """Unless `everything`, keep the builds that a link points at, the locks, and what the last run
-    of each stage made, so that the next run has nothing to do."""
+    """Return the paths to delete from the work folder.
+
+    Unless `everything` is set, keep the builds that a link points at, the locks, and the output of
+    each stage's last run, so that the next run has nothing to do.
+    """
     root = workspace.root
     everywhere = (*(name for name in FOLDERS if name != "builds"), "builds/names", "builds/links")
     folders = everywhere if everything else ("envs", "out", "scratch", "trees")
@@ -44,7 +47,7 @@ def in_workspace(workspace: Workspace, *, everything: bool) -> Sweep:
         builds = {build.venv: environment.marker_of(build.venv) for build in Store(workspace).all()}
         unknown = [e for e in found if (marker := builds.get(e)) and not marker.recorded]
     in_use = [entry for entry in found if entry.parent == workspace.envs and users_of(entry)]
-    # The names and the noted links of a running build stay, so that a later `clean` keeps it too.
+    # Keep a running build's names and recorded links, so that a later `clean` keeps it too.
     spared = (*in_use, *unknown)
     doomed = [entry for entry in found if entry.resolve() not in spared]
     for link in (workspace.previous_link, workspace.current_link):
@@ -54,8 +57,11 @@ def in_workspace(workspace: Workspace, *, everything: bool) -> Sweep:
 
 
 def _old_records(root: Path) -> list[Path]:
-    """Return the records and logs of stages' earlier runs. Those of `resolve` are the locks, and
-    those of `wheelhouse` describe an earlier rocmbuild's builds."""
+    """Return the records and logs of stages' earlier runs.
+
+    Two stages are exempt: `resolve` records are the locks, and `wheelhouse` records describe builds
+    made by an older rocmbuild.
+    """
     folders = (link.parent for link in root.glob("records/*/latest"))
     return [
         file
@@ -67,8 +73,11 @@ def _old_records(root: Path) -> list[Path]:
 
 
 def in_uvs_cache(cache: Path, kept: Collection[str]) -> list[Path]:
-    """Return the unpacked vLLM wheels that an earlier rocmbuild left there, but for the versions
-    `kept`. `uv cache clean vllm` would delete everyone else's too."""
+    """Return the unpacked vLLM wheels that an older rocmbuild left in uv's cache.
+
+    The versions in `kept` are excluded. `uv cache clean vllm` would also delete vLLM wheels that
+    rocmbuild didn't build.
+    """
     versions = {
         info.parent: info.stem.removeprefix("vllm-")
         for info in sorted(cache.glob("archive-v*/*/vllm-*.dist-info"))
@@ -77,7 +86,7 @@ def in_uvs_cache(cache: Path, kept: Collection[str]) -> list[Path]:
 
 
 def size(paths: Iterable[Path]) -> int:
-    """Return the bytes that deleting frees. A file that is also linked elsewhere frees none."""
+    """Return the bytes freed by deleting `paths`. A file hard-linked elsewhere frees none."""
     seen: Counter[tuple[int, int]] = Counter()
     total = 0
     for path in paths:

@@ -19,7 +19,7 @@ from rocmbuild.wheelhouse.manifest import Manifest
 
 
 def record_of(workspace: Workspace, venv: Path) -> Record | None:
-    """Piece together the record of an environment that has none. Changes nothing."""
+    """Reconstruct the build record of an environment that has none. Writes nothing."""
     marker, wheel = environment.marker_of(venv), venv / environment.WHEEL_LINK
     finished = workspace.is_pointed_at(venv) or (
         marker and not marker.recorded and (wheel.is_symlink() or _sealed_files(workspace, venv))
@@ -66,7 +66,7 @@ def bring_up_to_date(workspace: Workspace) -> None:
     if (old := marker.get("path") or (named and named[1])) and old != str(workspace.root):
         for file, text in stored.items():
             files.write(file, text.replace(f'"{old}/', f'"{workspace.root}/'))
-        # The SDK in a build environment has links with the old path. Making it anew is quick.
+        # The SDK in a build environment has links with the old path. Recreating it is quick.
         for made in (workspace.records("venv"), *workspace.envs.glob("build-*")):
             files.remove(made)
         for venv in workspace.envs.glob("run-*"):
@@ -76,7 +76,10 @@ def bring_up_to_date(workspace: Workspace) -> None:
 
 
 def _keep_pinned_commits(workspace: Workspace) -> None:
-    """Before refs had pins, the newest `source` record of a ref was all that held its commit."""
+    """Copy each git ref's commit from the old `source` records into the git pins.
+
+    Before refs had pins, only a ref's newest `source` record held its commit.
+    """
     folder = workspace.records("source")
     for file in sorted(folder.glob("*.json"), key=lambda file: file.stat().st_mtime_ns):
         if (record := records.read(file)) and (ref := record.inputs["vllm"].get("git")):

@@ -52,13 +52,13 @@ def from_wheelhouse(settings: Settings, supply: Supply, location: str, name: str
     machine = choose.Machine(gpus, asked.version if asked else None)
     manifest, packages = choose.build_for(house, machine, name, task)
     record, python = Record.of_manifest(manifest), asked or supply.uv.find_python(manifest.python)
-    task.note(f"Taking the build {record.id}: vLLM {record.release}.")
+    task.note(f"Using the build {record.id}: vLLM {record.release}.")
     had = manifest.inputs.get("with", [])
     wanted = [text for text in settings.with_ if text not in had]
     if more := extras.resolve(supply, python, packages, wanted) if wanted else []:
         build_id = files.digest([record.id, pins.identities(more)])
         record = replace(record, id=build_id, settings=record.settings | {"with": [*had, *wanted]})
-        task.note(f"With {', '.join(pin.name for pin in more)}, it is the build {build_id}.")
+        task.note(f"With {', '.join(pin.name for pin in more)} added, its id is {build_id}.")
     elif manifest.bundled:
         supply = Supply(task, replace(settings, offline=True), supply.uv.scratch)
     return Offer(supply, python, [*packages, *more], record, manifest.bundled)
@@ -83,7 +83,7 @@ def from_vllm(settings: Settings, supply: Supply) -> Offer:
 
 
 def place_in(store: Store, offer: Offer) -> Path:
-    """Return the work folder's environment for this build: the one that it has, or a free one."""
+    """Return this build's existing environment in the work folder, or else an unused path."""
     for build in sorted(store.all(), key=lambda one: not one.current):
         if offer.is_in(build.venv):
             environment.follow_move(build.venv)
@@ -95,11 +95,11 @@ def place_in(store: Store, offer: Offer) -> Path:
 def installed(offer: Offer, venv: Path) -> Iterator[bool]:
     """Install, upgrade or repair `venv`, and yield whether anything had to be done.
 
-    If the body raises, an environment that was there before is put back.
+    If the `with` body raises, any previous environment is restored.
     """
     task, same = offer.supply.uv.task, offer.is_in(venv)
     damage = integrity.damage_of(venv)
-    # A killed upgrade may have left a whole environment that was never verified.
+    # A killed upgrade may have left a complete environment that was never verified.
     if same and not damage.names and (records.read(venv) or not environment.is_set_aside(venv)):
         environment.drop_set_aside(venv)
         yield False

@@ -29,7 +29,7 @@ _FOR_ONE_RUN = ("upgrade", "upgrade-source", "offline", "jobs")
 
 @dataclass(frozen=True)
 class Result:
-    """What the stages made. A run that stops at an early stage has less of it."""
+    """The results of the stages. A run that stops at an early stage leaves some fields empty."""
 
     venv: Path | None = None
     checks: tuple[Check, ...] = ()
@@ -54,7 +54,7 @@ def pin(request: Request, emit: Listener) -> Request:
 def build(
     request: Request, emit: Listener, *, last: str = flow.NAMES[-1], force: bool = False
 ) -> Result:
-    """Run the stage `last` and those that it needs. With `force`, redo `last` in any case."""
+    """Run the stage `last` and its dependencies. With `force`, always rerun `last`."""
     settings, made = request.settings, Outcomes()
     if settings.venv and last == flow.NAMES[-1]:
         environment.require_free_for_link(settings.venv)
@@ -71,12 +71,12 @@ def build(
 
 @contextlib.contextmanager
 def holding(request: Request, emit: Listener) -> Iterator[Runner]:
-    """Hold the work folder, and yield a runner for it."""
+    """Lock the work folder, and yield a runner for it."""
     workspace = request.workspace
     claim_cache(request.settings.cache_dir)
     with workspace.locked() as left:
         if left:
-            emit(Note(f"Ended {left} processes that a killed run had left behind."))
+            emit(Note(f"Stopped {left} processes that a killed run had left behind."))
         earlier.bring_up_to_date(workspace)
         yield Runner(workspace, emit, request.settings.signature)
 
@@ -123,7 +123,7 @@ def _as_typed(request: Request) -> dict[str, Value]:
 
 
 def _flags(request: Request) -> tuple[str, ...]:
-    """Return the settings that the user gave, as flags. One that holds a secret is left out."""
+    """Return the settings that the user gave as flags, except any that contains a secret."""
     words = ["--name", request.name] if request.name else []
     for option in options():
         value = getattr(request.settings, option.attribute)

@@ -1,4 +1,4 @@
-"""The record of a finished build. It lies in the build's environment, with the build's logs."""
+"""The record of a finished build. It is stored in the build's environment, with the logs."""
 
 import os
 from datetime import UTC, datetime
@@ -27,14 +27,14 @@ class Record(Struct, frozen=True, kw_only=True):
     id: str
     date: str
     vllm: str
-    """The wheel's whole version."""
+    """The wheel's full version."""
     commit: str | None = None
     rocm: str | None = None
     torch: str
     arch: tuple[str, ...] = ()
     patches: dict[str, str] = {}
     settings: dict[str, Value] = {}
-    """The settings that made the build what it is, by the names of their flags."""
+    """The settings that define the build, keyed by flag name."""
     flags: tuple[str, ...] = ()
     """The flags with which `rocmbuild all` makes this build again, if it was made here."""
     checks: tuple[Check, ...] = ()
@@ -67,17 +67,17 @@ class Record(Struct, frozen=True, kw_only=True):
 
     @property
     def release(self) -> str:
-        """vLLM's version, with its commit if the source was git."""
+        """Return vLLM's version, with its commit if the source was git."""
         return Version(self.vllm).public + (f" (commit {self.commit[:12]})" if self.commit else "")
 
     @property
     def own_patches(self) -> list[str]:
-        """The names of the patches that aren't rocmbuild's."""
+        """Return the names of the patches that don't ship with rocmbuild."""
         ours = {path.name for path in shipped("patches").glob("vllm/*/*.patch")}
         return [name for name in self.patches if name not in ours]
 
     def differences(self, old: "Record") -> list[str]:
-        """Say how this build differs from `old`, in one phrase for each setting."""
+        """Return how this build differs from `old`, as one phrase for each setting."""
 
         def facts(one: Record, other: Record) -> dict[str, Value]:
             unshared = [
@@ -86,7 +86,7 @@ class Record(Struct, frozen=True, kw_only=True):
                 if other.patches.get(name) != sha256
             ]
             versions = {"vLLM": one.release, "ROCm": one.rocm, "torch": one.torch}
-            # What only one of the two records knows is no difference.
+            # A setting that only one of the two records has doesn't count as a difference.
             settings = {f"--{k}": v for k, v in one.settings.items() if k in other.settings}
             return {**settings, "--patch": unshared, **versions}
 
@@ -113,7 +113,7 @@ def read(venv: Path) -> Record | None:
 
 
 def write(venv: Path, record: Record) -> None:
-    """Store `record`. An environment that has one already keeps its date and its size."""
+    """Write `record`. If the environment already has a record, keep its date and size."""
     old = read(venv)
     date, size = (old.date, old.size) if old else (record.date, size_of(venv))
     if (record := msgspec.structs.replace(record, date=date, size=size)) != old:

@@ -35,7 +35,7 @@ class Build(Struct, frozen=True):
 
     @property
     def words(self) -> list[str]:
-        """Each word by which the user can name this build."""
+        """Return every name by which the user can refer to this build."""
         return [*self.names, self.record.id, *self.roles]
 
 
@@ -47,7 +47,7 @@ def require_valid_name(name: str) -> None:
         )
     if re.fullmatch(r"current|previous|[0-9a-f]{10}", name, re.IGNORECASE):
         raise UsageError(
-            f"{name} would be taken for another build's name or id.", "Choose another."
+            f"{name} could be confused with another build's name or id.", "Choose another name."
         )
 
 
@@ -57,7 +57,8 @@ class Store(Struct, frozen=True):
     def all(self) -> list[Build]:
         """Return the builds, the newest first."""
         found = list(filter(None, map(self.at, self.workspace.envs.glob("run-*"))))
-        # `--force` can make a build again in a second folder. The first then counts only if needed.
+        # `--force` can repeat a build in a second folder. If a link points at one copy, hide the
+        # unlinked copies.
         needed = {one.record.id for one in found if self.workspace.is_pointed_at(one.venv)}
         shown = [
             b for b in found if b.record.id not in needed or self.workspace.is_pointed_at(b.venv)
@@ -65,7 +66,7 @@ class Store(Struct, frozen=True):
         return sorted(shown, key=_age, reverse=True)
 
     def at(self, venv: Path) -> Build | None:
-        """Return the build whose environment is `venv`, if that is a finished one."""
+        """Return the build whose environment is `venv`, or None if it isn't a finished build."""
         workspace, venv = self.workspace, venv.resolve()
         if not (record := records.read(venv) or earlier.record_of(workspace, venv)):
             return None
@@ -79,7 +80,7 @@ class Store(Struct, frozen=True):
         )
 
     def find(self, word: str) -> Build:
-        """Return the build with that name, id or start of an id, or `current` or `previous`."""
+        """Return the build that `word` names: a name, id, id prefix, `current` or `previous`."""
         word, builds = word.strip(), sorted(self.all(), key=lambda one: not one.current)
         found = [one for one in builds if word in one.words]
         found = found or [one for one in builds if word.lower() in map(str.lower, one.words)]
@@ -103,13 +104,15 @@ class Store(Struct, frozen=True):
 
     @contextlib.contextmanager
     def switching(self) -> Iterator[None]:
-        """Hold the links still. This is not the work folder's lock, so `use` needn't wait for a
-        compile."""
+        """Lock the links to builds.
+
+        This is separate from the work folder's lock, so `use` needn't wait for a compile.
+        """
         with files.locked(self.workspace.root / ".links.lock"):
             yield
 
     def make_current(self, venv: Path) -> Build | None:
-        """Return the build that this replaces, which becomes the previous one."""
+        """Make `venv` the current build, and return the replaced build, now `previous`."""
         workspace = self.workspace
         if workspace.current_link.resolve() == venv:
             return None
@@ -124,7 +127,7 @@ class Store(Struct, frozen=True):
         files.point(self.workspace.names / name, venv)
 
     def link(self, venv: Path, link: Path) -> None:
-        """Point the user's `link` at `venv`. It is noted first, so that `clean` always knows."""
+        """Point the user's `link` at `venv`. Record the link first, so `clean` never misses it."""
         environment.require_free_for_link(link)
         note = self.workspace.links / files.digest(link)
         if not note.is_symlink():

@@ -7,15 +7,15 @@ import click
 
 # Command -> (module, one line of help).
 _COMMANDS = {
-    "all": ("build", "Build vLLM, prove it, and seal a wheelhouse."),
+    "all": ("build", "Build vLLM, check it, and write a wheelhouse."),
     "plan": ("plan", "Show what `all` would do, and why."),
     "builds": ("builds", "List the builds in the work folder, or remove one."),
     "use": ("use", "Make another build the current one."),
-    "stage": ("stage", "Run one stage, after those it needs."),
+    "stage": ("stage", "Run one stage, after the stages it depends on."),
     "bisect": ("bisect", "Find the vLLM commit that broke the build, a check or a command."),
-    "verify": ("verify", "Climb the ladder of proof on a build or any environment."),
-    "inspect": ("inspect", "List the GPU code and libraries in anyone's wheel."),
-    "doctor": ("doctor", "Say whether this machine is fit to build, and to serve."),
+    "verify": ("verify", "Check that a build works: its wheel, libraries, model and GPU kernels."),
+    "inspect": ("inspect", "List the GPU code and libraries in any wheel."),
+    "doctor": ("doctor", "Check whether this machine can build and serve vLLM."),
     "explain": ("explain", "Find the cause and the fix in a failed build or server log."),
     "install": ("install", "Make an environment from a wheelhouse."),
     "wheelhouse": ("wheelhouse", "List or prune a wheelhouse, or choose its default build."),
@@ -52,7 +52,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="rocmbuild")
 def main() -> None:
-    """Build vLLM for AMD ROCm, prove the result, and keep the wheels.
+    """Build vLLM for AMD ROCm, check the result, and keep the wheels.
 
     \b
     Examples:

@@ -27,15 +27,19 @@ _FIRST_REQUEST_SECONDS = 900
 @subcommand("bench", ("venv", "work-dir"))
 @click.argument("extra", nargs=-1, metavar="[-- VLLM_FLAGS]")
 @click.option("--url", default=DEFAULT_URL, metavar="URL", show_default=True, help="The server.")
-@click.option("--model", metavar="NAME", help="Default: the first that the server lists.")
+@click.option("--model", metavar="NAME", help="Default: the server's first model.")
 @click.option(
-    "--concurrency", default="1,2,4,8", metavar="N,N", show_default=True, help="Requests at once."
+    "--concurrency",
+    default="1,2,4,8",
+    metavar="N,N",
+    show_default=True,
+    help="Concurrent requests.",
 )
 @click.option("--input-len", type=_COUNT, default=1024, metavar="N", help="Default: 1024 tokens.")
 @click.option("--output-len", type=_COUNT, default=128, metavar="N", help="Default: 128 tokens.")
 @click.option("--prompts", type=_COUNT, metavar="N", help="Default: 4 x concurrency, at least 16.")
-@click.option("--save", type=_FILE, help="Keep the run, as JSON.")
-@click.option("--plot", type=_FILE, help="Draw it, as SVG.")
+@click.option("--save", type=_FILE, help="Save the results as JSON.")
+@click.option("--plot", type=_FILE, help="Plot the results as SVG.")
 @click.option("--compare", type=_FILE, nargs=2, metavar="OLD NEW", help="Compare two saved runs.")
 def command(
     call: Call,
@@ -63,7 +67,9 @@ def command(
     runs: list[Run] = []
     call.answer["runs"] = runs
     if plot and plot.suffix.lower() != ".svg":
-        raise UsageError(f"The plot is SVG, and {plot} would hide that.", "End its name in .svg.")
+        raise UsageError(
+            f"The plot is SVG, but {plot} is not an .svg name.", "End its name in .svg."
+        )
     if compare:
         if save:
             raise UsageError("--compare measures nothing to --save.", "Use --json or --plot.")
@@ -72,7 +78,9 @@ def command(
     flags.parse(extra, "")
     levels, load = _levels(concurrency), Load(input_len, output_len, prompts, extra)
     if prompts and prompts < levels[-1]:
-        raise UsageError(f"{prompts} prompts can't be {levels[-1]} at once.", "Raise --prompts.")
+        raise UsageError(
+            f"{prompts} prompts are too few for a concurrency of {levels[-1]}.", "Raise --prompts."
+        )
     venv = require_vllm(choosing.environment(call, None))
     client = Client(url, _FIRST_REQUEST_SECONDS)
     served = client.model(model)
@@ -88,7 +96,7 @@ def command(
         runs.append(run := bench.measure(venv, client, served, load, level))
         figures = [*(getattr(run, name) for name in FIGURES), run.ttft_p99_ms]
         _row([level, *map(_number, figures), run.failed])
-        # After each level, so that a server that dies at the next one loses nothing.
+        # Save after each level, so that nothing is lost if the server dies at the next level.
         report = bench.report(served, load, runs)
         call.answer |= msgspec.structs.asdict(report)
         _keep([(served.id, report)], save, plot)

@@ -35,16 +35,16 @@ _IDLE = ("editable", "lock", "upgrade", "upgrade-source", "bundle", "out", "venv
     metavar="COMMAND",
     help="A shell command to run in each build. Exit code 0 means good, and 125 skips the commit.",
 )
-@click.option("--skip", metavar="COMMIT", multiple=True, help="A commit to pass over.")
-@click.option("--restart", is_flag=True, help="Forget the verdicts of an earlier run.")
+@click.option("--skip", metavar="COMMIT", multiple=True, help="A commit to skip.")
+@click.option("--restart", is_flag=True, help="Discard the verdicts of an earlier run.")
 def command(
     call: Call, good: str, bad: str, script: str | None, skip: tuple[str, ...], restart: bool
 ) -> None:
     """Find the first vLLM commit between GOOD and BAD whose build, checks or --run command fail.
 
-    GOOD and BAD are releases, tags, branches, commits or pr/NUMBER. They are vLLM's own, unless
+    GOOD and BAD are releases, tags, branches, commits or pr/NUMBER. They are upstream's, unless
     --vllm names another repository or a checkout. The current build stays as it is. After an
-    interruption, the same command goes on where it stopped.
+    interruption, the same command resumes where it stopped.
 
     \b
     Examples:
@@ -64,7 +64,7 @@ def command(
         making.holding(request, show) as runner,
         runner.logged("bisect") as task,
     ):
-        # A branch stays where it was when the bisect began, so that the bisect can be resumed.
+        # Pin each branch to its commit at the start, so that the bisect can be resumed.
         pins = Pins(request.workspace.trees / f"bisect-{files.digest([good, bad, script])}")
         if restart:
             files.remove(pins.folder)

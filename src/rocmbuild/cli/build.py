@@ -10,7 +10,7 @@ from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
     "--name", metavar="NAME", help="Keep the build under this name, and don't make it current."
 )
 def command(call: Call, name: str | None) -> None:
-    """Build vLLM, prove it, and seal a wheelhouse. Stages that are up to date are skipped.
+    """Build vLLM, check it, and write a wheelhouse. Stages that are up to date are skipped.
 
     \b
     Examples:
@@ -19,6 +19,6 @@ def command(call: Call, name: str | None) -> None:
       rocmbuild all --name my-patch --patch fix.patch
       rocmbuild all --vllm ~/src/vllm --editable
     """
-    from rocmbuild.cli.running import run_stages  # Here, so that --help is quick.
+    from rocmbuild.cli.running import run_stages  # Imported late, so that --help is quick.
 
     run_stages(call, "wheelhouse", force=False, name=name)

@@ -1,4 +1,4 @@
-"""The `--build` flag, by which a command works on another build than the current one."""
+"""The `--build` flag, which makes a command use a build other than the current one."""
 
 from pathlib import Path
 

@@ -18,13 +18,13 @@ from rocmbuild.ui.messages import say
 
 
 @subcommand("clean", ("work-dir", "cache-dir"))
-@click.option("--all", "everything", is_flag=True, help="Every build and the logs too.")
-@click.option("--cache", is_flag=True, help="Downloads and the compiler cache too.")
-@click.option("--dry-run", is_flag=True, help="Only list what would go.")
+@click.option("--all", "everything", is_flag=True, help="Also delete all builds and logs.")
+@click.option("--cache", is_flag=True, help="Also delete downloads and the compiler cache.")
+@click.option("--dry-run", is_flag=True, help="Only list what would be deleted.")
 def command(call: Call, everything: bool, cache: bool, dry_run: bool) -> None:
-    """Free disk space: delete compile trees, and the builds that nothing points at.
+    """Free disk space: delete compile trees, and the builds that no link points at.
 
-    It keeps the current build, the previous one, named builds, and those that a --venv link leads
+    It keeps the current build, the previous one, named builds, and builds that a --venv link points
     to. A wheelhouse is never touched, nor an environment that a process is running from.
     """
     store, sweep = Store(Workspace(call.settings.work_dir)), cleaning.Sweep([], [], [])
@@ -48,7 +48,7 @@ def command(call: Call, everything: bool, cache: bool, dry_run: bool) -> None:
         say(f"{path}: a process is running from it.", "kept ")
     for build in filter(None, map(store.at, sweep.unknown_links)):
         say(
-            f"{build.venv}: an earlier rocmbuild made it, and didn't note its --venv links. To"
+            f"{build.venv}: an earlier rocmbuild made it, and didn't record its --venv links. To"
             f" delete it, run: rocmbuild builds --remove {build.record.id}",
             "kept ",
         )

@@ -1,4 +1,4 @@
-"""What every command shares: settings from flags, --json, signals, and the ways to fail."""
+"""What every command shares: settings from flags, --json, signals, and error handling."""
 
 import contextlib
 import errno
@@ -27,7 +27,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Call:
-    """One run of a command. What it puts in `answer` is its JSON, even if it then fails."""
+    """One run of a command. `answer` becomes the --json output, even if the command fails."""
 
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
@@ -73,14 +73,14 @@ def subcommand(
                 answer = msgspec.json.format(files.to_json({"ok": code == 0} | call.answer))
                 code = _guarded(call, lambda: click.echo(redact(answer.decode()))) or code
             _drop_unwritable_output()
-            gc.freeze()  # Otherwise Python would go through every object again as it ends.
+            gc.freeze()  # Otherwise the collector would scan every object again at exit.
             sys.exit(code)
 
         command = click.command(name, cls=_Command)(run)
         command.params += [
             *map(_flag, options),
             click.Option(["--config"], type=Path, metavar="FILE", help="The settings file."),
-            click.Option(["--json", "as_json"], is_flag=True, help="Answer in JSON on stdout."),
+            click.Option(["--json", "as_json"], is_flag=True, help="Print JSON on stdout."),
         ]
         return command
 
@@ -107,9 +107,9 @@ def _guarded(call: Call, work: Callable[[], int | None]) -> int:
     try:
         return work() or 0
     except BrokenPipeError:
-        return 128 + signal.SIGPIPE  # The reader has left, as `head` does.
+        return 128 + signal.SIGPIPE  # The reader closed the pipe, as `head` does.
     except Interrupted as stop:
-        error = RocmbuildError("Interrupted.", "Run the same command again to go on from here.")
+        error = RocmbuildError("Interrupted.", "Run the same command again to resume.")
         error.exit_code = stop.exit_code
     except RocmbuildError as known:
         error = known
@@ -125,7 +125,10 @@ def _guarded(call: Call, work: Callable[[], int | None]) -> int:
 
 
 def _drop_unwritable_output() -> None:
-    """Python would try to write that output again as it ends, and then exit with 120."""
+    """Redirect stdout or stderr to /dev/null if it can't be flushed.
+
+    Otherwise Python would retry the write at exit, and then exit with code 120.
+    """
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
@@ -148,7 +151,7 @@ def _from_unknown(unknown: Exception) -> RocmbuildError:
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    # A second Ctrl-C must not cut short the ending of the compilers.
+    # A second Ctrl-C must not interrupt the cleanup that kills the compilers.
     for other in _STOP_SIGNALS:
         signal.signal(other, signal.SIG_IGN)
     raise Interrupted(number)

@@ -18,11 +18,11 @@ from rocmbuild.ui import messages
 # It takes all of a build's flags, so that `doctor` can stand in for `all` in any command line.
 @subcommand("doctor", takes=BUILD_SETTINGS)
 @click.option(
-    "--save", "save_to", type=Path, metavar="DIR", help="Write what was read, for a bug report."
+    "--save", "save_to", type=Path, metavar="DIR", help="Save the host data for a bug report."
 )
 @click.option("--root", type=Path, metavar="DIR", help="Read a saved host in place of /.")
 def command(call: Call, save_to: Path | None, root: Path | None) -> int:
-    """Say whether this machine is fit to build, and to serve. Changes nothing."""
+    """Check whether this machine can build and serve vLLM. Changes nothing."""
     view = Recorder(open_root(root) if root else HostView())
     if save_to:
         check_target(save_to)

@@ -14,7 +14,7 @@ _SCRIPTS = {"bash": "activate", "zsh": "activate", "sh": "activate", "fish": "ac
 
 
 @subcommand("env", ("venv", "work-dir"))
-@click.option("--shell", type=click.Choice(list(_SCRIPTS)), help="Default: that of $SHELL.")
+@click.option("--shell", type=click.Choice(list(_SCRIPTS)), help="Default: taken from $SHELL.")
 @choosing.build_option
 def command(call: Call, shell: str | None, build: str | None) -> None:
     """Print the shell line that activates the current build.
@@ -29,7 +29,7 @@ def command(call: Call, shell: str | None, build: str | None) -> None:
     script = venv / "bin" / _SCRIPTS.get(shell, "activate")
     if not script.exists():
         raise UsageError(f"{script} doesn't exist.", "Point --venv at a virtual environment.")
-    if shell == "fish":  # Unlike other shells, it has escapes inside single quotes.
+    if shell == "fish":  # Unlike other shells, fish has escapes inside single quotes.
         line = "source '{}'".format(str(script).replace("\\", "\\\\").replace("'", "\\'"))
     else:
         line = f". {shlex.quote(str(script))}"

@@ -33,12 +33,12 @@ def command(call: Call, log: str) -> None:
     if not report.findings:
         say("No failure that rocmbuild knows is in this log.")
         if report.first_error:
-            say("Its first error:")
+            say("The log's first error:")
         for line in report.first_error.splitlines():
             say(line, "  | ", "dim")
         if raised := report.exception:
             if raised.text not in report.first_error:
-                say(raised.text, "Its innermost exception: ")
+                say(raised.text, "The innermost exception: ")
             where = (
                 raised.component and f"by {raised.component}",
                 raised.place and f"at {raised.place}",

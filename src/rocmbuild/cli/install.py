@@ -35,7 +35,7 @@ _SETTINGS = (
 
 @subcommand("install", _SETTINGS)
 @click.argument("wheelhouse", required=False)
-@click.option("--build", "name", metavar="NAME", help="Default: the best that suits this machine.")
+@click.option("--build", "name", metavar="NAME", help="Default: the best build for this machine.")
 @click.option("--official", "published", is_flag=True, help="vLLM's own ROCm wheel, unpatched.")
 def command(call: Call, wheelhouse: str | None, name: str | None, published: bool) -> None:
     """Make an environment from WHEELHOUSE, and verify it. Needs no ROCm compiler.
@@ -59,7 +59,7 @@ def command(call: Call, wheelhouse: str | None, name: str | None, published: boo
     gpu.skipped(settings.skip_gpu_test)  # A misspelt name fails now, and not after the install.
     claim_cache(settings.cache_dir)
     store, link = Store(workspace), settings.venv
-    # A link into a work folder is pointed elsewhere. The build that it leads to is not touched.
+    # If --venv is a link into a work folder, repoint it and leave the old build untouched.
     own_folder = link if link and not _leads_to_a_build(link) else None
     with (
         workspace.locked(),
@@ -106,7 +106,7 @@ def _leads_to_a_build(link: Path) -> bool:
 
 
 def _verify(call: Call, offer: Offer, venv: Path, changed: bool) -> Path | None:
-    """Check the environment and write its record, unless it has passed these very checks."""
+    """Check the environment and write its record, unless it already passed the same checks."""
     settings, known = call.settings, records.read(venv)
     obstacle = devices.obstacle(HostView(), settings.arch or offer.record.arch)
     asked = files.digest([settings.check_model, settings.skip_gpu_test, settings.arch, obstacle])
@@ -114,7 +114,7 @@ def _verify(call: Call, offer: Offer, venv: Path, changed: bool) -> Path | None:
         messages.say(f"The build {known.id} is installed already, so there is nothing to do.")
         call.answer.update(venv=venv, checks=known.checks)
         return None
-    messages.say("Verifying it.")
+    messages.say("Verifying the environment.")
     checks, log = verify.climb(call, venv)
     if not ladder.is_usable(checks):
         summary.show_proof(checks)

@@ -14,8 +14,8 @@ from rocmbuild.stages.flow import NAMES
 @click.argument(
     "stage", type=click.Choice(NAMES, case_sensitive=False), required=False, metavar="[STAGE]"
 )
-@click.option("--path", "path_only", is_flag=True, help="Print only where the log is.")
-@click.option("--build", metavar="NAME", help="Take the logs of the runs that made this build.")
+@click.option("--path", "path_only", is_flag=True, help="Print only the log's path.")
+@click.option("--build", metavar="NAME", help="Use the logs of the runs that made this build.")
 def command(call: Call, stage: str | None, path_only: bool, build: str | None) -> None:
     """Print the log of STAGE, or of the stage that ran last.
 

@@ -21,11 +21,11 @@ _NEWEST = ("latest", "main")
 )
 @click.option("--sdk-only", is_flag=True, help="Leave out the stacks that need a system ROCm.")
 def command(call: Call, also: tuple[str, ...], sdk_only: bool) -> None:
-    """List the CI jobs: one for each ROCm release, GPU and vLLM. --rocm and --arch choose.
+    """List the CI jobs: one for each ROCm release, GPU and vLLM. --rocm and --arch filter.
 
     The targets come from the catalogue, not from this machine. A job that is known to fail is left
     out unless --rocm names its release. This uses no network, so latest is the catalogue's newest
-    release, and main is taken to need the same torch.
+    release, and main is assumed to need the same torch.
 
     \b
     Examples:

@@ -37,7 +37,7 @@ def command(call: Call) -> None:
     }
     problems = [{"message": p.message, "fix": p.fix} for p in choice.problems]
     if not request.origin.facts:
-        unknown = "This source hasn't been fetched yet. Its own needs may change torch and ROCm."
+        unknown = "This source hasn't been fetched yet. Its requirements may change torch and ROCm."
         choice.notes.append(Note(unknown))
     elif request.settings.vllm == "latest":
         choice.notes.append(

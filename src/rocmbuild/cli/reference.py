@@ -1,4 +1,4 @@
-"""docs/reference.md, made from the commands, the settings and the catalogue themselves."""
+"""Generate docs/reference.md from the commands, the settings and the catalogue."""
 
 import inspect
 import re

@@ -1,4 +1,4 @@
-"""The running of stages, which `all` and `stage` share."""
+"""Run stages for the `all` and `stage` commands."""
 
 from threading import Lock
 
@@ -35,7 +35,7 @@ def run_stages(call: Call, last: str, *, force: bool, name: str | None = None) -
     request = pinned(request)
     require_fit_host(call, request)
     with view.watching() as show:
-        one_at_a_time = Lock()  # Some stages run side by side.
+        one_at_a_time = Lock()  # Some stages run in parallel.
 
         def emit(event: Event) -> None:
             with one_at_a_time:
@@ -73,7 +73,7 @@ def require_fit_host(call: Call, request: Request) -> None:
     for note in request.choice.notes:
         messages.show_note(note)
     checks = doctor.build_checks(request.settings, request.choice, request.view)
-    # The notes above have said all that the `rocm` check warns of.
+    # The notes above already cover the warnings of the `rocm` check.
     messages.show_checks(c for c in checks if c.status == "warn" and c.id != "rocm")
     if failed := [check for check in checks if check.status == "fail"]:
         call.answer["checks"] = checks
@@ -86,7 +86,7 @@ def require_fit_host(call: Call, request: Request) -> None:
     if any(found.arch in request.archs for found in find_gpus(request.view)):
         serving = doctor.serve_checks(request.settings, request.choice, request.view)
         if troubles := [check for check in serving if check.status in ("warn", "fail")]:
-            messages.say("These don't stop the build, but matter for serving here:")
+            messages.say("These problems don't stop the build, but affect serving here:")
             messages.show_checks(troubles)
 
 

@@ -31,10 +31,10 @@ from rocmbuild.ui.messages import STYLES, duration, say, show_note
 @click.option(
     "--container", "image", is_flag=False, flag_value="", metavar="[IMAGE]", help="Run in an image."
 )
-@click.option("--engine", type=click.Choice(container.ENGINES), help="Default: the one on PATH.")
+@click.option("--engine", type=click.Choice(container.ENGINES), help="Default: the engine on PATH.")
 @click.option("--dry-run", is_flag=True, help="Print the command and its reasons; start nothing.")
 @click.option("--list", "list_", is_flag=True, help="Show the recipes, and which fit here.")
-@click.option("--trial", is_flag=True, help="See whether the model starts, without its weights.")
+@click.option("--trial", is_flag=True, help="Test that the model starts, without its weights.")
 @click.option(
     "--timeout",
     type=servers.SECONDS,
@@ -45,7 +45,7 @@ from rocmbuild.ui.messages import STYLES, duration, say, show_note
 @click.option(
     "--service", "as_service", is_flag=True, help="Install and start a systemd user unit."
 )
-@click.option("--remove-service", is_flag=True, help="Stop and remove that unit.")
+@click.option("--remove-service", is_flag=True, help="Stop and remove the systemd unit.")
 @click.option("--untuned", is_flag=True, help="Leave out the settings that tune chose.")
 @servers.force_option
 @click.option("--log", type=Path, metavar="FILE", help="Where the server's output goes.")
@@ -86,7 +86,8 @@ def command(
     settings, view, listed = call.settings, HostView(), recipes.load(call.settings.recipe)
     if trial + as_service + remove_service > 1 or (trial and dry_run):
         raise UsageError(
-            "--trial, --service and --remove-service exclude each other, and a trial can't be dry.",
+            "--trial, --service and --remove-service exclude each other, as do "
+            "--trial and --dry-run.",
             "Give one at a time.",
         )
     if list_:
@@ -173,7 +174,10 @@ def _tuned(call: Call, setup: Setup) -> tuple[Candidate, ...]:
 
 
 def _show(server: Command, as_json: bool) -> None:
-    """The command alone goes to stdout: not every shell takes pasted comments."""
+    """Print the server command and the reasons for its settings.
+
+    Only the command goes to stdout, because not every shell accepts pasted comments.
+    """
     if as_json:
         return
     say()

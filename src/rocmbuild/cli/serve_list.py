@@ -45,7 +45,7 @@ def show(call: Call, listed: Mapping[str, Recipe], gpu: Device, venv: Path | Non
 
 
 def _needs(setup: setups.Setup) -> list[str]:
-    """Return what this machine and build lack for the recipe, by the recipe's own figures."""
+    """Return what this machine and build lack for the recipe, going by the recipe's figures."""
     try:
         checks = setup.quick_checks(setup.plan())
     except UsageError:

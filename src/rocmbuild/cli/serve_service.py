@@ -33,7 +33,7 @@ def install(
     log: Path,
     view: HostView,
 ) -> None:
-    """Install a service that runs the `serve` command that is being run now."""
+    """Install a systemd service that runs the current `serve` command line."""
     work = call.settings.work_dir
     argv = [sys.executable, "-P", "-m", "rocmbuild", "serve", name, f"--work-dir={work}"]
     argv += [*_typed_options(), *([] if image is None else ["--container", image])]

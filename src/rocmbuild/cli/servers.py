@@ -1,4 +1,4 @@
-"""What `serve` and `tune` share: naming the model, refusing to start, and showing a start."""
+"""Shared by `serve` and `tune`: model arguments, preflight failures and start-up progress."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -20,7 +20,7 @@ SECONDS = click.FloatRange(0, 86400, min_open=True)
 model_option = click.option(
     "--model", metavar="DIR", help="A folder or an id, in place of the recipe's model."
 )
-force_option = click.option("--force", is_flag=True, help="Go on though a check fails.")
+force_option = click.option("--force", is_flag=True, help="Continue even if a check fails.")
 
 
 def split(words: Sequence[str]) -> tuple[str | None, Sequence[str]]:
@@ -43,7 +43,7 @@ def log_file(name: str) -> Path:
 def require_passed(
     plan: Plan, checks: Sequence[Check], listed: Mapping[str, Recipe], force: bool
 ) -> None:
-    """Show the plan's warnings and the checks, and raise an error for the first that failed."""
+    """Show the plan's warnings and the checks, and raise an error for the first failed check."""
     for warning in plan.warnings:
         show_note(Note(warning, warning=True))
     show_checks(checks)

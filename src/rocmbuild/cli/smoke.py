@@ -15,9 +15,9 @@ from rocmbuild.ui.messages import say, show_check
 
 @subcommand("smoke")
 @click.option("--url", default=DEFAULT_URL, metavar="URL", show_default=True, help="The server.")
-@click.option("--model", metavar="NAME", help="Default: the first that the server lists.")
-@click.option("--image", type=Path, metavar="FILE", help="An image to send in place of ours.")
-@click.option("--video", type=Path, metavar="FILE", help="A video to send in place of ours.")
+@click.option("--model", metavar="NAME", help="Default: the server's first model.")
+@click.option("--image", type=Path, metavar="FILE", help="Send this image, not the built-in one.")
+@click.option("--video", type=Path, metavar="FILE", help="Send this video, not the built-in one.")
 @click.option(
     "--timeout",
     type=click.FloatRange(0, 86400, min_open=True),
@@ -39,7 +39,7 @@ def command(
 ) -> None:
     """Test a running server: text, chat, image, video, thinking, streaming and a tool call.
 
-    What the model lacks is skipped. An API key is taken from VLLM_API_KEY.
+    Features that the model lacks are skipped. An API key is taken from VLLM_API_KEY.
 
     \b
     Examples:

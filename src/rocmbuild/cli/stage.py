@@ -10,9 +10,9 @@ from rocmbuild.stages import flow
 
 @subcommand("stage", BUILD_SETTINGS)
 @click.argument("name", type=click.Choice(flow.NAMES, case_sensitive=False), metavar="NAME")
-@click.option("--force", is_flag=True, help="Redo it, and reuse nothing of its earlier work.")
+@click.option("--force", is_flag=True, help="Rerun the stage, reusing none of its earlier work.")
 def command(call: Call, name: str, force: bool) -> None:
-    """Run the stage NAME, after those it needs. `rocmbuild plan` lists the stages.
+    """Run the stage NAME, after the stages it depends on. `rocmbuild plan` lists the stages.
 
     \b
     Examples:

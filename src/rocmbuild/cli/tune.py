@@ -42,7 +42,7 @@ _COUNT = click.IntRange(min=1)
     type=click.FloatRange(0),
     default=0.5,
     metavar="X",
-    help="The most by which a log-probability of an answer may change. Default: 0.5.",
+    help="The largest allowed change in an answer's log-probabilities. Default: 0.5.",
 )
 @click.option(
     "--timeout",
@@ -52,7 +52,7 @@ _COUNT = click.IntRange(min=1)
     help="How long a start or an answer may take. Default: 1800.",
 )
 @click.option("--plot", "picture", type=Path, metavar="FILE", help="Where the SVG plot goes.")
-@click.option("--again", is_flag=True, help="Measure again what was measured before.")
+@click.option("--again", is_flag=True, help="Repeat earlier measurements.")
 @click.option("--dry-run", is_flag=True, help="List the candidates; start nothing.")
 @servers.force_option
 @choosing.build_option
@@ -73,7 +73,7 @@ def command(
     """Measure a model's settings on this GPU, and keep the fastest for serve.
 
     Each candidate is one start of the server, so stop any other server first. If you stop tune,
-    the same command goes on from there.
+    the same command resumes where it stopped.
 
     \b
     Examples:
@@ -83,7 +83,7 @@ def command(
     settings, (name, given) = call.settings, servers.split(words)
     if picture and picture.suffix.lower() != ".svg":
         raise UsageError(
-            f"The plot is SVG, and {picture} would hide that.", "End its name in .svg."
+            f"The plot is SVG, but {picture} is not an .svg name.", "End its name in .svg."
         )
     listed = recipes.load(settings.recipe)
     recipe = lookup.find_recipe(servers.require_name(name or model), model, listed)

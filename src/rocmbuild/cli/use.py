@@ -31,7 +31,7 @@ def command(call: Call, name: str) -> None:
         build = store.find(name)
         if not (build.venv / "bin/python").exists():
             raise CheckError(
-                f"The build {build.title} has lost its Python, {build.venv / 'bin/python'}.",
+                f"The build {build.title} is missing its Python, {build.venv / 'bin/python'}.",
                 "Build or install it again.",
             )
         replaced = store.make_current(build.venv)
@@ -44,7 +44,9 @@ def command(call: Call, name: str) -> None:
     if failed := ", ".join(check.id for check in build.record.checks if check.status == "fail"):
         show_note(Note(f"This build failed these checks: {failed}.", warning=True))
     if (venv := call.settings.venv) and venv.resolve() != build.venv:
-        text = f"The setting venv names {venv}, so serve, verify and env go on using that."
+        text = (
+            f"The setting venv names {venv}, so serve, verify and env keep using that environment."
+        )
         show_note(Note(text, warning=True))
     if build.record.settings.get("editable"):
         show_note(Note("This build is editable, so it runs what its folder holds now."))

@@ -21,11 +21,13 @@ from rocmbuild.wheelhouse.environment import WHEEL_LINK
 
 @subcommand("verify", ("venv", "arch", "check-model", "skip-gpu-test", "work-dir", "cache-dir"))
 @click.option(
-    "--rung", "only", type=click.Choice(ladder.NAMES), multiple=True, help="Only this rung."
+    "--rung", "only", type=click.Choice(ladder.NAMES), multiple=True, help="Run only this check."
 )
 @choosing.build_option
 def command(call: Call, only: Sequence[str], build: str | None) -> None:
-    """Climb the ladder of proof on the current build, another --build, or any --venv.
+    """Check that a build works: its wheel, libraries, model and GPU kernels.
+
+    Checks the current build, another --build, or any --venv.
 
     \b
     Examples:
@@ -40,7 +42,7 @@ def command(call: Call, only: Sequence[str], build: str | None) -> None:
 
 
 def climb(call: Call, venv: Path, only: Sequence[str] = ()) -> tuple[list[Check], Path]:
-    """The checks and their log, which is kept only if one failed."""
+    """Run the checks, and return their results and log. The log is kept only if a check failed."""
     settings, known = call.settings, catalogue.load(call.settings)
     require_known_targets(settings.arch, known)
     wheel = venv / WHEEL_LINK

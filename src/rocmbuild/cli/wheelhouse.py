@@ -18,14 +18,19 @@ from rocmbuild.wheelhouse.manifest import Entry, Wheelhouse
 @subcommand("wheelhouse", ("out",))
 @click.argument("folder", type=Path, required=False)
 @click.option(
-    "--default", metavar="NAME", help="Give this build by default, until another is marked."
+    "--default", metavar="NAME", help="Make this build the default until another is marked."
 )
-@click.option("--unmark", is_flag=True, help="Give the newest build by default again.")
+@click.option("--unmark", is_flag=True, help="Make the newest build the default again.")
 @click.option(
     "--remove", metavar="NAME", multiple=True, help="Delete the build with this name or id."
 )
 @click.option("--prune", is_flag=True, help="Delete the damaged and the superseded builds.")
-@click.option("--keep", type=click.IntRange(min=1), metavar="N", help="For --prune. Default: 1.")
+@click.option(
+    "--keep",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="How many builds --prune keeps. Default: 1.",
+)
 @click.option("--dry-run", is_flag=True, help="Only say which builds would be deleted.")
 def command(
     call: Call,
@@ -37,7 +42,7 @@ def command(
     keep: int | None,
     dry_run: bool,
 ) -> None:
-    """List the builds in a wheelhouse, delete some, or choose the one that it gives by default.
+    """List the builds in a wheelhouse, delete some, or choose the default build.
 
     --prune keeps the default, the named builds, and the newest N for each GPU and Python.
 

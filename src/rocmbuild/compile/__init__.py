@@ -1,1 +1,1 @@
-"""Compiling: the toolchain, the lasting compile tree, and calling a build backend."""
+"""Compiling: the toolchain, the persistent compile tree, and calling a build backend."""

@@ -27,7 +27,7 @@ def build_wheel(
     heavy: Heavy = dict,
     trace: Path | None = None,
 ) -> Path:
-    """Build `project` by its own backend, with the packages of `venv`. The wheel is in scratch."""
+    """Build `project` with its own backend in `venv`, and return the wheel's path in scratch."""
     config = project / "pyproject.toml"
     system = tomllib.loads(config.read_text()).get("build-system", {}) if config.exists() else {}
     backend = system.get("build-backend", "setuptools.build_meta:__legacy__")
@@ -45,7 +45,7 @@ def run(
     env: Mapping[str, str],
     heavy: Heavy = dict,
 ) -> None:
-    """Run `command(jobs)`. Halve the jobs each time that a compiler is killed for memory."""
+    """Run `command(jobs)`, retrying with half the jobs whenever a compiler runs out of memory."""
     jobs = int(env["MAX_JOBS"])
     while True:
         progress, limited = NinjaProgress(job.task, heavy), {**env, "MAX_JOBS": str(jobs)}
@@ -64,5 +64,5 @@ def run(
 
 
 def keep(job: Job, wheel: Path) -> Pin:
-    """Move a finished wheel out of scratch."""
+    """Copy a finished wheel from scratch to the stage's output folder, and return its pin."""
     return Pin.of_wheel(files.copy(wheel, job.out / wheel.name))

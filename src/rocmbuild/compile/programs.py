@@ -1,4 +1,4 @@
-"""The programs and device libraries that turn source into a library, and one hash of them all."""
+"""Find and hash the compilers, linkers and device libraries that a build uses."""
 
 import hashlib
 import re
@@ -40,7 +40,7 @@ def version_of(task: Task, compiler: Path) -> str:
 
 
 def fingerprint(task: Task, rocm: Rocm, host: dict[str, Path]) -> tuple[str, list[str]]:
-    """Return the hash, and the files and folders whose change could alter it."""
+    """Return the toolchain's hash, and the files and folders whose change could alter it."""
     clang, bitcode = rocm.clang or Path(), rocm.bitcode or Path()
     beside = [path for pattern in _BESIDE_CLANG for path in sorted(clang.parent.glob(pattern))]
     compiler = task.run([host["g++"], "-print-prog-name=cc1plus"], capture=True).stdout
@@ -56,12 +56,15 @@ def _hash(program: Path) -> str:
     with program.open("rb") as stream:
         if stream.read(2) != b"#!":
             return files.sha256(program)
-        # A wrapper script is the same one for another user, who shares the compiler cache.
+        # Ignore the home folder in a wrapper script, so that users can share a compiler cache.
         return hashlib.sha256(stream.read().replace(bytes(Path.home()) + b"/", b"~/")).hexdigest()
 
 
 def _libraries_of(task: Task, program: Path) -> Iterator[Path]:
-    """A distribution's compiler is a small program, with its code in shared libraries."""
+    """Yield the LLVM, clang, lld and bfd shared libraries that `program` loads.
+
+    A distribution's compiler is a small executable with its code in shared libraries.
+    """
     with program.open("rb") as stream:
         is_binary = stream.read(4) == b"\x7fELF"
     if is_binary:

@@ -1,4 +1,4 @@
-"""Follow a compile's output: its progress, and the troubles that show only in passing."""
+"""Parse a compile's output for progress, ccache failures and out-of-memory kills."""
 
 import functools
 import io
@@ -17,8 +17,11 @@ _ENOUGH_TO_TELL = 12
 
 
 class NinjaProgress:
-    """Turns Ninja's status lines into events. `heavy` is asked, once CMake has run, which objects
-    take how many times as long as a usual one."""
+    """Turns Ninja's status lines into progress events.
+
+    `heavy` is called once CMake has run. It returns each slow object's compile time, relative to a
+    typical object.
+    """
 
     def __init__(self, task: Task, heavy: Callable[[], dict[str, int]] = dict) -> None:
         self._task, self._heavy = task, functools.cache(heavy)
@@ -36,7 +39,7 @@ class NinjaProgress:
             self._about_memory.append(line)
 
     def ran_out_of_memory(self) -> bool:
-        """Whether a compiler was killed for memory, however much the others printed after that."""
+        """Return whether a compiler ran out of memory, however much output came after that."""
         findings = diagnose.explain(io.BytesIO("\n".join(self._about_memory).encode()))
         return any(finding.kind == "compiler-oom" for finding in findings)
 

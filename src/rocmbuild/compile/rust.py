@@ -30,7 +30,10 @@ def programs() -> dict[str, Path]:
 
 
 def identity(tools: dict[str, Path]) -> str:
-    """Return a text that changes when Rust is upgraded. With rustup, the source picks Rust."""
+    """Return a hash that changes when Rust is upgraded.
+
+    With rustup, the vLLM source selects the Rust version.
+    """
     return files.digest([files.stamp(path.resolve()) for path in tools.values()])
 
 
@@ -43,7 +46,7 @@ def prepare(job: Job, tools: dict[str, Path], source: Path, home: Path) -> dict[
         "RUSTC": str(tools["rustc"]),
         "CARGO_TARGET_DIR": str(home / "cargo"),
         "CARGO_BUILD_JOBS": str(job.means.jobs()),
-        "VLLM_REQUIRE_RUST_FRONTEND": "1",  # Or a failure would only leave the parts out.
+        "VLLM_REQUIRE_RUST_FRONTEND": "1",  # Otherwise a failure would just omit the Rust parts.
     }
     if job.force:
         files.remove(home / "cargo")

@@ -1,7 +1,7 @@
-"""After an edit to a kernel, give Ninja only the objects that the edit reaches.
+"""After an edit to a kernel, give Ninja only the objects that the edit affects.
 
 Ninja would ask the launcher about every object, and starting a hundred launchers takes as long as
-compiling one object. This makes the launcher's own test once, for all objects.
+compiling one object. This module runs the launcher's up-to-date test once for all objects.
 """
 
 import functools
@@ -52,7 +52,7 @@ def write_remaining_steps(objects: Path) -> Path:
 
 
 def _links_only(current: set[str], listing: Path) -> bool:
-    """Whether the last link read nothing of the compile tree but the objects in `current`."""
+    """Return whether the last link read only objects in `current` from the compile tree."""
     read = trace.linked_files(listing) if listing.exists() else []
     home = f"{listing.parent.parent}/"
     own = {name for name in read if name.startswith(home) or not name.startswith("/")}
@@ -60,7 +60,10 @@ def _links_only(current: set[str], listing: Path) -> bool:
 
 
 def _current_objects(objects: Path) -> set[str]:
-    """The caller knows that no command, no object and no file of the toolchain has changed."""
+    """Return the objects whose recorded source files are unchanged.
+
+    The caller must know that no command, object or toolchain file has changed.
+    """
 
     @functools.cache
     def sha256(name: str) -> str | None:

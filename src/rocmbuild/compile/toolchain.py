@@ -1,4 +1,4 @@
-"""How HIP code is compiled here: the variables and the CMake settings, for every layout."""
+"""The environment variables and CMake settings that compile HIP code, for every ROCm layout."""
 
 import functools
 import os
@@ -24,7 +24,7 @@ def _helpers() -> str:
 
 @functools.cache
 def own_code() -> str:
-    """Return a hash of the parts of rocmbuild that shape a wheel, so that an upgrade is noticed."""
+    """Return a hash of the parts of rocmbuild that affect a wheel, to detect an upgrade."""
     package = Path(__file__).parent.parent
     folders = (package / name for name in ("compile", "sources", "stages", "wheels"))
     scripts = ("call_backend.py", "tracing/sitecustomize.py")
@@ -62,7 +62,7 @@ class Toolchain(Inputs, frozen=True):
 
     @property
     def portable(self) -> object:
-        """The fields that are the same on another machine with the same compilers."""
+        """Return the fields that are the same on another machine with the same compilers."""
         about_code = [self.targets, self.debug, self.stock]
         return [self.versions, self.programs, self.python, self.build_packages, *about_code]
 
@@ -85,7 +85,7 @@ class Toolchain(Inputs, frozen=True):
             "HIP_DEVICE_LIB_PATH": str(rocm.bitcode),
             # torch's CMake reads the first of these, and vLLM's setup.py the second.
             **dict.fromkeys(("ROCM_PATH", "ROCM_HOME", "HIP_PATH"), str(rocm.root)),
-            # The usual tools may fetch nothing, and no enclosing repository is looked at.
+            # Stop git, pip, uv and cargo from fetching, and git from finding an outer repository.
             "GIT_ALLOW_PROTOCOL": "none",
             "GIT_CEILING_DIRECTORIES": str(job.means.workspace.root),
             "PIP_NO_INDEX": "1",
@@ -95,7 +95,7 @@ class Toolchain(Inputs, frozen=True):
             "RUSTC": "false",
             "CCACHE_DIR": str(job.means.cache / "ccache"),
             "CCACHE_NOHASHDIR": "1",
-            # Our copies are always new. The launcher notices a file that is saved during a compile.
+            # Copied sources are always new. The launcher detects a file saved during a compile.
             "CCACHE_SLOPPINESS": "include_file_ctime,include_file_mtime",
             **({"CCACHE_RECACHE": "1"} if job.force else {}),
             **process.inherited(
@@ -116,7 +116,7 @@ class Toolchain(Inputs, frozen=True):
         rocm = self.rocm
         for name in _HELPERS:
             source, copy = shipped("build") / name, home / name
-            # clang refuses a precompiled header once the time of one of these files has changed.
+            # clang refuses a precompiled header once the mtime of one of these files has changed.
             if not copy.exists() or trees.hashes(copy) != trees.hashes(source):
                 trees.copy(source, files.fresh(copy))
         start = [str(self.venv / "bin/python"), "-ES", str(home / "launcher/launch.py")]
@@ -129,7 +129,7 @@ class Toolchain(Inputs, frozen=True):
             "CMAKE_PROJECT_INCLUDE": str(home / "cmake/project.cmake"),
             "ROCMBUILD_LAUNCHER": ";".join([*start, "cached"]),
             "ROCMBUILD_SPEED_UPS": "OFF" if self.stock else "ON",
-            # Ninja would judge by the times of files when CMake has to run again.
+            # Otherwise Ninja would use file mtimes to decide when CMake has to run again.
             "CMAKE_SUPPRESS_REGENERATION": "ON",
             "CMAKE_LINK_DEPENDS_USE_LINKER": "OFF",
             "CMAKE_HIP_COMPILER": str(rocm.clang),

@@ -1,4 +1,4 @@
-"""Which files a build read, from CMake's trace, the backend's, the launcher's and the linker's."""
+"""Find the files a build read, from the traces of CMake, the backend, launcher and linker."""
 
 import json
 import os
@@ -19,7 +19,7 @@ _READS_A_FILE = re.compile(
     r"|file (READ|STRINGS|SIZE|MD5|SHA\w+|COPY\w*|INSTALL|GENERATE|CREATE_LINK|ARCHIVE_\w+)"
 )
 _RUNS_A_PROGRAM = ("execute_process", "add_custom_command", "add_custom_target")
-# These are given the source's folder. What they read of it is in the other traces, or is no code.
+# These programs get the source folder. What they read is in the other traces, or isn't code.
 _ACCOUNTED_FOR = re.compile(r"hipify\w*|cmake|ninja|git")
 
 
@@ -45,17 +45,17 @@ def linked_files(listing: Path) -> list[str]:
 class Reads:
     source: Path
     home: Path
-    """The compile tree. What else lies in it was made by the build, and is no input."""
+    """The compile tree. Apart from the source, its files are build outputs, not inputs."""
     by_backend: set[str] = field(default_factory=set)
     """The source's files and folders that were read other than by hipify and the compiler."""
     by_compiler: set[str] = field(default_factory=set)
     outside: set[str] = field(default_factory=set)
     """Paths elsewhere on the machine. Some name a file that was looked for and is missing."""
     traced: set[str] = field(default_factory=set)
-    """The project's Python scripts that have noted what they read."""
+    """The project's Python scripts that have logged the files they read."""
 
     def add_trace(self, trace: Path) -> None:
-        if not trace.exists():  # The project didn't pass our options on to CMake.
+        if not trace.exists():  # The project didn't pass the trace options on to CMake.
             self.by_backend.add(EVERYTHING)
             return
         scripts = set()
@@ -70,7 +70,7 @@ class Reads:
             self._add(script, self.by_backend)
 
     def add_cmake_inputs(self, objects: Path) -> None:
-        """Add CMake's own list of its scripts. One with no command is missing from the trace."""
+        """Add the scripts that CMake lists as inputs. The trace omits any without a command."""
         for reply in objects.glob(".cmake/api/v1/reply/cmakeFiles-*.json"):
             for script in json.loads(reply.read_bytes())["inputs"]:
                 self._add(os.path.join(self.source, script["path"]), self.by_backend)
@@ -113,11 +113,11 @@ class Reads:
             given: set[str] = set()
             for path in self._paths(line):
                 self._add(path, given)
-            if given:  # There is no telling what one of the project's own scripts reads.
+            if given:  # A script of the project's could read any file.
                 self.by_backend.add(EVERYTHING)
 
     def _runs_traced_script(self, words: list[str]) -> bool:
-        """Whether the one command of an `execute_process` is Python with a traced script."""
+        """Return whether an `execute_process` runs a single command: a traced Python script."""
         if words[:1] != ["COMMAND"] or words.count("COMMAND") > 1 or "INPUT_FILE" in words:
             return False
         return len(words) > 2 and "python" in os.path.basename(words[1]) and words[2] in self.traced

@@ -1,6 +1,6 @@
-"""The lasting folder in which vLLM is compiled.
+"""The persistent folder in which vLLM is compiled.
 
-Before each build the folder is made what a new one would be, except that it keeps its objects. The
+Before each build the folder is reset to a clean state, except that it keeps its objects. The
 launcher reuses an object only if the contents of all its inputs are the same.
 
 vLLM's build backend configures CMake and copies the whole package on every call. That is skipped
@@ -25,14 +25,14 @@ _KEPT = re.compile(r"precompiled/.*|(.*/)?CMakeFiles/[^/]+\.dir/.*\.o(\.inputs)?
 
 
 class State(Struct, frozen=True):
-    """What the last finished build in a compile tree was made from."""
+    """The inputs of the last finished build in a compile tree."""
 
     settings: str
     sources: Hashes
     packaged: frozenset[str]
     """The sources that the backend put into the wheel unchanged."""
     read: frozenset[str]
-    """The files and folders whose edits only the backend can carry into the wheel."""
+    """The files and folders whose edits reach the wheel only if the backend runs again."""
     watched: dict[str, str]
 
     def edits_to(self, sources: Hashes) -> list[str] | None:
@@ -65,12 +65,12 @@ class CompileTree(Struct, frozen=True):
 
     @property
     def site(self) -> Path:
-        """The last wheel that the backend made, unpacked."""
+        """Return the folder that holds the backend's last wheel, unpacked."""
         return self.home / "site"
 
     @property
     def traces(self) -> tuple[Path, Path]:
-        """The files in which CMake and the backend note what they do."""
+        """Return the trace files of CMake and of the backend."""
         return self.home / "cmake.trace", self.home / "backend.trace"
 
     @property
@@ -87,7 +87,7 @@ class CompileTree(Struct, frozen=True):
         return False
 
     def start_afresh(self) -> None:
-        """Delete all that an earlier build left, but for the objects and precompiled headers."""
+        """Delete an earlier build's files, except the objects and precompiled headers."""
         for made in (self.source, self.site, self.home / "fetched", *self.traces):
             files.remove(made)
         for path in sorted(self.objects.rglob("*"), reverse=True):
@@ -98,7 +98,7 @@ class CompileTree(Struct, frozen=True):
                 path.unlink()
 
     def forget_ninja(self) -> None:
-        """Have Ninja run every step, since it would choose them by the times of files."""
+        """Make Ninja run every step, since it would otherwise choose steps by file mtime."""
         for made in ("csrc", ".ninja_log"):  # hipify adds to its copy, and never deletes from it.
             files.remove(self.objects / made)
 
@@ -111,12 +111,12 @@ class CompileTree(Struct, frozen=True):
                 record.unlink()
 
     def objects_left(self, weights: Mapping[str, int]) -> dict[str, int]:
-        """Return the weights of the long objects that have never been compiled, by their names."""
+        """Return the weight of each slow object that has never been compiled, keyed by name."""
         left = {out.name: out.name.partition(".")[0] for out in self._outputs() if not out.exists()}
         return {name: weights[stem] for name, stem in left.items() if stem in weights}
 
     def compare_site(self, sources: Hashes) -> tuple[set[str], set[str]]:
-        """Return the sources that are in the wheel as they are, and those in it in another form."""
+        """Return the sources that the wheel holds unchanged, and those it holds transformed."""
         site = trees.hashes(self.site, files.below(self.site))
         packaged = {name for name, content in site.items() if sources.get(name) == content}
         made = {name: content for name, content in site.items() if name not in packaged}
@@ -126,7 +126,7 @@ class CompileTree(Struct, frozen=True):
         for name in made:
             product = products.get(Path(name).name)
             is_copy = bool(product and filecmp.cmp(product, self.site / name, shallow=False))
-            # After Ninja alone, just the libraries at the top of the build folder are carried over.
+            # A Ninja-only rebuild copies just the libraries at the top of the build folder.
             carried = is_copy and product == self.objects / Path(name).name
             if not carried if name in modules else is_copy:
                 others.add("csrc")

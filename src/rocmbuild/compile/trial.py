@@ -1,4 +1,4 @@
-"""Try a wheel out beside the build environment, which stays as it is."""
+"""Test a wheel in a scratch environment, leaving the build environment unchanged."""
 
 from collections.abc import Mapping
 from pathlib import Path

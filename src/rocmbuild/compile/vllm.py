@@ -17,7 +17,7 @@ from rocmbuild.sources.trees import Hashes
 from rocmbuild.wheels import write
 from rocmbuild.words import counted
 
-# The backend builds under this digest. The real one covers the wheel's contents, so it comes last.
+# The backend builds with this digest. The real digest hashes the wheel, so it is set last.
 PLACEHOLDER = "0123456789"
 _NO_CCACHE = (
     "ccache is not installed. With it, a build in a new work folder, after a clean, or with a patch"
@@ -35,7 +35,7 @@ class Compilation(Struct, frozen=True):
     weights: dict[str, int]
     """The relative compile time of each slow source, where 1 is typical. They are started first."""
     cargo: dict[str, Path] | None = None
-    """Rust's programs, if the Rust parts are to be built."""
+    """The paths of cargo and rustc, if the Rust parts are to be built."""
 
     def in_place(self, folder: Path) -> Path:
         """Compile the user's own folder, and return the editable wheel."""
@@ -61,7 +61,7 @@ class Compilation(Struct, frozen=True):
         return self._finish(self._in_full(source, hashes, requires, settings, started))
 
     def pack(self, state: State, inputs: object, extras: dict[str, bytes]) -> Path:
-        """Pack the backend's wheel with today's modules, under a digest of its inputs and files.
+        """Pack the backend's wheel with the current modules, named by its inputs' and files' hash.
 
         `extras` are more files for its dist-info folder.
         """

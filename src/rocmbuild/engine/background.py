@@ -1,4 +1,4 @@
-"""Work that goes on side by side. If one part fails, the processes of the others are ended."""
+"""Run work in parallel threads. If one fails, the other threads' processes are killed."""
 
 import sysconfig
 import threading
@@ -9,7 +9,7 @@ from rocmbuild.process import Stopped
 
 
 class Background:
-    """Every task, the caller's too, has to be given `stop`."""
+    """A group of threads. Every task, including the caller's, has to be given `stop`."""
 
     def __init__(self) -> None:
         self.stop = threading.Event()
@@ -53,6 +53,6 @@ class Background:
 
 
 def _join(threads: Sequence[threading.Thread]) -> None:
-    # Not join(): before Python 3.13, a signal that breaks into it marks the thread as ended.
+    # Not join(): before Python 3.13, a signal that interrupts it marks the thread as ended.
     while any(thread.is_alive() for thread in threads):
         time.sleep(0.02)

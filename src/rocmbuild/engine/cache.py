@@ -1,4 +1,4 @@
-"""Which folders of the cache are rocmbuild's, and so may be deleted."""
+"""Track which folders of the cache belong to rocmbuild, and so may be deleted."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ _MARKER = "rocmbuild-cache.json"
 
 
 def claim_cache(cache: Path) -> None:
-    """Note which of our folder names were free. Any other was somebody's before, and stays so."""
+    """Record which cache folders rocmbuild owns. It never owns a folder that existed before."""
     if not (cache / _MARKER).exists():
         ours = [name for name in _FOLDERS if not (cache / name).exists()]
         files.write_json(cache / _MARKER, {"format": 1, "folders": ours})

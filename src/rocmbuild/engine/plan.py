@@ -1,4 +1,4 @@
-"""Which stages have to run, and why."""
+"""Decide which stages have to run, and why."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, Literal
@@ -17,7 +17,7 @@ class Step(Struct, frozen=True):
 
 
 def up_to(stages: Sequence[Stage[Any, Any]], name: str) -> list[Stage[Any, Any]]:
-    """The stage `name` and those that it needs, in order."""
+    """Return the stage `name` and the stages that it depends on, in order."""
     wanted = {name}
     for stage in reversed(stages):
         if stage.name in wanted:
@@ -26,7 +26,7 @@ def up_to(stages: Sequence[Stage[Any, Any]], name: str) -> list[Stage[Any, Any]]
 
 
 def decide(stage: Stage[Any, R], key: object, workspace: Workspace, force: bool) -> R | str:
-    """The stored outcome that still holds, or else the reason to run."""
+    """Return the stage's stored outcome if it is still valid, or else the reason to run."""
     folder = workspace.records(stage.name)
     if force:
         return "--force was given"
@@ -48,7 +48,10 @@ def plan(
     workspace: Workspace,
     force: Collection[str] = (),
 ) -> list[Step]:
-    """Changes nothing. A stage after one that will run can't know its inputs yet."""
+    """Return whether each stage would run or be skipped, and why. Writes nothing.
+
+    A stage that depends on a stage that will run can't know its inputs yet.
+    """
     steps: dict[str, Step] = {}
     for stage in stages:
         waits = [name for name in stage.needs if steps[name].action == "run"]

@@ -1,4 +1,4 @@
-"""What each stage made from which inputs, as readable JSON."""
+"""Store each stage's inputs and outcome as readable JSON."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,7 +36,7 @@ class Record(Struct, frozen=True):
 
 
 def plain(value: object) -> Any:
-    """`value` as it reads back from JSON."""
+    """Return `value` after a round trip through JSON."""
     return msgspec.json.decode(files.to_json(value))
 
 
@@ -65,7 +65,7 @@ def every(folder: Path) -> list[Record]:
 
 
 def read(file: Path) -> Record | None:
-    """None if it is absent or damaged, which only costs a run of its stage."""
+    """Return the record in `file`, or None if it is missing or damaged. Its stage then reruns."""
     try:
         record = msgspec.json.decode(file.read_bytes(), type=Record)
     except (OSError, msgspec.MsgspecError):
@@ -74,7 +74,7 @@ def read(file: Path) -> Record | None:
 
 
 def changes(old: Any, new: Any, path: str = "") -> Iterator[str]:
-    """Each field in which two sets of inputs differ."""
+    """Yield a description of each field in which two sets of inputs differ."""
     if isinstance(old, dict) and isinstance(new, dict):
         for key in sorted(old.keys() | new.keys()):
             name = f"{path}.{key}" if path else key

@@ -25,7 +25,7 @@ from rocmbuild.settings import Tables
 
 
 class Runner:
-    """The caller holds the workspace's lock."""
+    """Runs stages. The caller must hold the work folder's lock."""
 
     def __init__(self, workspace: Workspace, emit: Listener, signatures: Tables = ()) -> None:
         self._workspace, self._emit, self._signatures = workspace, emit, signatures
@@ -76,7 +76,7 @@ class Runner:
         inputs = stage.inputs()
         key = key_of(inputs)
         file = records.file_for(self._workspace.records(stage.name), key)
-        # With nothing due, the plan has just judged every stage.
+        # If no stage has to run, the plan has already loaded every outcome.
         verdict = decide(stage, key, self._workspace, forced) if due else outcomes[stage.outcome]
         if not isinstance(verdict, str) and any(stage.name in one.needs for one in due):
             verdict = stage.damage(verdict) or verdict
@@ -121,7 +121,7 @@ class Runner:
                 watched = watch.take(read, workspace.root, since)
                 records.save(file, key_of(inputs), outcome, time.monotonic() - started, watched)
         except BaseException as error:
-            if isinstance(error, Stopped) and stage.runs_beside:  # The fault is another's.
+            if isinstance(error, Stopped) and stage.runs_beside:  # Another task failed.
                 self._emit(Finished(stage.name, "skipped", 0, "it was stopped"))
             else:
                 self._emit(Finished(stage.name, "failed", time.monotonic() - started, ""))
@@ -131,7 +131,10 @@ class Runner:
 
     @contextlib.contextmanager
     def logged(self, name: str, *, keep_last: bool = False) -> Iterator[Task]:
-        """A task with the log `name`. An error leaves it with its cause found and the log named."""
+        """Yield a task that writes to the log `name`.
+
+        An error raised in the body gets its diagnosed cause and the log's path attached.
+        """
         path = self._workspace.log(name)
         path.parent.mkdir(exist_ok=True)
         try:
@@ -155,7 +158,7 @@ class Runner:
         if not error.output:
             return
         # Only the process that failed counts: an earlier one may have failed harmlessly.
-        # A compile's first error may lie far above its last lines, so that is read from the log.
+        # A compile's first error may lie far above its last lines, so search the log for it.
         compiled = isinstance(error, CompileError)
         last = (
             b"$ " + log.read_bytes().rpartition(b"\n$ ")[2] if compiled else error.output.encode()
@@ -166,7 +169,7 @@ class Runner:
         if compiled:
             error.excerpt = _with_original_names(error.excerpt, self._workspace.trees)
         for finding in diagnose.explain(io.BytesIO(last), self._signatures)[:1]:
-            if finding.weak and not compiled:  # Our own message is surer than a weak sign.
+            if finding.weak and not compiled:  # A weak match must not override the error's message.
                 continue
             error.kind = finding.kind
             error.message += f" {finding.cause}"
@@ -176,7 +179,10 @@ class Runner:
 
 
 def _with_original_names(excerpt: str, trees: Path) -> str:
-    """vLLM compiles copies that hipify has renamed. Name the files that the user can edit."""
+    """Return `excerpt` with the names of the source files that the user can edit.
+
+    vLLM compiles copies that hipify has renamed.
+    """
 
     def original(found: re.Match[str]) -> str:
         name = found[1] + (".cu" if found[2] == ".hip" else found[2].removeprefix("_hip"))

@@ -1,4 +1,4 @@
-"""What a stage is: it declares its inputs, and does its work from those inputs alone."""
+"""The stage interface: a stage declares its inputs, and works from those inputs alone."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ class Inputs(Struct, frozen=True, kw_only=True, rename=lambda name: name.replace
 class Keyed(Generic[T]):
     """An input that is compared by `key`, such as a tree by the hash of its files.
 
-    With no key the input is not compared at all, so the reason has to stand beside it.
+    With no key the input is not compared at all, so document the reason next to the field.
     """
 
     value: T
@@ -33,8 +33,10 @@ class Keyed(Generic[T]):
 
 
 def key_of(inputs: object) -> Any:
-    """Return what is stored and compared of `inputs`. A field at its default is left out, so that
-    adding a field doesn't void the records that users have."""
+    """Return the cache key of `inputs`: the values that are stored and compared.
+
+    A field at its default is left out, so that adding a field doesn't invalidate existing records.
+    """
     if isinstance(inputs, Keyed):
         return inputs.key
     if not isinstance(inputs, Inputs):
@@ -48,11 +50,11 @@ def key_of(inputs: object) -> Any:
 
 
 class Outcome(Struct, frozen=True, kw_only=True):
-    """What a stage made. It is stored, and stands in for the stage when that is skipped."""
+    """The result of a stage. It is stored, and reused when the stage is skipped."""
 
     summary: str
     files: tuple[Path, ...] = ()
-    """If one of these is changed or gone, the stage runs again."""
+    """If one of these files is changed or missing, the stage runs again."""
 
 
 R = TypeVar("R", bound=Outcome)
@@ -76,13 +78,13 @@ class Outcomes:
 
 
 class Means(Struct, frozen=True):
-    """How the work is done: where, how fast, and from which mirror. None of it alters a result."""
+    """The folders, job count and package sources for stages. None of these alters a result."""
 
     workspace: Workspace
     cache: Path
     offline: bool
     upgrade: bool
-    """Whether a git ref that a stage comes across is pinned anew."""
+    """Whether a git ref that a stage uses is resolved to a commit again."""
     jobs: Callable[[], int]
     supply: Callable[[Task, Path], Supply]
 
@@ -98,12 +100,12 @@ class Job(Struct, frozen=True):
     digest: str
     """The digest of the inputs."""
     out: Path
-    """A lasting folder for these inputs. It may hold an earlier run's files, or not exist."""
+    """A persistent folder for these inputs. It may hold an earlier run's files, or not exist."""
     scratch: Path
     force: bool
     """Whether the stage must reuse nothing of its earlier work."""
     watch: Callable[[Sequence[str]], None]
-    """Name files and folders of this machine that the work read. If one changes, it is redone."""
+    """Registers host files and folders that the stage read. If one changes, the stage reruns."""
 
     @property
     def supply(self) -> Supply:
@@ -115,7 +117,10 @@ class Stage(ABC, Generic[In, R]):
     needs: ClassVar[tuple[str, ...]] = ()
     waits_for_downloads: ClassVar[bool] = False
     runs_beside: ClassVar[bool] = False
-    """Whether the stage runs beside its neighbours that say the same. None may need another."""
+    """Whether the stage runs in parallel with adjacent stages that also set this flag.
+
+    Such stages must not depend on each other.
+    """
     outcome: type[R]
 
     @abstractmethod
@@ -128,31 +133,34 @@ class Stage(ABC, Generic[In, R]):
         """Do the work. This is static, so that it can't read a setting that it didn't declare."""
 
     def off(self) -> str | None:
-        """Why the stage is no part of this build, if it isn't."""
+        """Return why this build doesn't use the stage, or None if it does."""
         return None
 
     def stale(self, outcome: R) -> str | None:
-        """Why `outcome` won't do although the inputs are the same."""
+        """Return why `outcome` can't be reused although the inputs are the same, or None."""
         return None
 
     def damage(self, outcome: R) -> str | None:
-        """Like `stale`, but too slow for every run. It is asked when a later stage has to run."""
+        """Return why `outcome` can't be reused, like `stale`, or None.
+
+        This check is too slow for every run, so it is called only when a later stage has to run.
+        """
         return None
 
     def warnings(self, outcome: R) -> list[str]:
-        """What to warn of in every build that uses `outcome`, even if the stage is skipped."""
+        """Return the warnings for every build that uses `outcome`, even if the stage is skipped."""
         return []
 
     def precheck(self, task: Task) -> None:
-        """Fail now, before any stage has run, if this one is bound to."""
+        """Raise an error before any stage has run, if this stage is certain to fail."""
 
     def has_downloads(self, outcome: R) -> bool:
-        """Whether `download` has yet to finish, from this run or from an earlier one."""
+        """Return whether `download` has yet to finish, from this run or from an earlier one."""
         return False
 
     def download(self, outcome: R, task: Task, scratch: Path) -> None:
-        """Runs beside the later stages, up to one that `waits_for_downloads`."""
+        """Download in parallel with later stages, up to the first that `waits_for_downloads`."""
 
     def disk(self) -> int:
-        """Bytes that a run takes in the work folder."""
+        """Return the bytes of disk space that a run needs in the work folder."""
         return 0

@@ -1,4 +1,4 @@
-"""Notice that a file or folder which some work read has changed, without reading it again."""
+"""Detect changes to the files and folders that a stage read, without reading them again."""
 
 import os
 import time
@@ -10,13 +10,13 @@ _CHANGED_MEANWHILE = "changed while it was read"
 
 
 def clock(folder: Path) -> int:
-    """Return the time that the file system gives a change now. It lags the system's clock."""
+    """Return the file system's current time, which lags the system clock."""
     folder.touch()
     return folder.stat().st_ctime_ns
 
 
 def take(paths: Iterable[str], work: Path, started: int) -> Stamps:
-    """Stamp `paths`, which work that began at the time `started` has read."""
+    """Return a change stamp for each of `paths`, read by work that began at `started`."""
     stamps, now = {}, time.time_ns()
     for path in paths:
         stamp = _stamp(path, f"{work}/")
@@ -27,7 +27,7 @@ def take(paths: Iterable[str], work: Path, started: int) -> Stamps:
 
 
 def first_change(stamps: Stamps, work: Path) -> str | None:
-    """Say which path differs from its stamp, if one does."""
+    """Return a description of the first path that differs from its stamp, or None."""
     inside = f"{work}/"
     for path, before in stamps.items():
         if (now := _stamp(path, inside)) != before:

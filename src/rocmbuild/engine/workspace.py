@@ -42,12 +42,12 @@ class Workspace(Struct, frozen=True):
 
     @property
     def names(self) -> Path:
-        """The folder that has a link to each named build's environment."""
+        """Return the folder that has a link to each named build's environment."""
         return self.root / "builds/names"
 
     @property
     def links(self) -> Path:
-        """The folder that has a link to each link that `all --venv` made."""
+        """Return the folder that has a link to each link that `all --venv` made."""
         return self.root / "builds/links"
 
     @property
@@ -69,7 +69,7 @@ class Workspace(Struct, frozen=True):
         return [link for link in made if link.resolve() == venv]
 
     def is_pointed_at(self, venv: Path) -> bool:
-        """Whether `venv` is the current, the previous or a named build, or has a --venv link."""
+        """Return whether `venv` is the current, previous or a named build, or has a --venv link."""
         ours = (self.current_link, self.previous_link, *self.names.glob("*"))
         return any(link.resolve() == venv for link in ours) or bool(self.links_to(venv))
 
@@ -85,12 +85,12 @@ class Workspace(Struct, frozen=True):
             )
 
     def claim(self) -> None:
-        """Write the marker, with the path by which the folder's records know the folder."""
+        """Write the marker file, with the work folder's path as its records spell it."""
         files.write_json(self.marker, {"format": FORMAT, "path": self.root})
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[int]:
-        """Yields the number of processes that a killed run had left, and that are now ended."""
+        """Lock the work folder, kill any processes left by a killed run, and yield their number."""
         if not self.marker.exists():
             if taken := [name for name in (*FOLDERS, "current") if (self.root / name).exists()]:
                 raise UsageError(
@@ -128,8 +128,8 @@ class Workspace(Struct, frozen=True):
 
 
 def users_of(venv: Path) -> list[int]:
-    """The processes that were started from `venv`, or have one of its libraries loaded."""
-    import psutil  # Here, for a quick start.
+    """Return the ids of processes started from `venv`, or with one of its libraries loaded."""
+    import psutil  # Imported late, for a quick start.
 
     prefix = f"{venv.resolve()}/"
     found = []

@@ -1,4 +1,4 @@
-"""`amdsmi`: a wheel that gives `import amdsmi` from the same ROCm tree, which is only read."""
+"""`amdsmi`: make a wheel that provides `import amdsmi` from the build's unmodified ROCm tree."""
 
 import re
 from pathlib import Path
@@ -20,7 +20,7 @@ class _Inputs(Inputs, frozen=True):
     rocm: str
     files: Keyed[dict[str, Path | bytes]]
     venv: Keyed[Path]
-    """Only lends its packages to the trial."""
+    """Not in the cache key: it only supplies packages for testing the wheel."""
 
 
 class Amdsmi(BuildStage[_Inputs, AmdsmiWheel]):
@@ -69,7 +69,7 @@ class Amdsmi(BuildStage[_Inputs, AmdsmiWheel]):
     def _members(self) -> dict[str, Path | bytes]:
         rocm = self.made[Compilers].rocm
         if self.request.sdk_family:
-            # A copy would load a second library, and torch would count no GPU (pytorch#186516).
+            # A copy would load a second library, and torch would then find no GPU.
             site = rocm.root.parent
             for folder in site.glob("_rocm_sdk_core*/share/amd_smi"):
                 return _starter(f"{folder.relative_to(site)}\n")
@@ -82,7 +82,7 @@ class Amdsmi(BuildStage[_Inputs, AmdsmiWheel]):
                 if wrapper.exists()
                 else None
             )
-            # The binding looks beside itself, so it also works where no ROCm is on the path.
+            # The binding looks in its own folder, so it also works with no ROCm on the path.
             for library in sorted(rocm.lib.glob("libamd_smi.so*"))[-1:]:
                 members.setdefault(f"amdsmi/{private[0] if private else 'libamd_smi.so'}", library)
             return members | _starter("")

@@ -22,7 +22,7 @@ class _Inputs(Inputs, frozen=True):
     toolchain: Toolchain
     canary: str
     view: Keyed[HostView]
-    """Only decides whether the canary also runs, which can't fail the stage."""
+    """Not in the cache key: it only decides whether to run on a GPU, which can't fail the stage."""
 
 
 class Canary(BuildStage[_Inputs, CanaryResult]):
@@ -63,7 +63,10 @@ class Canary(BuildStage[_Inputs, CanaryResult]):
 
 
 def _runs(prober: Prober) -> bool:
-    """A failure only warns: it is likely the driver's, and the build may be for later."""
+    """Run the canary on the GPU, and return whether it gave the right result.
+
+    A failure only warns: the driver is the likely cause, and the build may be for later use.
+    """
     try:
         got = prober.ask(
             "canary_module", list[float], seconds=gpu.SECONDS, values=[1, -2], factor=3

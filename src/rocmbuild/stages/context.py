@@ -1,4 +1,4 @@
-"""A request for a build, made sense of, and the base of the stages that carry it out."""
+"""A validated build request, and the base class of the stages that carry it out."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -46,14 +46,14 @@ class Request:
     named: Origin
     """The source as the user named it."""
     origin: Origin
-    """That source as the work folder has pinned it."""
+    """The same source, as pinned in the work folder."""
     vllm: Facts
-    """The source's needs. Until it has been fetched, those of a release stand in for them."""
+    """The source's requirements. Until the source is fetched, a release's are used instead."""
     torch: TorchWanted
     user_patches: tuple[Patch, ...]
     recipe: Recipe | None
     name: str | None
-    """The name for a build that is to leave the current one alone."""
+    """The --name of a build that should not become the current build."""
 
     only_for: tuple[Model, ...] = ()
     attention_for: tuple[Model, ...] = ()
@@ -61,7 +61,7 @@ class Request:
 
     @classmethod
     def of(cls, settings: Settings, view: HostView, name: str | None = None) -> Self:
-        """Refuses all that can be refused by looking at the settings. Uses no network."""
+        """Return the request for `settings`, or raise an error if they are invalid. No network."""
         recipe = lock.read_recipe(settings.lock) if settings.lock else None
         if recipe:
             settings = lock.repeating(settings, recipe)
@@ -77,7 +77,7 @@ class Request:
         except UsageError:
             if not is_guess:
                 raise
-            # A guess refuses nothing. `pinned` judges the request once the source is known.
+            # Don't fail on a guess. `pinned` validates the request once the source is known.
             choice = choose(settings, catalogue, view, None)
             torch = requests.torch(structs.replace(settings, torch="auto"), choice, vllm)
         own = users_patches.read(settings.patch, pins_folder)
@@ -93,7 +93,7 @@ class Request:
 
     @property
     def checked_models(self) -> tuple[str, ...]:
-        """The architectures that the build has to know and run."""
+        """Return the model architectures that the build has to support and run."""
         known = tuple(model for model in self.only_for if model.architectures)
         by_default = known and "check-model" not in self.settings.given
         return kernels.architectures(known) if by_default else self.settings.check_model
@@ -108,7 +108,7 @@ class Request:
 
     @property
     def sdk_family(self) -> str | None:
-        """The GPU family of AMD's pip SDK, if that is the compiler."""
+        """Return the GPU family of AMD's pip SDK, or None if the SDK isn't the compiler."""
         return self.choice.family if self.choice.stack.compiler == "sdk" else None
 
     @property
@@ -149,7 +149,7 @@ class Request:
 
     @property
     def as_of(self) -> str | None:
-        """The date after which packages are left out."""
+        """Return the cut-off date for package versions, or None if there is none."""
         # Commits on top of a release keep its date, unless their requirements are newer.
         row = self.catalogue.matching(self.vllm.version.partition(".post")[0])
         row = self.catalogue.matching(self.vllm.version) or row
@@ -159,7 +159,7 @@ class Request:
 
     @property
     def is_untested(self) -> bool:
-        """Whether the source is none of the catalogue's releases."""
+        """Return whether the source matches none of the catalogue's releases."""
         return not self.catalogue.matching(self.vllm.version)
 
     def jobs(self) -> int:

@@ -1,4 +1,4 @@
-"""`flash-attn`: FlashAttention's Triton back end for ROCm, as a wheel that switches itself on."""
+"""`flash-attn`: FlashAttention's Triton back end for ROCm, as a wheel that enables itself."""
 
 from msgspec import Struct
 
@@ -57,7 +57,7 @@ class FlashAttn(BuildStage[_Inputs, FlashAttnWheel]):
         trees.unpack(sdist, job.scratch / "source")
         env = toolchain.environment(job) | {
             _VARIABLE: "TRUE",
-            "FLASH_ATTENTION_FORCE_BUILD": "TRUE",  # Or it downloads a CUDA wheel.
+            "FLASH_ATTENTION_FORCE_BUILD": "TRUE",  # Otherwise it downloads a CUDA wheel.
             "BUILD_TARGET": "rocm",
         }
         built = backend.build_wheel(

@@ -1,4 +1,4 @@
-"""`install`: the run-time environment, from our wheels and the lock."""
+"""`install`: create the run-time environment from the built wheels and the lock."""
 
 from rocmbuild.engine.stage import Inputs, Job, Keyed, Outcomes
 from rocmbuild.host.resources import GIB
@@ -52,7 +52,7 @@ class Install(BuildStage[_Inputs, Environment]):
 
 
 def runtime_packages(made: Outcomes) -> list[Pin]:
-    """Return the lock's packages, with ours added or in their place."""
+    """Return the lock's run-time packages, with the built wheels added or substituted."""
     by_name = {pin.name: pin for pin in made[Resolved].lock.runtime}
     for kind in (TritonWheels, AmdsmiWheel, FlashAttnWheel, VllmWheel):
         if kind in made:

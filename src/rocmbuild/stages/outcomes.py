@@ -1,4 +1,4 @@
-"""What each stage hands to those after it."""
+"""The results that each stage passes to later stages."""
 
 from pathlib import Path
 
@@ -26,7 +26,7 @@ class SourceTree(Outcome, frozen=True):
     commit: str | None
     patches: dict[str, str]
     fixes: tuple[str, ...]
-    """The names of those patches that are our fixes."""
+    """The names of the applied patches that are rocmbuild's own fixes."""
     omitted: tuple[str, ...]
     """The families of kernels that aren't compiled."""
     triton_kernels: Path | None
@@ -36,7 +36,7 @@ class SourceTree(Outcome, frozen=True):
     build_requirements: tuple[str, ...]
     triton_kernels_is_substitute: bool = False
     without_unknown: tuple[str, ...] = ()
-    """The names given to --without that are none of the source's own requirements."""
+    """The names given to --without that the source doesn't require directly."""
     kernels: Kernels | None = None
 
     def hashes(self) -> Hashes:
@@ -60,14 +60,14 @@ class Compilers(Outcome, frozen=True):
 
 
 class Wheels(Outcome, frozen=True):
-    """Wheels that we made for the run-time environment."""
+    """Wheels that rocmbuild built for the run-time environment."""
 
     wheels: tuple[Pin, ...]
 
 
 class TritonWheels(Wheels, frozen=True):
     built_from: str | None = None
-    """The address and commit, if it was built from git."""
+    """The git URL and commit, if Triton was built from git."""
 
 
 class AmdsmiWheel(Wheels, frozen=True):
@@ -98,4 +98,4 @@ class Proof(Outcome, frozen=True):
 class Sealed(Outcome, frozen=True):
     manifest: Manifest
     wheel: Path | None
-    """None for an editable build, which has nothing that could travel."""
+    """None for an editable build, which has no wheel that works on another machine."""

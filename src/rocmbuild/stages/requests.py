@@ -1,4 +1,4 @@
-"""Make sense of what was asked for, before anything is fetched."""
+"""Validate and interpret the build settings, before anything is fetched."""
 
 import re
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _OURS = ("vllm", "torch", "torchvision", "amdsmi", "flash-attn", *vendor.TRITONS
 
 
 def check_extras(requirements: Sequence[str]) -> None:
-    """Refuse what --with can't add."""
+    """Raise an error for any requirement that --with can't add."""
     for text in requirements:
         try:
             name = Requirement(text).name.lower().replace("_", "-")

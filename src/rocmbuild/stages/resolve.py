@@ -31,11 +31,11 @@ from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import Resolved, SourceTree
 from rocmbuild.wheelhouse.lock import Lock, Recipe
 
-# FlashAttention's setup.py would fetch this. It is always there, so --flash-attn remakes nothing.
+# FlashAttention's setup.py would fetch this. Always installed, so --flash-attn rebuilds nothing.
 _ALSO_TO_BUILD = ("psutil",)
-# AMD's torch requires rocm_smi, whose CMake file requires pkg-config (ROCm/rocm-systems#3808).
+# AMD's torch requires rocm_smi, whose CMake file requires pkg-config.
 _FOR_THE_SDK = "pkgconf"
-# Marks beside the lock, for its public run-time packages.
+# Marker files beside the lock, for the download state of its public run-time packages.
 _TO_DOWNLOAD, _FAILED = "to-download", "download-failed"
 
 
@@ -49,12 +49,12 @@ class _FromIndexes(Inputs, frozen=True):
     python: str
     as_of: str | None
     requirements: Keyed[tuple[list[str], tuple[str, ...]]]
-    """vLLM's own, and those of --with."""
+    """vLLM's requirements, and the requirements given with --with."""
     build_requirements: Keyed[tuple[str, ...]]
     keep: Keyed[Lock | None]
     """The lock whose pins --upgrade-source keeps. The result is then the lock for these inputs."""
     vllm: Keyed[Facts]
-    """Only refuses a Python that the source doesn't support."""
+    """Not in the cache key: only used to reject a Python that the source doesn't support."""
     torchvision: str = "0.26"
     without: tuple[str, ...] = ()
     local_files: dict[str, str] | None = None
@@ -88,7 +88,7 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
     def stale(self, outcome: Resolved) -> str | None:
         if self.settings.upgrade:
             return "--upgrade was given"
-        # Earlier locks have no pkgconf. They stay wherever the machine has a pkg-config.
+        # Older locks have no pkgconf. They stay valid if the machine has a pkg-config.
         needs_ours = self.request.sdk_family and not self.request.view.which("pkg-config")
         if needs_ours and not (outcome.lock.pin(_FOR_THE_SDK) or self.request.recipe):
             return "its lock has no pkg-config, and neither has this machine"
@@ -99,7 +99,7 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
         return GIB
 
     def precheck(self, task: Task) -> None:
-        """Try the vendor's index before the source is downloaded, unless a lock may do."""
+        """Check the vendor's index before downloading the source, unless a stored lock may do."""
         stored = records.every(self.request.workspace.records(self.name))
         request = records.plain(self._torch_request())
         locked = any(record.inputs.get("torch") == request for record in stored)
@@ -122,7 +122,7 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
                 f"The lock is for Python {locked}, not {python.version}.", "Leave out --python."
             )
         supply.installable((*lock.build, *lock.runtime), python)
-        # A lock takes the place of another only once all of it has come.
+        # A new lock replaces an existing lock only once all its packages are downloaded.
         if job.means.offline or (job.out / "pylock.toml").exists():
             _download_public(supply, python, lock)
             for name in (_TO_DOWNLOAD, _FAILED):
@@ -221,7 +221,7 @@ def _mark(outcome: Resolved, name: str) -> Path:
 
 
 def _download_public(supply: Supply, python: Python, lock: Lock) -> None:
-    """Fill uv's cache, which it does only by installing."""
+    """Fill uv's cache with the public run-time packages. uv only does so by installing them."""
     trial = supply.uv.scratch / "trial"
     supply.uv.make_venv(python, trial)
     supply.uv.sync(python, trial, [pin for pin in lock.runtime if not pin.vendor])
@@ -229,13 +229,14 @@ def _download_public(supply: Supply, python: Python, lock: Lock) -> None:
 
 @functools.cache
 def _tools() -> list[str]:
-    """CMake, Ninja and scikit-build-core, as our own `toolchain` extra names them."""
+    """Return the build tools: CMake, Ninja and scikit-build-core, as rocmbuild's `toolchain` extra
+    names them, and `_ALSO_TO_BUILD`."""
     extra = [line for line in requires("rocmbuild") or () if "toolchain" in line]
     return [*(line.partition(";")[0].strip() for line in extra), *_ALSO_TO_BUILD]
 
 
 def _triton_of(closure: Closure) -> tuple[str, str]:
-    """The name and version under which torch requires Triton."""
+    """Return the package name and version under which torch requires Triton."""
     wanted = closure.triton or Requirement("triton==3.6.0")
     name = wanted.name.lower().replace("_", "-")
     if name in closure.taken:

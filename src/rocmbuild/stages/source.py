@@ -1,4 +1,4 @@
-"""`source`: vLLM's source with the patches applied, and all that its CMake would fetch."""
+"""`source`: fetch and patch vLLM's source, and fetch everything that its CMake would."""
 
 from pathlib import Path
 
@@ -35,9 +35,9 @@ class _Inputs(Inputs, frozen=True):
     triton_kernels: Keyed[Path | None]
     rocmbuild: str
     python: Keyed[str]
-    """Only lets uv ask the index for the sdist."""
+    """Not in the cache key: only used so that uv can ask the index for the sdist."""
     in_catalogue: Keyed[bool]
-    """Only makes a patch of ours that doesn't fit an error, in place of a warning."""
+    """Not in the cache key: only makes a failing built-in patch an error instead of a warning."""
     without: tuple[str, ...] = ()
     only_for: Keyed[tuple[Model, ...]] | None = None
     unused_families: Keyed[list[Family]] | None = None
@@ -98,7 +98,7 @@ class Source(BuildStage[_Inputs, SourceTree]):
         ours = outcome.patches
         locks = self.request.recipe.patches if self.request.recipe else ours
         lacking = sorted(name for name, _ in locks.items() - ours.items())
-        found = [f"The lock's build had the patch {name}; this hasn't." for name in lacking]
+        found = [f"The lock's build had the patch {name}; this build doesn't." for name in lacking]
         if added := ", ".join(sorted(ours.keys() - locks.keys())):
             found.append(f"This build has patches that the lock's lacked: {added}.")
         if outcome.triton_kernels_is_substitute:
@@ -213,5 +213,7 @@ def _apply(inputs: _Inputs, job: Job, tree: Path, version: str) -> list[Patch]:
             if patch.versions is None or inputs.in_catalogue.value:
                 raise
             if patch.fits(version):  # The others were only tried in case they fit.
-                job.task.note(f"Our patch {patch.name} doesn't fit, and is left out.", warning=True)
+                job.task.note(
+                    f"rocmbuild's patch {patch.name} doesn't fit, and is left out.", warning=True
+                )
     return applied

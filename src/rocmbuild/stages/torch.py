@@ -1,4 +1,4 @@
-"""`torch`: install ROCm's torch, and prove that it fits the compiler."""
+"""`torch`: install ROCm's torch, and check that it matches the compiler."""
 
 from pathlib import Path
 
@@ -136,6 +136,6 @@ def _misfits(torch: TorchBuild, rocm: Rocm, *, installed: bool) -> list[str]:
     built_for = torch.rocm or (torch.hip if installed else None)
     if built_for and built_for.split(".")[:2] != rocm.series.split("."):
         faults.append(f"torch is for ROCm {built_for}, but the compiler is ROCm {rocm.version}")
-    if torch.printed:  # vLLM's CMake would take it for compiler flags (vllm#35642).
+    if torch.printed:  # vLLM's CMake would read that output as compiler flags.
         faults.append(f"importing torch prints {torch.printed!r}, which breaks vLLM's CMake")
     return faults

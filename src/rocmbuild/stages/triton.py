@@ -1,4 +1,4 @@
-"""`triton`: prove the Triton that came with torch, or build one from git."""
+"""`triton`: check the Triton that came with torch, or build Triton from git."""
 
 import os
 from pathlib import Path
@@ -39,7 +39,7 @@ class _Inputs(Inputs, frozen=True):
     python: Keyed[Python]
     targets: tuple[str, ...]
     venv: Keyed[Path]
-    """Only lends its packages to the trial."""
+    """Not in the cache key: it only supplies packages for testing the wheel."""
 
 
 class Triton(BuildStage[_Inputs, TritonWheels]):
@@ -91,7 +91,7 @@ class Triton(BuildStage[_Inputs, TritonWheels]):
             wheel, built_from = _build(inputs, source, job)
             if fault := _fault(inputs, job, wheel):
                 raise CheckError(
-                    f"The Triton just built is no use: {fault}.", "Check --triton-git."
+                    f"The newly built Triton doesn't work: {fault}.", "Check --triton-git."
                 )
             made.append(backend.keep(job, wheel))
         if name != "triton":
@@ -122,7 +122,7 @@ def _build(inputs: _Inputs, source: GitRef, job: Job) -> tuple[Path, str]:
     means, uv, python, url = job.means, job.supply.uv, inputs.python.value, source.url
     git = means.git(job.task)
     commit = git.commit(source, newest=means.upgrade).hash
-    # Triton builds inside its source tree, so that tree lasts, and Ninja can resume.
+    # Triton builds inside its source tree, so keep that tree for Ninja to resume.
     home = means.workspace.trees / f"triton-{files.digest([commit, python.version])}"
     if job.force:
         files.remove(home)
@@ -157,7 +157,10 @@ def _build(inputs: _Inputs, source: GitRef, job: Job) -> tuple[Path, str]:
 
 
 def _require_its_needs(source: Path, means: Means) -> None:
-    """Triton would miss these only after its download, or at its last link."""
+    """Raise an error if zlib is missing, or if an offline build lacks Triton's LLVM.
+
+    Triton's own build would fail only after its download, or at its last link.
+    """
     cmake = source / "CMakeLists.txt"
     text = cmake.read_text() if cmake.exists() else ""
     if "PRIVATE z)" in text and not Path("/usr/include/zlib.h").exists():

@@ -1,4 +1,4 @@
-"""`verify`: climb the ladder on the new environment."""
+"""`verify`: run the checks on the new environment."""
 
 import platform
 from importlib.metadata import version

@@ -31,11 +31,11 @@ class _Inputs(Inputs, frozen=True):
     flavour: Flavour
     editable: Path | None
     place: Keyed[str]
-    """Only chooses the compile tree."""
+    """Not in the cache key: it only selects the compile tree."""
     weights: Keyed[dict[str, int]]
-    """Only order the compile."""
+    """Not in the cache key: the weights only set the compile order."""
     models: Keyed[tuple[str, ...]]
-    """Only make a build fail sooner than `verify` would."""
+    """Not in the cache key: the models only make a build fail sooner than `verify` would."""
     modules: Modules
     optional_modules: tuple[str, ...]
     without: tuple[str, ...] = ()
@@ -53,7 +53,7 @@ class Vllm(BuildStage[_Inputs, VllmWheel]):
         source, request = self.made[SourceTree], self.request
         facts = request.vllm
         cargo = rust.programs() if self.settings.rust else None
-        # The extensions load with the very torch that they were compiled against, and no other.
+        # The extensions load only with the exact torch that they were compiled against.
         exact = [p for p in self.made[Resolved].lock.runtime if p.name in ("torch", "torchvision")]
         floor = f"transformers{request.catalogue.pins.transformers}"
         patched: Flavour = "stock" if self.settings.stock else ""
@@ -118,7 +118,7 @@ class Vllm(BuildStage[_Inputs, VllmWheel]):
 
 
 def _extra_files(inputs: _Inputs, tree: CompileTree) -> dict[str, bytes]:
-    """Return our own files for the wheel's dist-info folder, from which the checks know it."""
+    """Return rocmbuild's files for the wheel's dist-info, which describe it to the checks."""
     hip = (*inputs.modules.hip, *filter(tree.has_built, inputs.optional_modules))
     # --only-for may leave nothing of a module but the registration of its ops.
     is_pruned = inputs.kernels and inputs.kernels.value.only_for

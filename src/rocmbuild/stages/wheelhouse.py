@@ -1,4 +1,4 @@
-"""`wheelhouse`: seal the wheels with their lock and the results of their checks."""
+"""`wheelhouse`: write the wheels, their lock and their check results to the wheelhouse."""
 
 import os
 from pathlib import Path
@@ -38,7 +38,7 @@ class _Inputs(Inputs, frozen=True):
     packages: Keyed[list[Pin]]
     python: Python
     out: Path | None
-    """None for an editable build, which has nothing that could travel."""
+    """None for an editable build, which has no wheel that works on another machine."""
     bundled_rocmbuild: str | None
     name: str | None
 
@@ -113,7 +113,7 @@ class Seal(BuildStage[_Inputs, Sealed]):
         )
         if not inputs.name and house.choices().marked not in (None, manifest.name):
             job.task.note(
-                f"Another build is marked as the default of {house.root}, and stays so. To change"
+                f"Another build remains marked as the default of {house.root}. To change"
                 f" that, run: rocmbuild wheelhouse --default {manifest.id}"
             )
         wheels = {pin.name: house.root / pin.path for pin in placed if pin.path}
@@ -137,7 +137,7 @@ class Seal(BuildStage[_Inputs, Sealed]):
             "attention-for": [model.name for model in self.request.attention_for],
         }
         kept = {name: values[name] for name in (*lock.PINNED, *lock.REPEATED)}
-        # Left out when unused, these don't change the locks of builds that came before them.
+        # Omit these settings when unused, so that the locks of older builds don't change.
         kept |= {
             name: kept[name] or None for name in ("without", "rust", "only-for", "attention-for")
         }

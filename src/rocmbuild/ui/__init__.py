@@ -1,1 +1,1 @@
-"""What people see. All of it goes to stderr, and users' text is never read as markup."""
+"""Terminal output. It goes to stderr, and users' text is never read as markup."""

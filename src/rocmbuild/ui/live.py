@@ -1,4 +1,4 @@
-"""The live view: a row for each stage, and a bar for the download or compile in hand."""
+"""The live view: a row for each stage, and a bar for the current download or compile."""
 
 import time
 

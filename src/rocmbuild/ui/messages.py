@@ -19,7 +19,7 @@ _CONTROL = re.compile(r"[\a\b\v\f\r]")
 
 
 def is_terminal() -> bool:
-    """Whether stderr can show colours and redraw lines."""
+    """Return whether stderr can show colours and redraw lines."""
     is_capable = os.environ.get("TERM") not in ("dumb", "unknown")
     return is_capable and (sys.stderr.isatty() or bool(os.environ.get("FORCE_COLOR")))
 
@@ -29,7 +29,7 @@ def say(text: str = "", label: str = "", style: str = "bold") -> None:
     text = redact(text)
     if is_terminal():
         text = wrapped(text, len(label), shutil.get_terminal_size().columns)
-    if _in_github():  # There, a line that starts with :: is a command to the runner.
+    if _in_github():  # In GitHub Actions, a line that starts with :: is a runner command.
         text = re.sub(r"(?m)^(\s*):(?=:)", r"\1: ", text)
     if label and is_terminal() and not os.environ.get("NO_COLOR"):
         words = style.split()
@@ -88,7 +88,7 @@ def show_error(error: RocmbuildError) -> None:
 
 
 def size(count: int) -> str:
-    from rich import filesize  # Here, so that a run with nothing to do needn't load rich.
+    from rich import filesize  # Imported late: a run with nothing to do needn't load rich.
 
     return filesize.decimal(count)
 

@@ -1,4 +1,4 @@
-"""A line for each thing that happens: for pipes, files and CI."""
+"""The plain view: one line for each event, for pipes, files and CI."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""The last word of a build or an install: what there is, how to use it, and what was proven."""
+"""The final summary of a build or install: what was made, how to use it, and what was checked."""
 
 import shlex
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def show_result(
         say(f"{build.title}, with vLLM {build.record.release}", "Build:     ")
     if wheel:
         say(str(wheel), "Wheel:     ")
-    # `clean` deletes an environment once no link leads to it, so a link is the path to remember.
+    # `clean` deletes an environment once no link leads to it, so show a link's path.
     lasting = _link_to(build) if build else venv
     say(f"source {shlex.quote(str(lasting / 'bin/activate'))}", "Activate:  ")
     if build and build.names and not build.current:

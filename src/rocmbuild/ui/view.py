@@ -13,7 +13,7 @@ def watching() -> Iterator[Listener]:
     if not is_terminal():
         yield PlainView()
         return
-    from rich.console import Console  # Here, so that a pipe or a CI job needn't load these.
+    from rich.console import Console  # Imported late: a pipe or a CI job needn't load these.
     from rich.live import Live
 
     from rocmbuild.ui.live import LiveView

@@ -12,7 +12,7 @@ _NARROWEST = 30
 
 
 def wrapped(text: str, indent: int, width: int) -> str:
-    """Return `text` for a line that already has `indent` characters. Later lines get as many."""
+    """Wrap `text` for a line that starts at column `indent`, and indent later lines to match."""
     room = max(_NARROWEST, width - indent)
     lines = (part for line in text.split("\n") for part in _parts(line, room))
     return f"\n{' ' * indent}".join(lines)

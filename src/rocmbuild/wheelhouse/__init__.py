@@ -1,1 +1,1 @@
-"""The wheelhouse: sealing builds into it, its index, and installing from it."""
+"""The wheelhouse: writing builds to it, its index, and installing from it."""

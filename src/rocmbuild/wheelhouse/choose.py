@@ -1,4 +1,4 @@
-"""The build in a wheelhouse that suits this machine, and its packages, checked."""
+"""Choose the build in a wheelhouse that suits this machine, and verify its packages."""
 
 import os
 import platform
@@ -20,7 +20,7 @@ from rocmbuild.wheelhouse.manifest import Entry, Manifest, Wheelhouse
 class Machine:
     gpus: Sequence[str]
     python: str | None
-    """None if any will do."""
+    """None if any Python version is acceptable."""
     glibc: str = platform.libc_ver()[1]
 
     def objection(self, build: Manifest) -> str | None:

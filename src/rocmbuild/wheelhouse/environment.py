@@ -1,4 +1,4 @@
-"""Run-time environments: made from pins alone, each in its final folder."""
+"""Create run-time environments from pinned packages, each directly in its final folder."""
 
 import contextlib
 import itertools
@@ -75,7 +75,7 @@ def marker_of(venv: Path) -> Marker | None:
 
 
 def require_ours(venv: Path) -> None:
-    """Refuse a folder that has something in it, unless rocmbuild made an environment there."""
+    """Raise an error if `venv` isn't empty, unless rocmbuild made an environment there."""
     free = not venv.exists() or (venv.is_dir() and not any(venv.iterdir()))
     if not (free or any((venv / name).exists() for name in (MARKER, _UNFINISHED, _BEFORE))):
         raise UsageError(
@@ -88,7 +88,7 @@ def set_aside(venv: Path) -> Iterator[None]:
     """Move an environment out of the way of a new one, and put it back if the body fails."""
     before = venv / _BEFORE
     whole = before / MARKER
-    if not whole.exists():  # Otherwise a killed run has moved all of it, the marker last.
+    if not whole.exists():  # If it exists, a killed run already moved every part, the marker last.
         before.mkdir(parents=True, exist_ok=True)
         for part in sorted(_parts(venv), key=lambda part: part.name == MARKER):
             files.remove(before / part.name)
@@ -111,19 +111,21 @@ def is_set_aside(venv: Path) -> bool:
 
 
 def drop_set_aside(venv: Path) -> None:
-    """Delete the environment that `set_aside` moved. Its marker goes first, so that a part of it
-    is never put back."""
+    """Delete the environment that `set_aside` moved.
+
+    Its marker is deleted first, so that a partial environment is never restored.
+    """
     (venv / _BEFORE / MARKER).unlink(missing_ok=True)
     files.remove(venv / _BEFORE)
 
 
 def _parts(venv: Path) -> list[Path]:
-    """Return what an environment consists of. Other files in its folder are the user's."""
+    """Return the paths that make up an environment. Other files in its folder are the user's."""
     return [path for path in venv.glob("*") if _PART.fullmatch(path.name)]
 
 
 def follow_move(venv: Path) -> None:
-    """Make the scripts of an environment that was moved or copied name its new folder."""
+    """Rewrite the scripts of a moved or copied environment to use its new path."""
     script = venv / "bin/activate"
     found = re.search(r"(?m)^VIRTUAL_ENV='(/.+)'$", script.read_text() if script.exists() else "")
     if not found or (old := Path(found[1])) == venv:

@@ -18,7 +18,7 @@ from rocmbuild.wheels.write import record_hash
 class Damage:
     incomplete: set[str] = field(default_factory=set)
     changed: set[str] = field(default_factory=set)
-    """uv links files from its cache, so an edit to one of these packages has spoilt that too."""
+    """Packages with edited files. uv links files from its cache, so the cache is damaged too."""
 
     @property
     def names(self) -> list[str]:
@@ -26,7 +26,10 @@ class Damage:
 
 
 def damage_of(venv: Path) -> Damage:
-    """Compare each package with its RECORD. Only a file that is newer than the install is read."""
+    """Return the packages that differ from their RECORD.
+
+    Only files that are newer than the install are read.
+    """
     marker = environment.marker_of(venv)
     if not (marker and (venv / "bin/python").exists() and (venv / "bin/activate").exists()):
         return Damage({"python"})

@@ -45,7 +45,7 @@ def _unpacked(archive: Path, copy: Path) -> Wheelhouse:
     if not house.sums_file.exists():
         raise UsageError(
             f"{archive.name} holds no wheelhouse: it has no SHA256SUMS at its top.",
-            "Pack the folder that rocmbuild all left, as in: tar -cf wheelhouse.tar wheelhouse",
+            "Pack the folder that rocmbuild all wrote, as in: tar -cf wheelhouse.tar wheelhouse",
         )
     return house
 
@@ -63,7 +63,7 @@ def _on_server(location: str, copy: Path, downloads: Downloads) -> Wheelhouse:
         try:
             file = downloads.fetch(address(name), sha256)
         except FetchError as error:
-            # A file that is changed or gone is the wheelhouse's damage, and not the network's.
+            # A changed or missing file means a damaged wheelhouse, not a network failure.
             if " has the hash " in error.message or " answered 404 " in error.message:
                 raise CheckError(
                     error.message, "Copy the wheelhouse to its server again."

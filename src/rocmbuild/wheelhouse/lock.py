@@ -23,7 +23,7 @@ REPEATED = (
 
 
 class Lock(Struct, frozen=True):
-    """All that comes from an index. What rocmbuild makes itself is not in it."""
+    """The packages that come from an index. Wheels that rocmbuild builds are not included."""
 
     triton_name: str
     triton_version: str
@@ -50,7 +50,7 @@ def read_recipe(path: Path) -> Recipe:
 
 
 def convert(table: Any, kind: type[T], file: Path, version: int) -> T:
-    """`table` as a `kind`, provided that it is of the format that we read."""
+    """Convert `table` to a `kind`, or raise an error if it is damaged or in another format."""
     if isinstance(table, dict) and table.get("format", version) != version:
         raise UsageError(
             f"{file} has format {table['format']}, not {version}.", "Upgrade rocmbuild."
@@ -62,7 +62,7 @@ def convert(table: Any, kind: type[T], file: Path, version: int) -> T:
 
 
 def repeating(settings: Settings, recipe: Recipe) -> Settings:
-    """`settings`, with the recipe's wherever the user said nothing."""
+    """Return `settings`, with the recipe's value for each setting that the user didn't give."""
     recorded = msgspec.convert(recipe.settings, Settings, dec_hook=files.decode_path)
     changes = {}
     for info in msgspec.structs.fields(Settings):
@@ -72,7 +72,7 @@ def repeating(settings: Settings, recipe: Recipe) -> Settings:
             continue
         if name not in settings.given:
             changes[info.name] = value
-        # A path is judged later, by what is found there.
+        # A path is validated later, by its contents.
         elif name in PINNED and mine != value and not str(mine).startswith("/"):
             raise UsageError(
                 f"{settings.lock} is for {name} {recipe.settings.get(name, [])}, not {mine}.",

@@ -1,4 +1,4 @@
-"""What a wheelhouse says about its builds, and the checksums over all of it."""
+"""A wheelhouse's build manifests, and the checksums of all its files."""
 
 import json
 import re
@@ -28,7 +28,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     name: str = ""
     id: str = ""
     contents: str = ""
-    """A digest of all that was sealed. One build can be sealed twice, as with other checks."""
+    """A digest of all that was written. One build can be written twice, e.g. with other checks."""
     sealed: str = ""
     vllm: str
     archs: tuple[str, ...]
@@ -44,19 +44,20 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     @property
     def build_id(self) -> str:
-        """The build's id. An earlier rocmbuild stored none, and ended the name with a digest."""
+        """Return the build's id. An older rocmbuild stored none, and ended the name with a
+        digest."""
         return self.id or self.name[-10:]
 
 
 class Choices(Struct):
-    """What a wheelhouse's owner has said about its builds, each by its full name."""
+    """The order, names and default of a wheelhouse's builds, which are given by full name."""
 
     format: int = FORMAT
     order: list[str] = []
-    """The builds in the order in which they were last sealed."""
+    """The builds in the order in which they were last written."""
     names: dict[str, str] = {}
     aside: list[str] = []
-    """The builds that were only made with --name, and so aren't given by default."""
+    """The builds that were only made with --name, and so aren't installed by default."""
     marked: str | None = None
 
 
@@ -76,11 +77,14 @@ class Entry(Struct, frozen=True):
 
 
 class Wheelhouse(Struct, frozen=True):
-    """Each build has its own three documents. The plain names are copies of the default one's."""
+    """A folder of wheels, with a lock, an SBOM and a manifest for each build.
+
+    The documents with no build in their file name are copies of the default build's.
+    """
 
     root: Path
     fetch: Callable[[str, str], None] | None = None
-    """For a wheelhouse on a server: brings a file, by its name and hash, into `root`."""
+    """For a wheelhouse on a server: downloads a file, by its name and hash, into `root`."""
 
     def pylock(self, build: str = "") -> Path:
         return self._document("pylock", build, "toml")
@@ -100,7 +104,8 @@ class Wheelhouse(Struct, frozen=True):
         return self.root / "rocmbuild-builds.json"
 
     def choices(self) -> Choices:
-        """Return the owner's choices. If they are damaged, the builds themselves still serve."""
+        """Return the owner's choices, or defaults if their file is unreadable, so builds still
+        work."""
         try:
             table = msgspec.json.decode(self.choices_file.read_bytes())
         except (OSError, msgspec.MsgspecError):
@@ -108,21 +113,21 @@ class Wheelhouse(Struct, frozen=True):
         return convert(table, Choices, self.choices_file, FORMAT)
 
     def sums(self) -> dict[str, str]:
-        """The hash of each sealed file, by its relative path."""
+        """Return the hash of each file in SHA256SUMS, keyed by relative path."""
         if not self.sums_file.exists():
             return {}
         lines = files.read_text(self.sums_file, "checksum list").splitlines()
         return {line[66:]: line[:64] for line in lines if line}
 
     def default(self, sums: Mapping[str, str]) -> str | None:
-        """Return the name of the build of which the plain documents are copies."""
+        """Return the default build's name: the build of which manifest.json is a copy."""
         plain = sums.get(self.manifest().name)
         return next((n for n in _names(sums) if sums[self.manifest(n).name] == plain), None)
 
     def entries(self) -> list[Entry]:
         """Return the builds: the default, then the others from the newest to the oldest.
 
-        A build that isn't in the sums never finished.
+        A build that isn't in SHA256SUMS never finished.
         """
         sums, choices = self.sums(), self.choices()
         default, places = self.default(sums), {name: n for n, name in enumerate(choices.order)}
@@ -145,7 +150,7 @@ class Wheelhouse(Struct, frozen=True):
         if not found:
             raise UsageError(
                 f"{self.root} is not a wheelhouse: its SHA256SUMS is missing or lists no build.",
-                "Name the folder that rocmbuild all left.",
+                "Name the folder that rocmbuild all wrote.",
             )
         return found
 
@@ -174,7 +179,7 @@ class Wheelhouse(Struct, frozen=True):
         if self.fetch and name in sums:
             self.fetch(name, sums[name])
         elif not file.is_file() or files.sha256(file) != sums.get(name):
-            state = "has changed since it was sealed" if file.exists() else "is missing"
+            state = "has changed since it was written" if file.exists() else "is missing"
             raise CheckError(f"{file} {state}.", "Copy the wheelhouse again, or build it again.")
         return file
 
@@ -185,7 +190,10 @@ class Wheelhouse(Struct, frozen=True):
 def matching_one_id(
     word: str, by_name: list[T], every: list[T], id_of: Callable[[T], str]
 ) -> list[T]:
-    """Return the builds `by_name`, or else those whose id starts with `word`. Refuse two ids."""
+    """Return the builds `by_name`, or else the builds whose id starts with `word`.
+
+    Raise an error if the matches have more than one id.
+    """
     found = by_name or [
         one for one in every if len(word) >= 4 and id_of(one).startswith(word.lower())
     ]

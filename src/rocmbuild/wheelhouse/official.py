@@ -1,4 +1,4 @@
-"""vLLM's own published ROCm wheel, with the torch and the rest that its index carries."""
+"""Resolve vLLM's own published ROCm wheel, with torch and the other packages on its index."""
 
 from packaging.requirements import Requirement
 from packaging.version import Version

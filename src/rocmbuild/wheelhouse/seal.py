@@ -24,7 +24,10 @@ from rocmbuild.wheels import contents
 
 
 def require_ours(house: Wheelhouse) -> None:
-    """Sealing writes files with common names, which somebody else's folder may have."""
+    """Raise an error if writing the wheelhouse would replace files that aren't rocmbuild's.
+
+    A wheelhouse has files with common names, which an unrelated folder may have too.
+    """
     if not (house.choices_file.exists() or any(house.root.glob(house.manifest("vllm-*").name))):
         for file in (
             house.pylock(),
@@ -48,11 +51,11 @@ def seal(
     tool: Sequence[Path] = (),
     given_name: str | None = None,
 ) -> tuple[Manifest, list[Pin]]:
-    """Copy in each package that has a path, and rocmbuild's own wheels `tool`.
+    """Add a build to the wheelhouse: each package that has a path, and rocmbuild's wheels `tool`.
 
     Return the manifest with its name, and the packages with paths that are relative to the
-    wheelhouse. No sealed file is ever given other contents, and the build counts only once it is
-    in the sums.
+    wheelhouse. A published file is never given other contents, and the build counts only once it is
+    in SHA256SUMS.
     """
     house.root.mkdir(parents=True, exist_ok=True)
     with upkeep.changing(house) as draft:
@@ -99,7 +102,7 @@ def _name_for(house: Wheelhouse, manifest: Manifest, rocm: str, sums: dict[str, 
 def _place_tool(
     house: Wheelhouse, python: str, wheels: Sequence[Path], sums: dict[str, str]
 ) -> None:
-    """Replace the copy of rocmbuild for this Python. It reads every earlier build too."""
+    """Replace the bundled rocmbuild for this Python. The new copy reads all earlier builds too."""
     folder = f"{TOOL}/{python}/"
     for name in [name for name in sums if name.startswith(folder)]:
         del sums[name]
@@ -134,7 +137,10 @@ def _place(house: Wheelhouse, pin: Pin, sums: dict[str, str]) -> Pin:
 
 
 def _glibc_needed(packages: Sequence[Pin]) -> str:
-    """The newest that any package needs: by its tag, or for ours by its symbols."""
+    """Return the newest glibc version that any package needs.
+
+    The version comes from a wheel's tag, or from the symbols of a wheel that rocmbuild built.
+    """
     needs = ["2.17"]
     for pin in packages:
         if tags := re.findall(r"manylinux_(\d+)_(\d+)", pin.filename):

@@ -24,7 +24,7 @@ _INSTALLERS = re.compile(r".*\.pyc|.*-info/(INSTALLER|REQUESTED|direct_url\.json
 
 @functools.cache
 def _own_files() -> dict[str, Path]:
-    """Return the package's files by their names in a wheel. An editable install has them apart."""
+    """Return the package's files by their names in a wheel. An editable install splits them up."""
     package = Path(__file__).parent.parent
     folders = {"": package, "build/": shipped("build"), "patches/": shipped("patches")}
     found: dict[str, Path] = {}
@@ -39,7 +39,7 @@ def identity() -> str:
 
 
 def wheels(supply: Supply, python: Python, cache: Path) -> list[Path]:
-    """Return wheels for `python` of the very versions that are running now.
+    """Return wheels for `python` of rocmbuild and its dependencies, at the running versions.
 
     They are packed from the installed files. Only what was compiled for another Python is fetched.
     """
@@ -75,7 +75,7 @@ def _needed_by(top: Distribution, python: str) -> dict[str, Distribution | None]
 
 
 def _members(one: Distribution) -> dict[str, Path]:
-    """Return an installed package's files. Of its programs, an installer writes the scripts."""
+    """Return an installed package's files, except the scripts that an installer generates."""
     members, scripts = {}, {entry.name for entry in one.entry_points}
     for file in one.files or ():
         path = Path(str(file.locate()))

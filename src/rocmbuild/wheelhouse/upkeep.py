@@ -1,4 +1,4 @@
-"""Change what a wheelhouse holds and gives by default, so that it is whole at every moment."""
+"""Change a wheelhouse's builds and default, keeping it consistent at every moment."""
 
 import contextlib
 from collections.abc import Collection, Iterator
@@ -15,7 +15,7 @@ from rocmbuild.wheelhouse.manifest import SETUP_SCRIPT, TOOL, Choices, Entry, Wh
 @dataclass
 class Draft:
     sums: dict[str, str]
-    """A file that is taken out of these is deleted, once the new sums are written."""
+    """The file hashes. A file removed from here is deleted once the new SHA256SUMS is written."""
     choices: Choices
     default: str | None
 
@@ -69,7 +69,7 @@ def _delete(house: Wheelhouse, file: Path) -> None:
 
 
 def fault_of(house: Wheelhouse, entry: Entry) -> RocmbuildError | None:
-    """Return what is wrong with a build. Its wheels aren't hashed, only looked for."""
+    """Return a build's fault, or None. Its wheels are checked for existence but not hashed."""
     if entry.fault:
         return entry.fault
     gone = sorted(name for name in house.files_of(entry.name) if not (house.root / name).exists())
@@ -78,7 +78,7 @@ def fault_of(house: Wheelhouse, entry: Entry) -> RocmbuildError | None:
 
 
 def mark_default(house: Wheelhouse, word: str | None) -> None:
-    """Make a build the default until another is marked. None gives that back to the newest."""
+    """Make a build the default until another is marked. With None, the newest is the default."""
     house.entries()  # A folder that is no wheelhouse gets no lock file.
     with changing(house) as draft:
         draft.choices.marked = None
@@ -98,7 +98,7 @@ def superseded(house: Wheelhouse, keep: int) -> list[Entry]:
     """
     sums, choices, found = house.sums(), house.choices(), []
     default, marked = house.default(sums), choices.marked
-    if house.choices_file.name in sums:  # Without it, nobody knows which builds have names.
+    if house.choices_file.name in sums:  # Only this file says which builds have names.
         try:
             house.require_unchanged(house.choices_file.name, sums)
         except CheckError as error:
@@ -107,9 +107,9 @@ def superseded(house: Wheelhouse, keep: int) -> list[Entry]:
     seen: dict[object, list[bool]] = {}
     for entry in house.entries():
         build, fault = entry.manifest, fault_of(house, entry)
-        if isinstance(fault, UsageError):  # A newer rocmbuild sealed this build.
+        if isinstance(fault, UsageError):  # A newer rocmbuild wrote this build.
             raise fault
-        # A build that was made with --name is superseded once that name has moved on.
+        # A build that was made with --name is superseded once another build has that name.
         abandoned = entry.name in choices.aside and not entry.names and entry.name != default
         if fault or not build or abandoned:
             found.append(entry)
@@ -126,7 +126,7 @@ def files_freed(house: Wheelhouse, doomed: Collection[str]) -> set[str]:
     """Return the files that only the builds `doomed` need."""
     sums, kept = house.sums(), [one for one in house.entries() if one.name not in doomed]
     freed = {file.name for name in doomed for file in house.documents(name)}
-    if all(one.manifest for one in kept):  # Otherwise nobody knows which wheels are needed.
+    if all(one.manifest for one in kept):  # Otherwise the needed wheels are unknown.
         needed = {name for one in kept for name in house.files_of(one.name)}
         wheels = {name for name in sums if name.endswith(".whl")}
         tool = {name for name in sums if name.startswith((f"{TOOL}/", SETUP_SCRIPT))}
