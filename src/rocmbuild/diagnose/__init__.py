@@ -45,7 +45,7 @@ def first_error(stream: BinaryIO) -> str:
 
 
 def examine(stream: BinaryIO, name: str, extra: Tables = ()) -> Report:
-    """Return all that is known of a file that a user chose. The file is read only once."""
+    """Return the full report on a log file that the user named. The file is read only once."""
 
     def checked() -> Iterator[Block]:
         for index, block in enumerate(blocks.read(stream)):

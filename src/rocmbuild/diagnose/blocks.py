@@ -1,4 +1,4 @@
-"""Read a log of any size in overlapping blocks, and take off what loggers wrap around its lines."""
+"""Read a log of any size in overlapping blocks, and strip the prefixes that loggers add."""
 
 import codecs
 import itertools
@@ -13,7 +13,7 @@ import msgspec
 from rocmbuild.credentials import redact
 
 BLOCK_SIZE = 256 * 1024
-# Longer than any message, so that one which a block's end cuts is whole in the next block.
+# Longer than any message, so that a message cut by a block's end is whole in the next block.
 OVERLAP = 6 * 1024
 # A line longer than this may be split between blocks.
 _LONG_LINE = 64 * 1024
@@ -58,8 +58,10 @@ class _Record(msgspec.Struct):
 
 
 class Vocabulary(dict[bytes, frozenset[bytes]]):
-    """Which of some words each line has. Without their numbers most lines of a big log repeat, and
-    need splitting only once."""
+    """A cache of which of the given words each line contains.
+
+    Without their numbers most lines of a big log repeat, and need splitting only once.
+    """
 
     def __init__(self, words: Iterable[bytes]) -> None:
         self._words, self._size = frozenset(words), 0
@@ -88,12 +90,12 @@ class Block:
         self.plain = b"\n" + (_ESCAPES.sub(b"", raw) if b"\x1b" in raw else raw)
 
     def words(self, vocabulary: Vocabulary) -> frozenset[bytes]:
-        """Those of its lower-case words that are here, each as a whole run of letters."""
+        """Return the vocabulary's lower-case words that occur in this block as whole words."""
         lines = set(self.plain.translate(_ONLY_LETTERS).split(b"\n"))
         return frozenset().union(*set(map(vocabulary.__getitem__, lines)))
 
     def shapes(self) -> set[int]:
-        """A hash of each two lines in a row, whatever numbers they hold."""
+        """Return a hash of each pair of consecutive lines, with all digits treated alike."""
         lines = self.plain.translate(_DIGITS_ALIKE).split(b"\n")
         return set(map(hash, itertools.pairwise(lines)))
 
@@ -112,7 +114,7 @@ class Block:
         return self.said.lower()
 
     def is_text(self) -> bool:
-        """Whether this reads as UTF-8, give or take a stray byte."""
+        """Return whether the block is UTF-8 text, apart from a few stray bytes."""
         # A log that was truncated under its writer begins with a hole.
         sample = decode(self.plain[1:].lstrip(b"\0")[:8192] or self.plain[1:8192])
         return sample.count("\0") + sample.count("\ufffd") <= max(3, len(sample) // 8)
@@ -167,7 +169,7 @@ def lines_around(text: bytes, start: int, end: int) -> tuple[int, int]:
 
 
 def printable(line: str, width: int, around: str = "") -> str:
-    """`line` made safe to show, and cut to `width` characters that include `around`."""
+    """Return `line` made safe to show, and cut to `width` characters that include `around`."""
     # Credentials go first: after a cut, an address may no longer look like one.
     line = redact(_CONTROLS.sub("", line)).rstrip()
     if len(line) <= width:

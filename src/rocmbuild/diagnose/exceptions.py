@@ -15,7 +15,7 @@ _RAISED = re.compile(
     r"(?<![\w.'\"`/(=])(?P<type>(?:[a-z_]\w*+\.){0,9}(?P<name>[A-Z]\w{2,80}+))(?:: (?P<text>.*)|$)"
 )
 _USUAL_NAME = re.compile(r"\w+(Error|Exception)|OutOfResources")
-# These only say that something else has failed.
+# These messages only say that something else has failed.
 ECHOES = re.compile(
     r"See root cause above|See stack trace (\(above\) )?for (the )?root cause|CalledProcessError"
     r"|ChildFailedError|CancelledError|EngineDeadError"
@@ -44,7 +44,10 @@ class Raised(Struct, frozen=True):
 
 
 class FirstException:
-    """The first is the innermost, since Python and vLLM print a cause before its effects."""
+    """Finds a log's first exception.
+
+    That is the innermost, since Python and vLLM print a cause before its effects.
+    """
 
     def __init__(self) -> None:
         self.found: Raised | None = None
@@ -74,7 +77,10 @@ def _exceptions(block: Block) -> Iterator[Raised]:
 
 
 def _raised_in(line: str, in_traceback: bool) -> re.Match[str] | None:
-    """In a traceback, any text may stand before the exception, since any logger may wrap it."""
+    """Return the match for an exception in `line`, if there is one.
+
+    In a traceback, any text may come before the exception, since any logger may add a prefix.
+    """
     if not (in_traceback or "Error" in line or "Exception" in line or "OutOf" in line):
         return None
     position = 0

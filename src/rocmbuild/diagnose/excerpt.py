@@ -69,7 +69,7 @@ class FirstError:
 
 
 def following_lines(block: Block, line_number: int) -> list[str]:
-    """Return the indented lines below a line of the block, which go on with its message."""
+    """Return the indented lines that continue the message at `line_number`."""
     first, *rest = decode(block.bare).split("\n")[line_number - block.first_line + 1 :][
         :_MOST_LINES
     ]

@@ -10,7 +10,7 @@ from rocmbuild.diagnose.patterns import compile_pattern
 from rocmbuild.diagnose.signatures import Clue, Signature
 
 _WIDTH = 400
-# Running this many costs no more than finding out whether they need to run.
+# Running this many patterns costs no more than finding out whether they need to run.
 _FEW_PATTERNS = 6
 _MOST_SHAPES = 200_000
 
@@ -37,7 +37,7 @@ class _Suspect(NamedTuple):
 
 
 class Search:
-    """Keeps the first match of each pattern, so its memory doesn't grow with the log."""
+    """A search of one log. It keeps only each pattern's first match, so memory stays bounded."""
 
     def __init__(self, signatures: list[Signature]) -> None:
         self._signatures = signatures
@@ -61,7 +61,7 @@ class Search:
                 del self._unseen[source]
 
     def _is_more_of_the_same(self, block: Block) -> bool:
-        """Whether its lines have all been searched before, as in a log that one warning floods."""
+        """Return whether all the block's lines were searched before, as in a warning flood."""
         shapes = block.shapes()
         if shapes <= self._searched:
             return True
@@ -93,7 +93,7 @@ class Search:
 
 
 def _causes_first(waiting: list[_Suspect]) -> list[_Suspect]:
-    """Lift each suspect above those it leads to. A weak clue never overtakes a firm one."""
+    """Rank each cause above its effects. A weak match never overtakes a strong match."""
     ranked: list[_Suspect] = []
     for suspect in waiting:
         effects = (

@@ -11,7 +11,7 @@ _HANDLING = {"prevent": "Prevented", "detect": "Detected", "explain": "Explained
 
 
 def updated(page: str) -> str:
-    """`page` with a fresh list below its mark."""
+    """Return `page` with the list of failures below `MARK` regenerated."""
     known = sorted(signatures.load(), key=lambda signature: signature.kind)
     table = "| Kind | In a build by rocmbuild |\n|---|---|\n" + "".join(
         f"| [{entry.kind}](#{entry.kind}) | **{_HANDLING[entry.handling]}.** {entry.guard}".rstrip()

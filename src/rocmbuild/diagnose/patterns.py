@@ -1,7 +1,7 @@
-"""A signature's regular expression, made to match wrapped messages and to be cheap to rule out.
+"""Compile a signature's regular expression to match wrapped messages and be cheap to skip.
 
-Running hundreds of expressions over a gigabyte takes many minutes. So each one is run only on
-the blocks that hold all the words it spells out, which one set comparison tells.
+Running hundreds of expressions over a gigabyte takes many minutes. So an expression is run only on
+the blocks that contain all its literal words, which takes one set comparison to find out.
 """
 
 import functools
@@ -22,15 +22,15 @@ _SPACE = r"(?:[\s\xe2\x94\x82]{1,200}+)"
 _ANYTHING = {"*": r"[^\n]{0,400}?", "+": r"[^\n]{1,400}?"}
 _NOT_INSIDE_A_WORD = r"(?<![a-z](?=[a-z]))"
 _UNKNOWN = "\0"
-# Each choice that is spelled out multiplies the wordings.
+# Each alternation that is expanded multiplies the number of word sets.
 _MOST_CHOICES = 2
 
 
 class Pattern(Struct, frozen=True):
     wordings: frozenset[frozenset[bytes]]
-    """Every match contains all the words of one of these."""
+    """Sets of words. Every match contains all the words of at least one set."""
     reads_numbers: bool
-    """Whether it can tell two lines apart that differ only in their digits."""
+    """Whether the pattern can tell apart two lines that differ only in their digits."""
     regex: re.Pattern[bytes]
 
     def may_match(self, words: frozenset[bytes]) -> bool:
@@ -49,7 +49,7 @@ class Pattern(Struct, frozen=True):
 
 @functools.cache
 def compile_pattern(source: str) -> Pattern:
-    """Raises `re.error` if `source` is no regular expression."""
+    """Compile a signature's pattern. Raise `re.error` if `source` is invalid."""
     tokens = _TOKEN.findall(source.removeprefix("(?i)"))
     body = "".join(map(_rewritten, tokens))
     regex = re.compile(f"(?:{body}){_NOT_INSIDE_A_WORD}".encode(), re.MULTILINE)
@@ -70,7 +70,7 @@ def _rewritten(token: str) -> str:
 
 
 def _spelled_out(tokens: list[str], choices: int) -> list[list[str]]:
-    """`a (b|c)` as `a b` and `a c`, for the first few plain choices."""
+    """Expand the first `choices` simple alternations, so `a (b|c)` becomes `a b` and `a c`."""
     depth = 0
     for start, token in enumerate(tokens):
         depth += (token[0] == "(") - (token == ")")
@@ -92,7 +92,7 @@ def _spelled_out(tokens: list[str], choices: int) -> list[list[str]]:
 
 
 def _required_words(tokens: list[str]) -> frozenset[bytes]:
-    """The words outside all groups that nothing variable touches."""
+    """Return the literal words that are outside all groups and touch no variable part."""
     outline: list[str] = []
     depth = 0
     for token in tokens:

@@ -1,4 +1,4 @@
-"""The known kinds of failure, with the user's own laid over them."""
+"""Load the signatures of known failures. The user's signatures override the built-in ones."""
 
 import re
 import tomllib
@@ -16,13 +16,13 @@ Text = Annotated[str, Meta(min_length=1)]
 
 
 class Clue(Struct, frozen=True, forbid_unknown_fields=True):
-    """A pattern that counts only in some logs, or only for little."""
+    """A pattern that counts only in some logs, or only as weak evidence."""
 
     match: str
     needs: tuple[str, ...] = ()
-    """One of these has to be in the log too."""
+    """Patterns of which at least one has to match the log too."""
     unless: tuple[str, ...] = ()
-    """None of these may be in the log."""
+    """Patterns that must not match the log."""
     weak: bool = False
 
 
@@ -38,7 +38,7 @@ class Signature(Struct, frozen=True, forbid_unknown_fields=True):
     example: str = ""
     handling: Literal["prevent", "detect", "explain"] = "explain"
     guard: str = ""
-    """How rocmbuild prevents or detects it."""
+    """How rocmbuild prevents or detects this failure."""
 
     def clues(self) -> list[Clue]:
         return [
@@ -47,12 +47,12 @@ class Signature(Struct, frozen=True, forbid_unknown_fields=True):
         ]
 
     def sources(self) -> list[str]:
-        """Every regular expression that it names."""
+        """Return every regular expression in this signature."""
         return [source for c in self.clues() for source in (c.match, *c.needs, *c.unless)]
 
 
 def load(extra: Tables = ()) -> list[Signature]:
-    """The user's signatures, then those of ours whose kinds they leave free."""
+    """Return the user's signatures, then the built-in signatures of all other kinds."""
     own = [_checked(table, number) for number, table in enumerate(extra, 1)]
     text = (shipped("build") / "catalogue/signatures.toml").read_text(encoding="utf-8")
     built_in = msgspec.convert(tomllib.loads(text)["signature"], list[Signature])

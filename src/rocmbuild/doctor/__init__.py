@@ -1,4 +1,4 @@
-"""Checks of the host against a stack: is it fit to build, and fit to serve?"""
+"""Check whether the host can build a stack, and whether it can serve the result."""
 
 from rocmbuild.doctor.building import build_checks
 from rocmbuild.doctor.serving import serve_checks

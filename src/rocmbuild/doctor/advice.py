@@ -1,4 +1,4 @@
-"""Commands to copy, in the words of the machine's own package manager."""
+"""Suggest commands to copy, for the machine's own package manager."""
 
 import functools
 import shlex
@@ -33,7 +33,7 @@ class Advice:
         return self._install([self._manager.rocm["amd"]["all"]])
 
     def complete_rocm(self, rocm: Rocm) -> str:
-        """The command that installs all that `rocm` lacks."""
+        """Return the command that installs everything that `rocm` lacks."""
         tables = self._manager.rocm
         # Not rocm.layout, which goes by the very files that may be missing.
         in_usr = rocm.root == Path("/usr") and "distribution" in tables
@@ -59,7 +59,10 @@ class Advice:
         return self.and_initramfs(f"{self._own.remove} {shlex.quote(package)}")
 
     def and_initramfs(self, command: str) -> str:
-        """amdgpu loads from the initramfs, which keeps its own copy of firmware and options."""
+        """Return `command` followed by a rebuild of the initramfs, if the distribution is known.
+
+        amdgpu loads from the initramfs, which keeps its own copy of firmware and options.
+        """
         return f"{command} && {self._own.initramfs}" if self._own else command
 
     def _install(self, names: Iterable[str]) -> str:
@@ -70,7 +73,7 @@ class Advice:
 
 
 def remark(command: str, text: str) -> str:
-    """`command` with a comment, so that the whole line can be pasted into a shell."""
+    """Return `command` with `text` as a comment, so that the line can be pasted into a shell."""
     return f"{command}  # {text}"
 
 
@@ -79,7 +82,7 @@ def gib(size: int) -> str:
 
 
 def shown(path: Path) -> str:
-    """`path` without the user's name in it, since people paste these lines in public."""
+    """Return `path` with ~ for the home folder, since people paste these lines in public."""
     home = Path.home()
     inside = home != home.parent and path.is_relative_to(home)
     return str("~" / path.relative_to(home) if inside else path)

@@ -1,4 +1,4 @@
-"""Is this machine fit to build? Every `all` asks first, so this only reads a few files."""
+"""Check whether this machine can build. Every `all` runs this, so it only reads a few files."""
 
 from rocmbuild.checks import Check
 from rocmbuild.doctor import machine, rocm, tools

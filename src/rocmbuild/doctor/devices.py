@@ -1,4 +1,4 @@
-"""Which GPUs there are, and whether this user can reach them."""
+"""Check which GPUs the machine has, and whether this user can access them."""
 
 import os
 import shlex
@@ -19,7 +19,7 @@ _SELECTORS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVIC
 
 
 def absent(view: HostView) -> Check:
-    """Why KFD lists no GPU. Having none is no fault: such a machine can still build."""
+    """Return a check that says why KFD lists no GPU. A machine with no GPU can still build."""
     if system.wsl_sign(view):
         return Check("gpu", "skip", "WSL2 doesn't show its GPU in sysfs.")
     if ids := driver.amd_pci_devices(view, known().pci_ids):
@@ -44,7 +44,7 @@ def present(gpus: Sequence[Gpu]) -> Check:
 
 
 def targeted(gpus: Sequence[Gpu], choice: Choice, supported: Sequence[str]) -> Check:
-    """Code for another GPU ends in 'invalid device function'."""
+    """Check that the build targets these GPUs. Other code gives 'invalid device function'."""
     id, targets = "gpu-target", ", ".join(choice.archs)
     others = sorted({gpu.arch for gpu in gpus} - set(choice.archs))
     if not others:
@@ -80,7 +80,7 @@ def override(gpus: Sequence[Gpu]) -> Check:
     return Check(
         "hsa-override",
         "warn",
-        f"{settings} can make the run time load another GPU's code. Our build needs none.{real}",
+        f"{settings} can make the run time load another GPU's code. This build needs none.{real}",
         remark(shlex.join(["unset", *sorted(found)]), "and take it out of your shell's profile"),
     )
 
@@ -102,7 +102,7 @@ def stack(gpus: Sequence[Gpu], choice: Choice) -> Check:
 
 
 def _reach(id: str, needed: dict[Path, bool], view: HostView) -> Check:
-    """`needed` tells for each node whether serving depends on it."""
+    """Check that this user can open each device node. `needed` marks the nodes serving needs."""
     nodes = {path: view.node(path) for path in needed}
     # A tree that leaves out a node's whole folder says nothing about the node.
     told = {p: node for p, node in nodes.items() if node or view.complete or view.exists(p.parent)}

@@ -1,4 +1,4 @@
-"""The kernel, the firmware and the driver, against those known to be bad."""
+"""Check the kernel, the firmware and the driver against the versions known to be bad."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The machine's kind, its memory and its disks."""
+"""Check the machine's platform, memory and disks."""
 
 import shlex
 

@@ -1,4 +1,4 @@
-"""All the checks, and the two verdicts."""
+"""Run all the checks, and decide whether the machine can build and whether it can serve."""
 
 from msgspec import Struct
 
@@ -55,7 +55,7 @@ def _choose(settings: Settings, gpus: list[Gpu], view: HostView) -> Choice:
     except UsageError as error:
         if settings.arch or settings.rocm != "auto":
             raise
-        # No stack fits the GPUs that were detected. That is a finding, not a slip of the user's.
+        # No stack fits the GPUs that were detected. Report a finding, not a usage error.
         archs = tuple(sorted({gpu.arch for gpu in gpus} & set(known.pins.targets)))
         stack = next(stack for stack in known.stacks.values() if stack.default)
         return Choice(archs, stack, problems=[HostError(error.message, error.fix)])

@@ -1,4 +1,4 @@
-"""The ROCm that a build would compile with, and what that ROCm needs from the host."""
+"""Check the ROCm that a build would compile with, and what that ROCm needs from the host."""
 
 import os
 import re
@@ -46,7 +46,10 @@ def checks(settings: Settings, choice: Choice, view: HostView, advice: Advice) -
 
 
 def _stack_problems(settings: Settings, choice: Choice, view: HostView) -> list[HostError]:
-    """All but the want of a target, which comes first and is no fault of the machine's."""
+    """Return the stack's problems, without the one about a missing GPU target.
+
+    That problem comes first in the list, and is not a fault of the machine.
+    """
     if not choice.problems or settings.arch:
         return choice.problems
     detected = any(gpu.arch in choice.archs for gpu in find_gpus(view))

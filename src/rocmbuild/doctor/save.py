@@ -65,7 +65,7 @@ def save(recorder: Recorder, folder: Path) -> None:
 
 
 def _tree(recorder: Recorder, names: Anonymiser) -> dict[Path, str | None]:
-    """Each file's text, or None for a folder. A file that only had to exist is left empty."""
+    """Return each file's text, or None for a folder. A file that only had to exist is empty."""
     groups = {
         Path("/sys/fs/cgroup", controllers, group): Path(
             "/sys/fs/cgroup", controllers, _nameless(group)
@@ -106,7 +106,7 @@ def _excerpt(path: Path, text: str, recorder: Recorder, names: Anonymiser) -> st
 
 
 def _nameless(group: Path) -> Path:
-    """A control group's name may hold a user's number, or a container's id."""
+    """Return an anonymous cgroup path, since the real one may hold a user or container id."""
     return Path(*["group"] * len(group.parts))
 
 

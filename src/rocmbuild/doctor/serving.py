@@ -1,4 +1,4 @@
-"""Is this machine fit to serve what it would build?"""
+"""Check whether this machine can serve what it would build."""
 
 from msgspec.structs import replace
 

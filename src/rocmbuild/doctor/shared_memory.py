@@ -1,4 +1,4 @@
-"""How much of the machine's memory an APU may use: the BIOS carve-out, and GTT."""
+"""Check how much of the machine's memory an APU may use: the BIOS carve-out, and GTT."""
 
 from collections.abc import Iterator, Sequence
 
@@ -38,7 +38,7 @@ def _carve_out(size: int | None) -> Check:
 
 
 def _gtt(size: int, regained: int, view: HostView, advice: Advice) -> Check:
-    """`regained` is the memory that the advised carve-out would give back."""
+    """Check the size of GTT. `regained` is the memory that the advised carve-out would free."""
     module, pages = driver.ttm_module(view), driver.ttm_pages(view)
     ram = resources.meminfo(view, "MemTotal")
     if not (size and ram):
@@ -47,7 +47,7 @@ def _gtt(size: int, regained: int, view: HostView, advice: Advice) -> Check:
     advised = (later - max(_LEAST_FOR_THE_SYSTEM, later // 8)) // GIB * GIB
     limit = f" ({module}.pages_limit={pages})" if pages else ""
     detail = f"GTT lets the GPU use {gib(size)} of {gib(ram)}{limit}"
-    # Somebody who set a size near ours has chosen it; the default, half of memory, is below this.
+    # A size near the advised one is deliberate. The default, half of memory, is below this range.
     if advised * 3 // 4 <= size <= ram:
         return Check("gtt", "ok", f"{detail}.")
     options = f"options {module} pages_limit={advised // driver.PAGE}"

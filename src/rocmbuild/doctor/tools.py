@@ -1,4 +1,4 @@
-"""The host's compilers, headers and programs."""
+"""Check the host's compilers, headers and programs."""
 
 import os
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from rocmbuild.settings import Settings
 
 
 def program(id: str, names: Sequence[str], why: str, view: HostView, advice: Advice) -> Check:
-    """Any one of `names` will do; the first is the one to install."""
+    """Check that one of the programs `names` is on PATH. If none is, suggest the first."""
     if found := next(filter(None, map(view.which, names)), None):
         return Check(id, "ok", f"{shown(found)}.")
     if not view.complete:

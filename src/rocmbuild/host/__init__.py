@@ -1,1 +1,1 @@
-"""Facts about the machine, and no verdicts on them."""
+"""Read facts about the machine, without judging them."""

@@ -1,4 +1,4 @@
-"""Placeholders for whatever names a person or a machine, and the way back from them."""
+"""Replace the names of users and machines with placeholders, and restore them."""
 
 import contextlib
 import getpass
@@ -14,7 +14,7 @@ _OTHER_HOME = re.compile(r"^(/home|/var/home|/mnt/\w/Users)/[^/]+")
 
 
 class Anonymiser:
-    """Hides the caller's own details, and fills placeholders with the caller's own again."""
+    """Replaces the caller's names with placeholders, and placeholders with the caller's names."""
 
     def __init__(self) -> None:
         self._home = Path.home()

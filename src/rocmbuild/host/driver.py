@@ -1,4 +1,4 @@
-"""What the amdgpu driver says of itself and of each GPU, beyond KFD's topology."""
+"""Read what the amdgpu driver reports about itself and each GPU, beyond KFD's topology."""
 
 import re
 from collections.abc import Container, Sequence
@@ -15,7 +15,7 @@ _DRM = Path("/sys/class/drm")
 
 
 def number(view: HostView, file: Path | str) -> int | None:
-    """The decimal or 0x number in a sysfs file."""
+    """Return the decimal or 0x number in a sysfs file."""
     text = view.read(file)
     if re.fullmatch(r"0x[0-9a-fA-F]{1,16}", text):
         return int(text, 16)
@@ -23,7 +23,7 @@ def number(view: HostView, file: Path | str) -> int | None:
 
 
 def device_folder(view: HostView, gpu: Gpu, gpus: Sequence[Gpu]) -> Path | None:
-    """The sysfs folder of `gpu`, which is one of `gpus`."""
+    """Return the sysfs folder of `gpu`, which is one of `gpus`."""
     if view.glob(own := _DRM / gpu.render_node.name / "device", "mem_info_gtt_total"):
         return own
     # Without that link, go by the PCI id, and last by order: both lists rise as devices are probed.
@@ -37,17 +37,20 @@ def device_folder(view: HostView, gpu: Gpu, gpus: Sequence[Gpu]) -> Path | None:
 
 
 def mes_version(view: HostView, device: Path) -> int | None:
-    """The version of the scheduler's firmware that is loaded now."""
+    """Return the version of the loaded scheduler (MES) firmware."""
     return number(view, device / "fw_version/mes_fw_version") or None
 
 
 def dkms_version(view: HostView) -> str:
-    """The version of the loaded amdgpu module. The kernel's own has none."""
+    """Return the version of the loaded amdgpu module. The kernel's own module has none."""
     return view.read("/sys/module/amdgpu/version")
 
 
 def ttm_module(view: HostView) -> str:
-    """amdgpu-dkms brings its own memory manager, which ignores the options given to ttm."""
+    """Return the name of the GPU memory manager's module.
+
+    amdgpu-dkms brings its own, amdttm, which ignores the options given to ttm.
+    """
     return "amdttm" if view.exists("/sys/module/amdttm/parameters/pages_limit") else "ttm"
 
 
@@ -72,7 +75,7 @@ def gttsize(view: HostView) -> int:
 
 
 def amd_pci_devices(view: HostView, wanted: Container[str]) -> list[str]:
-    """Those of the `wanted` device ids that are on the bus, whether or not a driver took them."""
+    """Return the `wanted` device ids that are on the PCI bus, with or without a driver."""
     vendors = view.glob(PCI_DEVICES, "*/vendor")
     ids = (view.read(v.with_name("device")) for v in vendors if view.read(v) == AMD_VENDOR)
     return [found for found in ids if found in wanted]

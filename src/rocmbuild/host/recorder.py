@@ -1,4 +1,4 @@
-"""A view that remembers all that it was asked, so that it can be saved."""
+"""A host view that records everything read through it, so that the host can be saved."""
 
 from pathlib import Path
 

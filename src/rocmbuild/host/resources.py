@@ -14,7 +14,10 @@ BYTES_PER_JOB = int(2.5 * GIB)
 
 
 def job_count(view: HostView, largest_gib: float = 0) -> int:
-    """`largest_gib` is the memory of the one largest compile, where that is more than a job's."""
+    """Return how many compile jobs the cores and the available memory allow.
+
+    `largest_gib` is the memory of the largest single compile, if it needs more than a usual job.
+    """
     spare = available_memory(view) - max(0, int(largest_gib * GIB) - BYTES_PER_JOB)
     return max(1, min(cores(view), spare // BYTES_PER_JOB))
 
@@ -32,7 +35,7 @@ def cores(view: HostView) -> int:
 
 
 def available_memory(view: HostView) -> int:
-    """Bytes that can be had now. An APU's carve-out is already missing from this figure."""
+    """Return the bytes of memory available now. This already excludes an APU's carve-out."""
     listed = "MemAvailable:" in view.read("/proc/meminfo")
     limits = [meminfo(view, "MemAvailable" if listed else "MemTotal")]
     for group, limit in _memory_limits(view):
@@ -48,12 +51,12 @@ def available_memory(view: HostView) -> int:
 
 
 def total_memory(view: HostView) -> int:
-    """Bytes that could be had if nothing else ran; 0 if unknown."""
+    """Return the bytes of memory available if nothing else ran, or 0 if unknown."""
     return min([meminfo(view, "MemTotal"), *(limit for _, limit in _memory_limits(view))])
 
 
 def meminfo(view: HostView, key: str) -> int:
-    """One figure of /proc/meminfo, in bytes; 0 if it is absent."""
+    """Return one value from /proc/meminfo in bytes, or 0 if it is absent."""
     return _number(view.read("/proc/meminfo"), f"{key}:") * 1024
 
 
@@ -62,12 +65,12 @@ def nearest_existing(path: Path) -> Path:
 
 
 def free_disk(path: Path) -> int:
-    """Free bytes on the file system where `path` is, or would be made."""
+    """Return the free bytes on the file system where `path` is, or would be created."""
     return shutil.disk_usage(nearest_existing(path)).free
 
 
 def own_cgroups(view: HostView) -> list[tuple[str, Path]]:
-    """The controllers of each hierarchy (none in version 2), and our group's place in it."""
+    """Return each cgroup hierarchy's controllers (none in v2) and this process's path in it."""
     lines = re.findall(r"^\d+:([^:\n]*):/*(.*)$", view.read("/proc/self/cgroup"), re.MULTILINE)
     return [(controllers, Path(name)) for controllers, name in lines]
 
@@ -80,7 +83,7 @@ def _memory_limits(view: HostView) -> Iterator[tuple[Path, int]]:
 
 
 def _cgroups(view: HostView, controller: str) -> Iterator[Path]:
-    """Our control group and all above it, since a limit on any of them binds."""
+    """Yield this process's cgroup and its ancestors, since a limit on any of them applies."""
     for controllers, own in own_cgroups(view):
         if not controllers or controller in controllers.split(","):
             for group in (own, *own.parents):

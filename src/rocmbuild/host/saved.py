@@ -22,7 +22,7 @@ class Manifest(Struct):
     nodes: dict[str, Node] = {}
     disks: dict[str, Disk] = {}
     contents: list[str] = []
-    """Every file and folder of the save, so that a later one replaces nothing else."""
+    """Every saved file and folder, so that a later save replaces nothing else."""
 
 
 class _Header(Struct):
@@ -68,7 +68,7 @@ class SavedView(HostView):
 
 
 def open_root(folder: Path) -> HostView:
-    """The view of a save, or of any tree that is laid out like `/`."""
+    """Return a view of a saved host, or of any folder that is laid out like `/`."""
     if not folder.is_dir():
         raise UsageError(
             f"--root {folder} is not a folder.", "Name one that `rocmbuild doctor --save` wrote."
@@ -91,5 +91,5 @@ def read_manifest(folder: Path) -> Manifest | None:
         raise UsageError(f"{file} is damaged: {error}.", "Save the host to a new folder.") from None
     for path in (*manifest.programs.values(), *manifest.links.values()):
         if not path.startswith("/") or "\0" in path:
-            raise UsageError(f"{file} is damaged: {path!r} is no absolute path.", "Correct it.")
+            raise UsageError(f"{file} is damaged: {path!r} is not an absolute path.", "Correct it.")
     return manifest

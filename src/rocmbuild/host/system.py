@@ -16,13 +16,13 @@ def os_release(view: HostView) -> dict[str, str]:
 
 
 def distributions(view: HostView) -> list[str]:
-    """The distribution's ID, then those that it is like."""
+    """Return the distribution's ID, followed by the names in its ID_LIKE."""
     release = os_release(view)
     return f"{release.get('ID', '')} {release.get('ID_LIKE', '')}".lower().split()
 
 
 def wsl_sign(view: HostView) -> str:
-    """What shows that this is WSL2; empty if nothing does."""
+    """Return the evidence that this is WSL2, or an empty string."""
     if view.exists("/dev/dxg"):
         return "/dev/dxg"
     kernel = view.read(KERNEL_RELEASE)
@@ -30,7 +30,7 @@ def wsl_sign(view: HostView) -> str:
 
 
 def package_version(view: HostView, name: str) -> str:
-    """The version that dpkg or pacman has installed, without its epoch; else empty."""
+    """Return a package's version from dpkg or pacman without its epoch, or an empty string."""
     version = dpkg_version(view.read(DPKG_STATUS), name)
     for entry in view.glob("/var/lib/pacman/local", f"{name}-[0-9]*"):
         version = entry.name.removeprefix(f"{name}-")
@@ -51,5 +51,5 @@ def has_library(view: HostView, name: str) -> bool:
 
 
 def numbers(version: str) -> tuple[int, ...]:
-    """The numbers in `version`, to compare by."""
+    """Return the numbers in `version`, as a key for comparing versions."""
     return tuple(map(int, re.findall(r"\d+", version)))

@@ -26,7 +26,7 @@ class Python(Struct, frozen=True):
 
 
 def newest_gcc(view: HostView) -> Gcc | None:
-    """The installation that clang takes libstdc++ from: the newest with a crtbegin.o."""
+    """Return the GCC that clang takes libstdc++ from: the newest with a crtbegin.o."""
     prefixes = [Path("/usr"), *view.glob("/opt/rh", "gcc-toolset-*/root/usr")]
     found = [
         (start.parent, prefix)
@@ -43,7 +43,7 @@ def newest_gcc(view: HostView) -> Gcc | None:
 
 
 def gxx_major(view: HostView, program: Path) -> int | None:
-    """The major version of the g++ at `program`, where its name or its back end tells."""
+    """Return the major version of the g++ at `program`, if its name or its back end shows it."""
     real = view.resolve(program)
     if named := re.search(r"g\+\+-(\d+)", real.name):
         return int(named[1])
@@ -54,7 +54,7 @@ def gxx_major(view: HostView, program: Path) -> int | None:
 
 
 def python_at(view: HostView, program: Path) -> Python | None:
-    """The interpreter behind `program`. None for a wrapper, whose files don't tell."""
+    """Return the interpreter behind `program`, or None for a wrapper that hides it."""
     real = view.resolve(program)
     # A venv made with --copies has no link to follow.
     if home := re.search(r"^home = (/.*)", view.read(real.parent.parent / "pyvenv.cfg"), re.M):
@@ -79,7 +79,7 @@ def python_series(request: str) -> str | None:
 
 
 def pythons(view: HostView, version: str) -> list[Python]:
-    """The interpreters of `version`, such as 3.12, that uv could take; its own come first."""
+    """Return the interpreters of `version`, such as 3.12, that uv could use. uv's come first."""
     name = f"python{version}"
     data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
     managed = Path(os.environ.get("UV_PYTHON_INSTALL_DIR") or data / "uv/python").absolute()

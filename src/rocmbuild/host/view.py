@@ -24,7 +24,7 @@ class Node(Struct, frozen=True):
     usable: bool
     mode: int
     group: str
-    """Its name, or its number if it has none. Empty if unknown."""
+    """The group's name, or its number if it has no name. Empty if unknown."""
 
 
 class Disk(Struct, frozen=True):
@@ -34,20 +34,20 @@ class Disk(Struct, frozen=True):
 
 
 class HostView:
-    """Paths given and returned are the machine's own, whatever `root` is."""
+    """Reads a machine's files. Paths given and returned are the machine's, whatever `root` is."""
 
     def __init__(self, root: Path = _TOP) -> None:
         self.root = root
         self.live = root == _TOP
         self.complete = self.live
-        """Whether what is absent here was absent on the machine. A plain tree can't say."""
+        """Whether a file missing here was missing on the machine. False for a plain folder."""
 
     def at(self, path: Path | str) -> Path:
-        """Where `path` really lies. No link leads out of `root`."""
+        """Return the real location of `path` under `root`. No link leads out of `root`."""
         return Path(path) if self.live else self.root / self._follow(Path(path)).relative_to(_TOP)
 
     def read(self, path: Path | str) -> str:
-        """A small text file, stripped; empty if it is absent or closed to us."""
+        """Return a small file's stripped text, or "" if the file is absent or unreadable."""
         file = self.at(path)
         try:
             # Opening a pipe could block. The size is tested here because /proc/sys refuses a
@@ -62,18 +62,18 @@ class HostView:
         return os.access(self.at(path), os.F_OK)
 
     def glob(self, folder: Path | str, pattern: str) -> list[Path]:
-        """Matches below `folder`, with numbers in their names in rising order."""
+        """Return the matches below `folder`, with numbers in their names in rising order."""
         found = [Path(folder)]
         for part in pattern.split("/"):
             found = [parent / name for parent in found for name in self._names(parent, part)]
         return sorted(filter(self.exists, found), key=_natural_order)
 
     def resolve(self, path: Path) -> Path:
-        """`path` with every link followed."""
+        """Return `path` with every link followed."""
         return self._follow(path)
 
     def which(self, program: str) -> Path | None:
-        """Where a build would find `program`."""
+        """Return the path at which a build would find `program`."""
         if self.live:
             found = shutil.which(program, path=search_path())
             return Path(found).absolute() if found else None
@@ -92,7 +92,7 @@ class HostView:
         return Node(any(mode & both == both for both in (0o600, 0o060, 0o006)), mode, "")
 
     def disk(self, role: str, folder: Path) -> Disk | None:
-        """The file system where `folder` is, or would be made. A save files it under `role`."""
+        """Describe the file system where `folder` is or would be. A save stores it under `role`."""
         if not self.live:
             return None
         nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
@@ -100,7 +100,7 @@ class HostView:
         return Disk(nearest.stat().st_dev, shutil.disk_usage(nearest).free, writable)
 
     def platform(self) -> str:
-        """Such as `Linux x86_64`; empty if unknown."""
+        """Return the platform, such as `Linux x86_64`, or an empty string if it is unknown."""
         if self.live:
             return f"{platform.system()} {platform.machine()}"
         machine = self.read("/proc/sys/kernel/arch")
@@ -137,7 +137,7 @@ class HostView:
 
 
 def _opens(node: Path) -> bool:
-    """Only opening tells: a container's device rules don't show in the mode."""
+    """Return whether `node` can be opened. A container's device rules don't show in its mode."""
     try:
         os.close(os.open(node, os.O_RDWR | os.O_NONBLOCK))
     except OSError:

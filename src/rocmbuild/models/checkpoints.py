@@ -1,4 +1,4 @@
-"""What a model is and how large: from its own files where they can be read, else its recipe."""
+"""Read a model's architecture and size from its files, or else from its recipe."""
 
 import re
 from collections.abc import Mapping
@@ -15,14 +15,14 @@ from rocmbuild.models.recipes import Feature, Heads, Recipe
 
 
 class Checkpoint(Struct, frozen=True):
-    """A size of 0 is unknown."""
+    """A model's architecture and sizes. A size of 0 means unknown."""
 
     source: str
     architectures: tuple[str, ...] = ()
     quantization: str | None = None
     weights: int = 0
     kv_per_token: int = 0
-    """Bytes, with 16-bit keys and values."""
+    """Bytes of KV cache per token, with 16-bit keys and values."""
     length: int = 0
     heads: tuple[Heads, ...] = ()
     """One entry for each kind of attention layer."""
@@ -30,7 +30,7 @@ class Checkpoint(Struct, frozen=True):
     """`latent-attention` is DeepSeek's kind of attention, which has back ends of its own. `mtp` is
     a head for multi-token prediction, with which the model drafts for itself."""
     has_zero_points: bool = False
-    """Whether it is a GPTQ checkpoint with sym=false."""
+    """Whether the checkpoint is GPTQ with sym=false."""
 
 
 class _Config(Struct, frozen=True):
@@ -104,7 +104,10 @@ def of_recipe(recipe: Recipe) -> Checkpoint:
 
 
 def read(model: str, revision: str, *, online: bool, token: str | None) -> Checkpoint | None:
-    """None if the files are out of reach. vLLM may still get them, and says why if it can't."""
+    """Describe the model from its folder, the cache or the hub. Return None if that fails.
+
+    vLLM may still get the files, and says why if it can't.
+    """
     if not is_hub_id(model):
         return _in_folder(Path(model))
     folder = hub.cached_folder(model, revision)
@@ -124,7 +127,7 @@ def _in_folder(folder: Path) -> Checkpoint | None:
     try:
         return _describe(files.read_text(file, "model's config"), _sizes(folder), "its files")
     except msgspec.ValidationError:
-        return None  # Sound JSON, in a shape that we don't know.
+        return None  # Valid JSON, but in an unknown shape.
     except msgspec.DecodeError as error:
         raise UsageError(f"{file} is damaged: {error}.", "Download it again.") from None
 
@@ -134,7 +137,10 @@ def _sizes(folder: Path) -> dict[str, int]:
 
 
 def _weights(sizes: Mapping[str, int]) -> int:
-    """A repository may hold the same weights in several forms, of which vLLM loads one."""
+    """Return the size of the weights in bytes, or 0 if they are missing or incomplete.
+
+    A repository may hold the same weights in several formats, of which vLLM loads one.
+    """
     for form in (r"(?!consolidated).*\.safetensors", r".*\.safetensors", r"pytorch_model.*\.bin"):
         if names := [name for name in sizes if re.fullmatch(form, name)]:
             shards = re.search(r"-of-(\d+)\.", names[0])
@@ -172,7 +178,10 @@ def _quantization(table: dict[str, Any]) -> str | None:
 
 
 def _kv_per_token(text: _Config) -> int:
-    """Only full attention counts: the other kinds keep a state that doesn't grow with length."""
+    """Return the bytes of KV cache per token, or 0 if unknown.
+
+    Only full-attention layers count: the other kinds keep a state that doesn't grow with length.
+    """
     windowed = text.sliding_window and text.use_sliding_window
     if text.layer_types:
         layers = sum(kind in ("full_attention", "attention") for kind in text.layer_types)

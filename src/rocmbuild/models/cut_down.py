@@ -1,6 +1,6 @@
-"""A copy of a checkpoint with no weights and only its first layers, for `serve --trial`.
+"""Copy a checkpoint without weights and with only its first layers, for `serve --trial`.
 
-Every width stays, because vLLM chooses its kernels by the widths and the number format.
+All layer widths are kept, because vLLM chooses its kernels by the widths and the number format.
 """
 
 import json
@@ -17,7 +17,7 @@ _FEWEST_LAYERS = 2
 
 
 def write(source: Path, target: Path) -> tuple[int, int]:
-    """Write the copy, and return how many layers it keeps of how many."""
+    """Write the cut-down checkpoint to `target`. Return the kept and the original layer counts."""
     for file in {file for pattern in hub.SMALL_FILES for file in source.glob(pattern)}:
         if file.is_file() and not file.name.endswith(".index.json"):
             shutil.copyfile(file, target / file.name)
@@ -46,7 +46,7 @@ def _per_layer(text: dict[str, Any], layers: int) -> dict[str, list[Any] | str]:
 
 
 def _layers_needed(text: dict[str, Any], layers: int) -> int:
-    """Return the fewest first layers among which there is one of each kind."""
+    """Return how many leading layers it takes to include each kind of layer."""
     # A list of numbers may differ for every layer, so only names tell the kinds of layer.
     named = [one for one in _per_layer(text, layers).values() if isinstance(one[0], str)]
     periods = ("full_attention_interval", "sliding_window_pattern", "attn_layer_period")

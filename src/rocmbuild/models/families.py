@@ -36,7 +36,7 @@ def _catalogue() -> _Catalogue:
 
 
 def describe(name: str, checkpoint: Checkpoint, flags: Mapping[str, str]) -> Model:
-    """Return what the model needs when it is served with vLLM's `flags`."""
+    """Return the traits and attention shapes of a model that is served with vLLM's `flags`."""
     known = _catalogue().architectures
     traits = {t for one in checkpoint.architectures for t in known.get(one, known["other"])}
     for method in filter(None, (checkpoint.quantization, flags.get("quantization"))):

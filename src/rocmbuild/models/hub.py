@@ -1,4 +1,4 @@
-"""The Hugging Face hub and its cache. Its library is imported late, since it loads slowly."""
+"""Read the Hugging Face hub and its cache. huggingface_hub loads slowly, so is imported late."""
 
 from pathlib import Path
 
@@ -61,7 +61,7 @@ def download_without_weights(model: str, revision: str, token: str | None, offli
             ignore_patterns=["*/*", "*.index.json"],
             local_files_only=offline,
         )
-    except Exception as error:  # As above.
+    except Exception as error:  # These errors share no other base, as in config_and_sizes.
         said = str(error).strip().partition("\n")[0]
         raise FetchError(
             f"Can't get the configuration and the tokenizer of {model}: {said}",

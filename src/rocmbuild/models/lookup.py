@@ -1,4 +1,4 @@
-"""The model that a user names: a recipe, an id on the hub, or a folder."""
+"""Look up the model that a user names: a recipe, a hub id or a folder."""
 
 import os
 from collections.abc import Mapping
@@ -14,13 +14,16 @@ _SETTINGS = ("flags", "env", "why", "on", "candidate")
 
 
 def name_of(recipe: Recipe, recipes: Mapping[str, Recipe]) -> str:
-    """Return the one word that names the recipe's model, as --only-for takes it."""
+    """Return the name by which --only-for takes the recipe's model."""
     is_listed = recipe.name in recipes and recipes[recipe.name].model == recipe.model
     return recipe.name if is_listed else recipe.model
 
 
 def find_recipe(name: str, model: str | None, recipes: Mapping[str, Recipe]) -> Recipe:
-    """The recipe of that name or for that model, or else an empty one. `model` replaces its own."""
+    """Return the recipe whose name or model is `name`, or else an empty recipe.
+
+    `model`, if given, replaces the recipe's model.
+    """
     by_model = {recipe.model.lower(): recipe for recipe in reversed(list(recipes.values()))}
     recipe = recipes.get(name.lower()) or by_model.get(name.lower())
     if not recipe:

@@ -1,4 +1,4 @@
-"""The models that --only-for and --attention-for name. The work folder keeps what the hub said."""
+"""Look up the models in --only-for and --attention-for. The work folder caches hub replies."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ from rocmbuild.wheels.kernels import Model, Shape
 
 
 def read(names: Sequence[str], settings: Settings, archs: Sequence[str], kept: Path) -> list[Model]:
-    """Return the models. One whose id hasn't been fetched into `kept` yet has no architecture."""
+    """Return the named models. A hub model not yet fetched into `kept` has no architecture."""
     found = {}
     for recipe in _recipes(names, settings):
         on = (one for one in recipe.on if one.archs is None or {*one.archs} & {*archs})
@@ -53,7 +53,10 @@ def _recipes(names: Sequence[str], settings: Settings) -> list[Recipe]:
 
 
 def _ours(recipe: Recipe) -> Recipe | None:
-    """A user's recipe may take figures from a base that are not true of its own model."""
+    """Return the built-in recipe for the same model, if there is one.
+
+    A user's recipe may inherit figures from a base recipe that are wrong for its own model.
+    """
     return next((one for one in recipes.load().values() if one.model == recipe.model), None)
 
 

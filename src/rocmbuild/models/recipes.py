@@ -1,4 +1,4 @@
-"""Recipes and the rest of what serve knows, with the user's own recipes laid over ours."""
+"""Load the recipes and the serving catalogue. The user's recipes override the built-in ones."""
 
 from typing import Annotated, Any, Literal
 
@@ -25,7 +25,7 @@ class _Entry(Struct, frozen=True, kw_only=True, rename="kebab", forbid_unknown_f
 
 
 class Layer(_Entry, frozen=True, kw_only=True):
-    """Flags and variables, with the reason for each under its name."""
+    """A set of flags and variables. `why` maps each name to the reason for setting it."""
 
     flags: dict[FlagName, FlagValue] = {}
     env: dict[VariableName, str | int] = {}
@@ -33,13 +33,13 @@ class Layer(_Entry, frozen=True, kw_only=True):
 
 
 class Target(Struct, frozen=True):
-    """What decides whether a layer applies. A version that is unknown counts as the oldest."""
+    """The facts that decide whether a layer applies. An unknown version counts as the oldest."""
 
     arch: str | None
     vllm: str = OLDEST
     torch: str = "2.11"
     features: tuple[str, ...] = ()
-    """The model's, as `Checkpoint.features` describes them."""
+    """The model's features, as `Checkpoint.features` describes them."""
 
 
 class ArchLayer(Layer, frozen=True, kw_only=True):
@@ -82,7 +82,7 @@ class Recipe(Layer, frozen=True, kw_only=True):
     kv_kib_per_token: Size = 0
     heads: Heads | None = None
     full_attention_heads: Heads | None = None
-    """For a model whose layers without a window have other heads than the rest."""
+    """The heads of the full-attention layers, if they differ from the other layers' heads."""
     on: tuple[ArchLayer, ...] = ()
     candidate: tuple[Candidate, ...] = ()
 
@@ -108,7 +108,10 @@ def knowledge() -> Knowledge:
 
 
 def load(extra: Tables = ()) -> dict[str, Recipe]:
-    """`extra` holds the user's own [[recipe]] tables. One with a name of ours replaces it."""
+    """Return all recipes by name.
+
+    `extra` holds the user's [[recipe]] tables, which replace built-in recipes of the same name.
+    """
     tables: dict[str, dict[str, Any]] = {}
     recipes = {}
     for table in (*catalogue("recipes")["recipe"], *extra):

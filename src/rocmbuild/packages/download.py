@@ -26,8 +26,10 @@ PASSING_TROUBLE = (408, 429, 500, 502, 503, 504)
 
 
 class Downloads:
-    """`indexes` may hold credentials, which go to their own host only. `kept` folders are
-    searched before the network."""
+    """Downloads files into the cache. The `kept` folders are searched before the network.
+
+    `indexes` may hold credentials, which are sent only to their own host.
+    """
 
     def __init__(
         self,
@@ -64,7 +66,7 @@ class Downloads:
         )
 
     def cached(self, sha256: str) -> Path | None:
-        """The file with that hash, if we have it whole."""
+        """Return the cached file with that hash, if it is intact."""
         for target in (self._folder / sha256).glob("[!.]*") if sha256 else ():
             seal = target.with_name(".checked")
             if seal.exists() and seal.read_text() == files.stamp(target):
@@ -80,8 +82,10 @@ class Downloads:
         return any((folder / pin.filename).is_file() for folder in self._kept)
 
     def fetch(self, url: str, sha256: str = "") -> Path:
-        """The file at `url`; its folder is named by its hash. A hash first learnt here is
-        enforced from then on."""
+        """Return the file at `url`, from the cache or the network, in a folder named by its hash.
+
+        If no hash is given, the hash of the first download is enforced from then on.
+        """
         name = filename_of(url)
         slot = self._folder / "by-address" / files.digest(without_credentials(url))
         slot.parent.mkdir(parents=True, exist_ok=True)
@@ -184,7 +188,7 @@ class Downloads:
 
 
 def trouble(error: "requests.RequestException") -> str:
-    """The cause in a few words; the log has the library's own."""
+    """Return the cause of a failed request in a few words. The log has the library's message."""
     import requests
 
     if error.response is not None:

@@ -18,7 +18,7 @@ def resolve(
     scratch, names = supply.uv.scratch, {pin.name for pin in have}
 
     def empty(name: str, version: str) -> str:
-        # It stands for a vendor's package, for which the public index must never be asked.
+        # An empty wheel replaces a vendor package, so that uv never asks the public index for it.
         return write.make(scratch / "empty", name, version).as_uri()
 
     def held(pin: Pin) -> str:

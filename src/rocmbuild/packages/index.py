@@ -17,7 +17,7 @@ from rocmbuild.errors import FetchError
 from rocmbuild.packages.download import PASSING_TROUBLE, Downloads, trouble
 from rocmbuild.packages.pins import Pin, best_wheel, filename_of
 
-# The whole answer, name look-up included, so that a dead index is reported quickly.
+# The time limit for a whole request, DNS included, so that a dead index is reported quickly.
 _SECONDS = 10
 # PyTorch's indexes answer 403 for a project that they don't have.
 _ABSENT = (403, 404)
@@ -44,7 +44,7 @@ class Index(Struct, frozen=True):
         return {canonicalize_name(filename_of(link)) for link in self._links("")}
 
     def releases(self, project: str, python: str) -> dict[Version, Pin]:
-        """The best file of each version of `project` for this machine, oldest first."""
+        """Return the best file for this machine of each version of `project`, oldest first."""
         links: dict[Version, dict[str, str]] = {}
         for link in self._links(f"{project}/"):
             name = filename_of(link)
@@ -69,7 +69,7 @@ class Index(Struct, frozen=True):
         return [urljoin(url, target) for target in parser.targets]
 
     def _page(self, url: str) -> tuple[str, str]:
-        """The page's final address and its text, which is kept for --offline."""
+        """Return the page's final URL and its text, which are cached for --offline."""
         if url.startswith("file:"):
             file = Path(unquote(urlsplit(url).path), "index.html")
             return url, file.read_text() if file.exists() else ""

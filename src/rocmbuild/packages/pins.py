@@ -15,7 +15,7 @@ from rocmbuild import files
 from rocmbuild.credentials import without_credentials
 from rocmbuild.errors import FetchError, UsageError
 
-if TYPE_CHECKING:  # A run with nothing to do needn't load it.
+if TYPE_CHECKING:  # A run with nothing to do needn't load this module.
     from packaging.pylock import Pylock
 
 
@@ -43,7 +43,7 @@ class Pin(Struct, frozen=True, omit_defaults=True):
 
     @property
     def identity(self) -> str:
-        """What a stage keys on: the same wherever the file came from."""
+        """The version and hash, for a stage's cache key. The file's origin doesn't change them."""
         return f"{self.version} ({self.sha256[:12]})"
 
 
@@ -56,7 +56,7 @@ def identities(pins: Iterable[Pin]) -> dict[str, str]:
 
 
 def best_wheel(filenames: Iterable[str], python: str) -> str | None:
-    """The wheel that suits this machine best under CPython `python`, such as 3.12."""
+    """Return the wheel that suits this machine best under CPython `python`, such as 3.12."""
     version = tuple(map(int, python.split(".")[:2]))
     abi = "cp{}{}".format(*version)
     suited = [*tags.cpython_tags(version, [abi]), *tags.compatible_tags(version, abi)]
@@ -92,7 +92,7 @@ def read_pylock(file: Path) -> "Pylock":
 
 
 def from_pylock(file: Path, python: str, ignore: Iterable[str] = ()) -> list[Pin]:
-    """One pin for each package in `file`. A hash that the index didn't give is left empty."""
+    """Return a pin for each package in `file`. A hash that the index didn't give is left empty."""
     pins = []
     for package in read_pylock(file).packages:
         if package.name in ignore:

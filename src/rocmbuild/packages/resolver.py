@@ -1,4 +1,4 @@
-"""Pin the public packages around a set of the vendor's."""
+"""Resolve and pin the public packages, given a set of packages from the vendor's index."""
 
 import re
 from collections.abc import Sequence
@@ -45,13 +45,13 @@ class Resolver(Struct, frozen=True):
     """Packages to leave out, whatever requires them."""
 
     def resolve(self, requirements: Sequence[str], undated: Sequence[str] = ()) -> list[Pin]:
-        """`undated` are requirements too, to which `as_of` doesn't apply."""
+        """Return the pins for `requirements` and `undated`. `as_of` doesn't apply to `undated`."""
         closure = self.closure
         public = []
         for requirement in map(Requirement, (*requirements, *undated)):
             if closure.owns(requirement.name) and requirement.name not in self.ours:
                 closure.add(requirement)
-            # For the vendor's too, so that uv checks each version and follows each extra.
+            # Vendor packages too, so that uv checks each version and follows each extra.
             public.append(str(requirement))
         known = {*vendor.KNOWN_NAMES, *filter(closure.owns, closure.index.projects())}
         while True:
@@ -94,13 +94,13 @@ class Resolver(Struct, frozen=True):
 
 
 def _has_no_dates(said: str) -> bool:
-    """Whether uv left a package out only because the index doesn't say when it was uploaded."""
+    """Return whether uv left a package out only because the index gives no upload date."""
     undated = "filtered by `exclude-newer`" in said and "published at" not in said
     return undated or bool(re.search("upload date|publish time", said))
 
 
 def _offer_without(error: FetchError) -> None:
-    """Name the way out when one package is what the index lacks."""
+    """Suggest --without in the error's fix, if the index lacks one particular package."""
     said = " ".join(error.output.split())
     lacking = (
         r"there (?:is no version|are no versions) of ([\w.-]+)"

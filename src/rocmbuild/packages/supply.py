@@ -1,4 +1,4 @@
-"""From pins to files on this machine."""
+"""Turn pins into files on this machine."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,7 +15,10 @@ from rocmbuild.settings import Settings
 
 
 class Supply:
-    """`family` is the GPU family for AMD's `rocm` sdist, which would otherwise guess one."""
+    """Fetches and builds pinned packages.
+
+    `family` is the GPU family for AMD's `rocm` sdist, which would otherwise guess one.
+    """
 
     def __init__(
         self,
@@ -26,7 +29,7 @@ class Supply:
         kept: Sequence[Path] = (),
     ) -> None:
         self._settings, self._family = settings, family
-        # Whoever moves our cache is short of room, and uv's gets the whole of torch.
+        # A user who sets --cache-dir is short of space, and uv's cache holds all of torch.
         moved = settings.cache_dir / "uv" if "cache-dir" in settings.given else None
         self.uv = Uv(task, scratch, settings.offline, moved)
         self.downloads = Downloads(
@@ -38,17 +41,17 @@ class Supply:
         )
 
     def index(self, url: str) -> Index:
-        """The index at `url`, or the user's mirror of it."""
+        """Return the index at `url`, or the user's mirror of it."""
         return Index(self._settings.torch_index or url, self.downloads, self._settings.cache_dir)
 
     def published(self, python: Python, name: str, version: str, sha256: str, kind: str) -> Path:
-        """The "sdist" or "wheel" of a release on the user's own index, by its known hash."""
+        """Return a release's "sdist" or "wheel" from the user's index, checked by its hash."""
         if cached := self.downloads.cached(sha256):
             return cached
         return self.downloads.fetch(self.uv.locate(python, name, version, sha256, kind), sha256)
 
     def wheel(self, pin: Pin, python: Python) -> Path:
-        """The wheel for `pin`, built if it is an sdist."""
+        """Return the wheel for `pin`, building it if the pin is an sdist."""
         file = pin.path or self.downloads.cached(pin.sha256) or self._fetch(pin, python)
         if pin.is_wheel:
             return file
@@ -62,7 +65,7 @@ class Supply:
         return replace(Pin.of_wheel(wheel), vendor=pin.vendor)
 
     def installable(self, pins: Iterable[Pin], python: Python) -> list[Pin]:
-        """`pins` for uv, which fetches the public ones itself and is handed the vendor's."""
+        """Return `pins` with the vendor's packages as local files. uv fetches the public ones."""
         return [self.local(pin, python) if pin.vendor else pin for pin in pins]
 
     def _fetch(self, pin: Pin, python: Python) -> Path:

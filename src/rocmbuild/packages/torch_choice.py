@@ -1,4 +1,4 @@
-"""Which torch and torchvision to take from an index: a release, a nightly or an exact one."""
+"""Choose torch and torchvision from an index: a release, a nightly or an exact version."""
 
 import re
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ class TorchWanted(Struct, frozen=True):
     torchvision: str
     index: str
     release_index: str | None
-    """Where to go when no nightly is left."""
+    """The index to fall back to when no nightly is left."""
     nightlies_ended: str | None = None
     """The day of the last nightly, if `index` has nightlies and gets no new ones."""
 
@@ -73,7 +73,7 @@ def choose(wanted: TorchWanted, supply: Supply, python: Python) -> TorchPair:
 def _pairs(
     wanted: TorchWanted, which: str, index: Index, supply: Supply, python: Python
 ) -> Iterator[TorchPair]:
-    """Newest first."""
+    """Yield the matching pairs of torch and torchvision, newest first."""
 
     def ours(version: Version, series: str) -> bool:
         for_rocm = re.match(rf"rocm{re.escape(wanted.rocm)}(?!\d)", version.local or "")

@@ -1,4 +1,4 @@
-"""uv finds Pythons, resolves and installs, under the user's own mirror and proxy settings."""
+"""Run uv to find Pythons, resolve and install, with the user's mirror and proxy settings."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -34,7 +34,7 @@ class Uv(Struct, frozen=True):
     scratch: Path
     offline: bool = False
     cache: Path | None = None
-    """In place of uv's usual cache, unless UV_CACHE_DIR names one."""
+    """A folder to use in place of uv's usual cache, unless UV_CACHE_DIR is set."""
 
     def run(
         self,
@@ -57,7 +57,7 @@ class Uv(Struct, frozen=True):
         )
 
     def find_python(self, request: str) -> Python:
-        """An interpreter that has its headers, which extensions and Triton both need."""
+        """Return an interpreter that has its headers, which extensions and Triton both need."""
         headless = ""
         for found in self._pythons(request):
             answer = self.task.run([found, "-I", "-c", _ASK_PYTHON], capture=True)
@@ -73,7 +73,7 @@ class Uv(Struct, frozen=True):
         )
 
     def _pythons(self, request: str) -> Iterator[str]:
-        """Yield uv's choice, then those that `doctor` knows of, and then one that uv downloads."""
+        """Yield uv's choice of Python, then the Pythons that `doctor` finds, then a download."""
 
         def find(*options: str) -> list[str]:
             found = self.run("python", "find", "--system", "--no-project", *options, capture=True)
@@ -122,7 +122,7 @@ class Uv(Struct, frozen=True):
         return lock
 
     def locate(self, python: Python, name: str, version: str, sha256: str, kind: str) -> str:
-        """The address of a release's "sdist" or "wheel" on the user's index."""
+        """Return the URL of a release's "sdist" or "wheel" on the user's index."""
         lock = self.resolve(python, [f"{name}=={version}"], ["--no-deps"])
         package = pins.read_pylock(lock).packages[0]
         for file in [package.sdist] if kind == "sdist" else package.wheels or ():

@@ -1,8 +1,8 @@
-"""torch and all that comes with it, taken from the vendor's index and from nowhere else.
+"""Take torch and the packages that come with it from the vendor's index only.
 
-We follow the requirements among these packages ourselves. They have to be of one night, the
-indexes give no hash for some, and the public index has strangers' uploads under the same names.
-uv is then handed the files.
+rocmbuild follows the requirements among these packages itself, and then hands uv the files. The
+packages have to be from the same nightly, the indexes give no hash for some, and the public index
+has strangers' uploads under the same names.
 """
 
 import re
@@ -36,13 +36,16 @@ def is_vendors(name: str) -> bool:
 
 
 def night_of(version: Version | str) -> str | None:
-    """PyTorch writes a nightly's date as .dev20260206, AMD as a20260425."""
+    """Return a nightly's date, or None. PyTorch writes it as .dev20260206, AMD as a20260425."""
     match = re.search(r"(?:\.dev|\da)(20\d{6})", str(version))
     return match[1] if match else None
 
 
 def triton_alias(folder: Path, name: str, version: str) -> Path:
-    """An empty `triton`. xgrammar requires that name, and the real one would overwrite `name`."""
+    """Write an empty `triton` wheel that depends on `name`, and return its path.
+
+    xgrammar requires `triton`, and the real package would overwrite `name`.
+    """
     return write.make(
         folder,
         "triton",
@@ -72,11 +75,11 @@ class Closure:
     supply: Supply
     python: Python
     anchor: Version
-    """The version of torch, whose night and ROCm the rest have to share."""
+    """The version of torch. The other packages have to share its nightly date and ROCm."""
     owns: Callable[[str], bool] = is_vendors
     taken: dict[str, Taken] = field(default_factory=dict)
     triton: Requirement | None = None
-    """What torch requires, whether or not the index has it."""
+    """The Triton that torch requires, whether or not the index has it."""
 
     def add(self, requirement: Requirement) -> None:
         name = canonicalize_name(requirement.name)

@@ -1,1 +1,1 @@
-"""From an environment to a model that answers: plans, launching, smoke tests, benchmarks."""
+"""Serve a model from an environment: plans, launching, smoke tests and benchmarks."""

@@ -1,4 +1,4 @@
-"""Drive `vllm bench serve`, and keep what it measures."""
+"""Run `vllm bench serve`, and store its results."""
 
 import datetime
 import random
@@ -24,7 +24,7 @@ class Load(Struct, frozen=True):
     input_len: int
     output_len: int
     prompts: int | None
-    """For each level. None is four for each concurrent request, and at least 16."""
+    """Prompts at each concurrency. None means four per concurrent request, and at least 16."""
     extra: tuple[str, ...] = ()
 
 
@@ -34,10 +34,10 @@ class Run(Struct, frozen=True):
     failed: int
     requests_per_second: Figure
     ttft_ms: Figure
-    """The median."""
+    """The median time to first token."""
     ttft_p99_ms: Figure
     tokens_per_second: Figure
-    """Of output, over all requests."""
+    """Output tokens a second, over all requests."""
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -49,7 +49,7 @@ class Report(Struct, frozen=True, kw_only=True):
 
 
 class Change(Struct, frozen=True):
-    """In per cent, from the first report to the second. None where the first has 0."""
+    """The change of each metric between two reports, in per cent. None where the first has 0."""
 
     concurrency: int
     requests_per_second: float | None
@@ -87,7 +87,7 @@ def arguments(url: str, model: Model, load: Load, concurrency: int, result: Path
         "random-output-len": load.output_len,
         "num-prompts": load.prompts or max(16, 4 * concurrency),
         "max-concurrency": concurrency,
-        # Prompts that the server has seen come from its prefix cache, and flatter it.
+        # Prompts that the server has seen come from its prefix cache, which inflates the results.
         "seed": random.randrange(1 << 31),
         "result-dir": result.parent,
         "result-filename": result.name,
@@ -97,7 +97,10 @@ def arguments(url: str, model: Model, load: Load, concurrency: int, result: Path
 
 
 def warm_up(client: Client, model: Model, load: Load) -> None:
-    """The first prompt of a length tunes kernels, which would count against the first level."""
+    """Send one untimed prompt, since the first prompt of each length tunes kernels.
+
+    That tuning would otherwise count against the first concurrency level.
+    """
     prompt = random.choices(range(100, 200), k=load.input_len)
     body = {"model": model.id, "prompt": prompt, "max_tokens": min(2, load.output_len)}
     client.ask("completions", dict, body)

@@ -23,7 +23,7 @@ class NoAnswer(CheckError):
 
 
 class Refused(CheckError):
-    """It answered with an error."""
+    """The server answered with an error."""
 
 
 class Model(Struct, frozen=True):
@@ -62,7 +62,7 @@ class Client:
             raise UsageError(f"{KEY_VARIABLE} is not one line of ASCII.", "Set it again.")
         self._timeout = timeout
         self._session = requests.Session()
-        # A proxy can't reach our loopback.
+        # A proxy can't reach this machine's loopback address.
         self._session.trust_env = not self.is_local
         # vLLM drops a connection just after refusing a request, which would fail the next one.
         self._session.headers["Connection"] = "close"
@@ -70,7 +70,7 @@ class Client:
             self._session.headers["Authorization"] = f"Bearer {self.key}"
 
     def model(self, name: str | None) -> Model:
-        """The served model of that name, or the first."""
+        """Return the served model called `name`, or the first model if `name` is None."""
         models = {model.id: model for model in self.ask("models", _Models).data}
         if not models:
             raise Refused("The server lists no model.", "Read the server's log.")
@@ -86,7 +86,7 @@ class Client:
         lines = self._send(route, body | {"stream": True}).splitlines()
         events = [line.removeprefix(b"data:").strip() for line in lines if line[:5] == b"data:"]
         if events[-1:] != [b"[DONE]"]:
-            raise Refused("The streamed answer has no end.", "Check any proxy before the server.")
+            raise Refused("The streamed answer has no end.", "Check any proxy in between.")
         return [self._decode(route, event, chunk) for event in events[:-1]]
 
     def _decode(self, route: str, content: bytes, answer: type[T]) -> T:

@@ -1,4 +1,4 @@
-"""A server's command line: to run, and to paste."""
+"""Build a server's command line, both to run and to paste into a shell."""
 
 import os
 import shlex
@@ -27,15 +27,15 @@ NETWORK = ("*_PROXY", "*_proxy", "SSL_*", "*_CA_BUNDLE")
 
 class Command(Struct, frozen=True):
     parts: tuple[Flag, ...]
-    """The words, in groups that each have a reason."""
+    """The command's words, in groups that each have a reason."""
     variables: dict[str, Variable]
-    """What we set."""
+    """The variables that rocmbuild sets."""
     passed: dict[str, str]
     """The user's variables and secrets."""
     plumbing: dict[str, str]
-    """What the user's shell would supply."""
+    """The variables that the user's shell would supply."""
     kill: tuple[str, ...] = ()
-    """Ends a server that would outlive its command."""
+    """A command that stops a server that would outlive its own command."""
 
     @property
     def argv(self) -> list[str]:
@@ -57,7 +57,10 @@ class Command(Struct, frozen=True):
         }
 
     def for_shell(self) -> str:
-        """A secret is only named, in a way that stops the command if it isn't set."""
+        """Return the command as shell text.
+
+        A secret appears only by name, in a form that stops the command if the variable isn't set.
+        """
         lines = [
             *(f'{name}="${{{name}:?}}"' for name in self.passed if secrets.is_secret(name)),
             *(f"{name}={shlex.quote(one.value)}" for name, one in self.variables.items()),
@@ -73,7 +76,7 @@ def require_vllm(venv: Path) -> Path:
 
 
 def in_venv(plan: Plan, venv: Path | None, cache: Path) -> Command:
-    """With no `venv`, the vllm on PATH."""
+    """Return the command that serves `plan` from `venv`, or else with the vllm on PATH."""
     program = str(venv / "bin/vllm") if venv else "vllm"
     passed = process.inherited(*PASSED) | plan.secrets
     variables, plumbing = dict(plan.env), process.inherited(*NETWORK) | {"PYTHONUNBUFFERED": "1"}

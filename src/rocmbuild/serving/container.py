@@ -1,4 +1,4 @@
-"""The same server in docker or podman."""
+"""Build the docker or podman command that runs a vLLM server."""
 
 import grp
 import os
@@ -27,7 +27,10 @@ _HUB_CACHE = "/root/.cache/huggingface/hub"
 
 
 def find_image(reference: str, listed: Sequence[Image]) -> tuple[str, Image | None]:
-    """The image's full name, and its entry if it is listed. Empty means the default."""
+    """Return the image's full name, and its catalogue entry if it has one.
+
+    An empty `reference` means the default image.
+    """
     match = re.fullmatch(r"(\w[\w.:/-]*?)(:\w[\w.-]*)?(@\w+:\w+)?", reference or listed[0].name)
     if not match:
         raise UsageError(f"{reference!r} is not an image's name.", "Give NAME or NAME:TAG.")
@@ -48,7 +51,7 @@ def _tag(reference: str) -> str:
 
 
 def check(reference: str, image: Image | None, plan: Plan) -> Check:
-    """What the tag says about the image, which is not pulled to find out."""
+    """Check the image against the plan by its name and tag alone, without pulling it."""
     tag, release = _tag(reference) if image else "", release_of(reference, image)
     oldest, arch = plan.recipe.oldest_vllm, plan.device.arch
     other = "Leave out the image's name to take the default, or serve from a build."
@@ -65,9 +68,9 @@ def check(reference: str, image: Image | None, plan: Plan) -> Check:
     if image and image.deprecated:
         return Check("image", "warn", f"{image.name} is deprecated.", other)
     if release and oldest:
-        return Check("image", "ok", f"It has vLLM {release}; the model needs {oldest}.")
+        return Check("image", "ok", f"The image has vLLM {release}; the model needs {oldest}.")
     if oldest:
-        return Check("image", "skip", f"Its tag gives no release; the model needs vLLM {oldest}.")
+        return Check("image", "skip", f"The tag names no release; the model needs vLLM {oldest}.")
     return Check("image", "skip", "The oldest vLLM that knows this model is not recorded.")
 
 
@@ -76,7 +79,7 @@ def run(plan: Plan, engine: str, reference: str, image: Image | None, view: Host
     address = {"localhost": "127.0.0.1"}.get(plan.host, plan.host)
     published = f"{f'[{address}]' if ':' in address else address}:{plan.port}:{plan.port}"
     inherited = process.inherited(*command.PASSED, "*_PROXY", "*_proxy")
-    # A path of this machine means nothing inside.
+    # Drop variables that hold host paths, which mean nothing in the container.
     passed = {n: value for n, value in inherited.items() if value[:1] not in "/~"} | plan.secrets
     parts = [
         Flag((engine, "run", "--rm", "--init", "--name", name), ""),
@@ -91,7 +94,7 @@ def run(plan: Plan, engine: str, reference: str, image: Image | None, view: Host
         *_mounts(plan.recipe.model, reference),
         Flag(("--env", f"HF_HUB_CACHE={_HUB_CACHE}"), ""),
         *(Flag(("--env", f"{n}={one.value}"), one.why) for n, one in plan.env.items()),
-        # By name alone, so that no value is in the command line.
+        # Pass these variables by name, so that their values stay out of the command line.
         *(Flag(("--env", n), "") for n in sorted(passed.keys() - plan.env.keys())),
     ]
     if image and image.starts_server:
@@ -128,7 +131,7 @@ def _mounts(model: str, reference: str) -> Iterator[Flag]:
     if checkpoints.is_hub_id(model):
         yield volume(checkpoints.hub_cache(), _HUB_CACHE, "your Hugging Face downloads")
         return
-    # At the same path, so that bench finds the tokenizer where the server says that it is.
+    # Mount at the same path, so that bench finds the tokenizer where the server reports it.
     folder = Path(model)
     linked = {file.resolve().parent for file in folder.glob("*") if file.is_symlink()}
     for place in sorted({folder, *linked}):

@@ -16,15 +16,15 @@ class Device(Struct, frozen=True):
     arch: str | None
     is_apu: bool = False
     count: int = 0
-    """0 if this machine has none of that kind."""
+    """The number of GPUs of this kind on the machine, which may be 0."""
     memory: int = 0
-    """Bytes in each; 0 if unknown."""
+    """Bytes of memory in each GPU; 0 if unknown."""
     select: str = ""
-    """Their numbers, if GPUs of another kind have to be hidden."""
+    """The indices of these GPUs, if GPUs of another kind have to be hidden."""
 
 
 def choose(wanted: Sequence[str], targets: Sequence[str], view: HostView) -> Device:
-    """Of the GPUs that `wanted` allows, the kind with the most memory."""
+    """Return the kind of GPU with the most memory, among the kinds that `wanted` allows."""
     every = find_gpus(view)
     visible = _visible(every)
     usable = [gpu for gpu in visible if gpu.arch in (wanted or targets)]
@@ -48,18 +48,21 @@ def choose(wanted: Sequence[str], targets: Sequence[str], view: HostView) -> Dev
 
 
 def _visible(gpus: list[Gpu]) -> list[Gpu]:
-    """ROCr filters first, and HIP numbers what is left."""
+    """Return the GPUs that *_VISIBLE_DEVICES allow. ROCr filters first; HIP numbers the rest."""
     hip = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
     for chosen in filter(None, (os.environ.get("ROCR_VISIBLE_DEVICES"), hip)):
         if re.fullmatch(r"[\d, ]+", chosen):
             gpus = [gpus[n] for n in map(int, re.findall(r"\d+", chosen)) if n < len(gpus)]
         else:
-            gpus = list(gpus)  # Chosen by UUID, which we leave as it is.
+            gpus = list(gpus)  # A selection by UUID is left unchanged.
     return gpus
 
 
 def _memory(gpu: Gpu, gpus: Sequence[Gpu], view: HostView) -> int:
-    """ROCm gives an APU its BIOS carve-out or GTT, whichever is larger, and never their sum."""
+    """Return the bytes of memory that `gpu` can use, or 0 if unknown.
+
+    ROCm gives an APU its BIOS carve-out or GTT, whichever is larger, and never their sum.
+    """
     folder = driver.device_folder(view, gpu, gpus)
     if not folder:
         return 0

@@ -1,4 +1,4 @@
-"""vLLM's flags, spelt one way, so that a later one can replace an earlier one."""
+"""Normalize the spelling of vLLM's flags, so that a later flag can replace an earlier one."""
 
 import json
 import re
@@ -17,7 +17,7 @@ _SHORT = {
     "-r": "node-rank",
     "-sc": "speculative-config",
 }
-# vLLM takes any unique beginning of a flag. These are the ones that we have to recognise.
+# vLLM accepts any unique prefix of a flag. rocmbuild has to recognise these prefixes.
 _BEGINNINGS = {
     "api-k": "api-key",
     "hf-t": "hf-token",
@@ -36,7 +36,7 @@ class Flag(Struct, frozen=True):
 
     @property
     def name(self) -> str:
-        """The same for --x-y, --x_y=1, --no-x-y and a short form."""
+        """The normalized name, which is the same for --x-y, --x_y=1, --no-x-y and a short form."""
         typed = self.words[0].partition("=")[0]
         name = _SHORT.get(typed, typed).removeprefix("--").replace("_", "-").removeprefix("no-")
         whole = (full for start, full in _BEGINNINGS.items() if name.startswith(start))
@@ -75,7 +75,7 @@ def parse(words: Sequence[str], why: str) -> list[Flag]:
 
 
 def merge(weakest_first: Iterable[Flag]) -> dict[str, Flag]:
-    """The last flag of each name, but every --middleware, since vLLM collects those."""
+    """Return the last flag of each name. Keep every --middleware, since vLLM collects them."""
     merged: dict[str, Flag] = {}
     for flag in weakest_first:
         if flag.name == "middleware" and (earlier := merged.get(flag.name)):
@@ -93,7 +93,10 @@ def is_on(flags: Flags, name: str) -> bool:
 
 
 def number(flags: Flags, name: str) -> float:
-    """As vLLM reads it, where 32k is 32000 and 32K is 32768. 0 if absent, -1 for auto."""
+    """Return a flag's value as a number: 0 if the flag is absent, and -1 for auto.
+
+    As in vLLM, 32k is 32000 and 32K is 32768.
+    """
     if name not in flags:
         return 0
     value = text(flags, name)

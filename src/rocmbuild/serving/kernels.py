@@ -1,4 +1,4 @@
-"""Whether a build has the kernels for the model that is to be served."""
+"""Check that a build has the kernels for the model to be served."""
 
 import shlex
 from pathlib import Path
@@ -13,7 +13,10 @@ from rocmbuild.wheels.kernels import Kernels, Model
 
 
 def checks(plan: Plan, venv: Path, name: str) -> list[Check]:
-    """`name` is what --only-for would call the model. A build for every model needs no check."""
+    """Check that the build has the model's kernels. A build for every model needs no check.
+
+    `name` is the model's name as --only-for takes it.
+    """
     info = next(venv.glob("lib/*/site-packages/vllm-*.dist-info"), None)
     built = kernels.installed(info) if info else Kernels()
     flags = {one: flag.text(plan.flags, one) for one in families.FLAGS}
@@ -46,9 +49,7 @@ def _only_for(model: Model, plan: Plan, built: Kernels, venv: Path) -> Check:
         return Check("kernels", "fail", f"{only}.", fix)
     left_out = families.unused_by(built.only_for)
     if wanted := [one.kernels for one in left_out if {*one.needed_for} & {*model.traits}]:
-        fix = (
-            "Put your flags in a [[recipe]] and give its name to --only-for, or build without that."
-        )
+        fix = "Put your flags in a [[recipe]] and name it in --only-for, or drop --only-for."
         return Check("kernels", "fail", f"{only}, and lacks {' and '.join(wanted)}.", fix)
     return Check("kernels", "ok", f"{only}.")
 
@@ -57,7 +58,7 @@ def _adding(venv: Path, setting: str, name: str) -> str:
     """Return the command that made the build, with `name` added to a list of models."""
     record = records.read(venv)
     words = list(record.flags) if record else []
-    # These may have come from a lock, or the build from a wheelhouse.
+    # These settings may have come from a lock, or the build from a wheelhouse.
     for one in ("vllm", "without", "only-for", "attention-for"):
         value = record.settings.get(one) if record and f"--{one}" not in words else None
         items = value if isinstance(value, list) else [value] if isinstance(value, str) else []

@@ -1,4 +1,4 @@
-"""Run a server to its end: tell how its start goes, pass signals on, and explain its death."""
+"""Run a vLLM server: report its start-up progress, forward signals, and explain a crash."""
 
 import contextlib
 import http.client
@@ -33,7 +33,7 @@ _DYING_SECONDS = 10
 
 @dataclass(frozen=True)
 class Watcher:
-    """`step` and `ready` get the seconds since the start."""
+    """Callbacks for a server's progress. `step` and `ready` get the seconds since the start."""
 
     line: Callable[[str], None]
     step: Callable[[str, float], None]
@@ -48,7 +48,7 @@ def run(
     watcher: Watcher,
     signatures: Tables = (),
 ) -> int:
-    """Return the signal that stopped the server. Any other end is an error.
+    """Run the server, and return the signal that stopped it. Any other exit raises an error.
 
     `url` is None for a server that has no API.
     """
@@ -142,13 +142,16 @@ class _Server(contextlib.AbstractContextManager["_Server"]):
             Task().run(self._command.kill, env=self._env, timeout=_GRACE_SECONDS)
 
     def death(self, result: Completed) -> CheckError:
-        """vLLM exits with 0 when its engine dies under it, so the code alone says little."""
+        """Return an error that explains from the log why the server exited.
+
+        vLLM exits with 0 when its engine dies, so the exit code alone says little.
+        """
         how = f"by signal {-result.code}" if result.code < 0 else f"with code {result.code}"
         when = "while serving" if self.is_ready else "before it was ready"
         error = CheckError(f"The server ended {how} {when}.", "Read the log.")
         lines = list(self._log.last_lines)
         findings = diagnose.explain(_as_stream(lines), self._signatures)
-        # Once it serves, every refused request leaves a traceback, so only the end tells.
+        # A ready server logs a traceback for each refused request, so search only the log's end.
         first = diagnose.first_error(_as_stream(lines[-_LAST_LINES:] if self.is_ready else lines))
         error.excerpt = first or "\n".join(lines[-5:])
         for finding in findings[:1]:
@@ -171,8 +174,11 @@ def _as_stream(lines: list[str]) -> io.BytesIO:
 
 @contextlib.contextmanager
 def _passing_signals() -> Iterator[list[int]]:
-    """The first signal goes to the server alone, which ends its workers in its own order. A second
-    one, or the end of the grace, ends them all."""
+    """Forward signals to the server, and yield the list of signals received.
+
+    The first signal goes only to the server, which stops its workers in its own order. A second
+    signal, or the end of the grace period, stops all the processes.
+    """
     received: list[int] = []
 
     def handle(number: int, frame: FrameType | None) -> None:
@@ -205,7 +211,7 @@ def _is_healthy(url: str) -> bool:
     address = urlsplit(url)
     connection = http.client.HTTPConnection(address.netloc, timeout=2)
     if address.scheme == "https":
-        # Our own server, whose certificate is for its public name. Nothing is sent to it.
+        # rocmbuild started this server, whose certificate is for its public name. No data is sent.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         connection = http.client.HTTPSConnection(address.netloc, timeout=2, context=context)

@@ -1,4 +1,4 @@
-"""A small image and video of our own, and users' files, as data URLs."""
+"""Encode a generated test image and video, or the user's files, as data URLs."""
 
 import base64
 import mimetypes
@@ -14,12 +14,15 @@ _FRAMES, _RATE = 8, 2
 
 
 def image() -> str:
-    """A red square on white."""
+    """Return a data URL of a red square on white."""
     return _data_url("image/png", _png((_SIDE - _SQUARE) // 2))
 
 
 def video() -> str:
-    """The square moving to the right. PNG frames in an AVI file need no encoder."""
+    """Return a data URL of a video in which the red square moves to the right.
+
+    The video is PNG frames in an AVI file, which needs no encoder.
+    """
     frames = [_png(n * (_SIDE - _SQUARE) // (_FRAMES - 1)) for n in range(_FRAMES)]
     largest = max(map(len, frames))
     main = struct.pack("<10I16x", 1_000_000 // _RATE, 0, 0, 0, _FRAMES, 0, 1, largest, _SIDE, _SIDE)
@@ -34,7 +37,7 @@ def video() -> str:
 
 
 def of_file(path: Path, kind: str) -> str:
-    """`kind` is image or video."""
+    """Return the file at `path` as a data URL. `kind` is "image" or "video"."""
     try:
         content = path.expanduser().read_bytes()
     except OSError as error:
@@ -42,7 +45,7 @@ def of_file(path: Path, kind: str) -> str:
             f"Can't read the {kind} {path}: {error.strerror}.", "Check the path."
         ) from None
     if not content:
-        raise UsageError(f"The {kind} {path} is empty.", f"Leave out --{kind} to use ours.")
+        raise UsageError(f"The {kind} {path} is empty.", f"Leave out --{kind} to use the sample.")
     # vLLM goes by the content, so a type that Python doesn't know needn't be exact.
     guessed = mimetypes.guess_type(path.name)[0] or ""
     return _data_url(guessed if guessed.startswith(f"{kind}/") else f"{kind}/unknown", content)

@@ -1,4 +1,4 @@
-"""How much of each GPU's memory a model needs."""
+"""Estimate how much of each GPU's memory a model needs."""
 
 import math
 
@@ -18,7 +18,7 @@ _USUAL_SEQUENCES = 8
 
 
 class Need(Struct, frozen=True):
-    """Bytes on each of `gpus`."""
+    """A model's memory needs, in bytes on each of `gpus` GPUs."""
 
     gpus: int
     weights: float
@@ -29,7 +29,7 @@ class Need(Struct, frozen=True):
 
     @property
     def kv(self) -> float:
-        """vLLM starts only if one sequence of the full length fits."""
+        """The smallest KV cache. vLLM starts only if one sequence of the full length fits."""
         return max(self.fixed_kv, self.kv_per_token * self.length)
 
     @property
@@ -37,13 +37,16 @@ class Need(Struct, frozen=True):
         return self.weights + self.kv + _LEAST_WORKING
 
     def longest(self, budget: float) -> int:
-        """The length that `budget` allows, in whole thousands of 1024; 0 if none."""
+        """Return the longest context that fits in `budget` bytes, as a multiple of 1024, or 0."""
         spare = budget - self.weights - _LEAST_WORKING
         known = self.kv_per_token and not self.fixed_kv
         return max(0, int(spare / self.kv_per_token) // 1024 * 1024) if known else 0
 
     def share_of(self, memory: int) -> float:
-        """Enough for every sequence at the full length, since vLLM fills all that it is given."""
+        """Return the fraction of `memory` that holds every sequence at the full length.
+
+        No more is asked for, since vLLM fills all the memory that it is given.
+        """
         if not (memory and self.weights and self.kv):
             return MOST_SHARE
         ample = self.weights * 1.1 + self.kv * self.sequences + _AMPLE_WORKING

@@ -1,4 +1,4 @@
-"""One server's flags and variables: the GPU's, the recipe's, the tuned ones and the user's."""
+"""Merge a server's flags and variables from the GPU, the recipe, tuning and the user."""
 
 import os
 import socket
@@ -52,12 +52,12 @@ class Plan(Struct, frozen=True):
 
     @property
     def is_headless(self) -> bool:
-        """Whether this server only works for one on another machine, and so has no API."""
+        """Whether this server is a worker for a server on another machine, and so has no API."""
         return flag.is_on(self.flags, "headless")
 
     @property
     def url(self) -> str:
-        """Where this machine reaches the server."""
+        """The URL at which this machine reaches the server."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         scheme = "https" if "ssl-certfile" in self.flags else "http"
         return f"{scheme}://{f'[{host}]' if ':' in host else host}:{self.port}"
@@ -71,7 +71,7 @@ def make(
     target: Target | None = None,
     tuned: Sequence[Layer] = (),
 ) -> Plan:
-    """Return the plan by the recipe's own figures. No checkpoint is read."""
+    """Return a plan that uses the recipe's estimates. No checkpoint is read."""
     target = target or Target(device.arch)
     gpu, on = ([one for one in some if one.applies_to(target)] for some in (known.gpu, recipe.on))
     env: dict[str, Variable] = {}
@@ -104,7 +104,7 @@ def make(
 
 
 def sized(plan: Plan, checkpoint: Checkpoint | None) -> Plan:
-    """`plan` with what the checkpoint says of itself, and an APU's share of memory to suit."""
+    """Return `plan` with the checkpoint's sizes and, on an APU, a share of memory to match."""
     if checkpoint:
         plan = replace(plan, checkpoint=checkpoint)
     if not plan.device.is_apu or "gpu-memory-utilization" in plan.flags:
@@ -123,7 +123,7 @@ def with_flags(plan: Plan, why: str, values: Mapping[str, FlagValue]) -> Plan:
 def private(plan: Plan) -> Plan:
     """Return `plan` for a server that only rocmbuild talks to, on a free port of this machine."""
     if plan.machines > 1:
-        raise UsageError("This starts servers on one machine only.", "Leave out --nnodes.")
+        raise UsageError("This command runs on one machine only.", "Leave out --nnodes.")
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = {"host": "127.0.0.1", "port": free.getsockname()[1]}
     plain = {name: one for name, one in plan.flags.items() if not name.startswith("ssl-")}

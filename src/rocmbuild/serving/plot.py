@@ -1,4 +1,4 @@
-"""Benchmark runs as an SVG picture: a panel for each figure, a line for each report."""
+"""Plot benchmark runs as SVG, with a panel for each metric and a line for each report."""
 
 import math
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ def _panel(panel: Element, figure: str, reports: Sequence[Report]) -> None:
     ticks = math.ceil(most / step)
 
     def x(level: int) -> float:
-        """Logarithmic, since levels usually double."""
+        """Return a concurrency's x position, on a log scale because levels usually double."""
         span = math.log(levels[-1] / levels[0])
         return round(_WIDTH * (math.log(level / levels[0]) / span if span else 0.5), 1)
 
@@ -66,5 +66,5 @@ def _panel(panel: Element, figure: str, reports: Sequence[Report]) -> None:
 
 def add(parent: Element, tag: str, text: str = "", **attributes: object) -> Element:
     child = SubElement(parent, tag, {k.replace("_", "-"): str(v) for k, v in attributes.items()})
-    child.text = "".join(filter(str.isprintable, text))  # XML has no way to write the others.
+    child.text = "".join(filter(str.isprintable, text))  # XML can't hold control characters.
     return child

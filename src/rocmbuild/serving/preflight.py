@@ -1,4 +1,4 @@
-"""What can be known to fail before a server has spent minutes on starting."""
+"""Checks that catch a failure before the server spends minutes on starting."""
 
 import os
 import socket
@@ -20,7 +20,7 @@ from rocmbuild.verify.probing import ProbeFailed, Prober
 
 
 def architecture(plan: Plan, venv: Path | None, vllm: str | None = None) -> Check:
-    """`vllm` is the version in `venv`."""
+    """Check that the build supports the model's architecture. `vllm` is the version in `venv`."""
     wanted = plan.checkpoint.architectures
     if not venv:
         return Check("architecture", "skip", "There is no build to ask.")
@@ -70,7 +70,7 @@ def fit(plan: Plan, known: Knowledge) -> list[Check]:
 
 
 def fitting(recipes: Iterable[Recipe], device: Device, known: Knowledge) -> list[str]:
-    """The recipes that nothing rules out on `device`."""
+    """Return the names of the recipes that fail no check on `device`."""
     sized = (plans.sized(plans.make(recipe, device, known), None) for recipe in recipes)
     return [plan.recipe.name for plan in sized if passed(fit(plan, known))]
 
@@ -79,14 +79,17 @@ def exposure(plan: Plan, has_key: bool) -> Check:
     if is_loopback(plan.host):
         return Check("exposure", "ok", f"Only this machine can connect to {plan.host}.")
     if has_key:
-        detail = f"It listens on {plan.host}, and its /v1 routes need the API key."
+        detail = f"The server listens on {plan.host}, and its /v1 routes need the API key."
         return Check("exposure", "ok", detail)
-    detail = f"It listens on {plan.host} with no API key: whoever reaches it can use it."
+    detail = f"The server listens on {plan.host} with no API key: whoever reaches it can use it."
     return Check("exposure", "warn", detail, "Set VLLM_API_KEY.")
 
 
 def port(plan: Plan) -> Check:
-    """vLLM shares its port with another vLLM without a word, and the two split the requests."""
+    """Check that the port is free.
+
+    vLLM silently shares its port with another vLLM, and the two then split the requests.
+    """
     family = socket.AF_INET6 if ":" in plan.host else socket.AF_INET
     try:
         socket.create_server((plan.host, plan.port), family=family).close()

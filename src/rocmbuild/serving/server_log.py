@@ -13,7 +13,7 @@ _LINES_IN_MEMORY = 20_000
 
 
 class ServerLog(RotatingFileHandler):
-    """Each start, and each `MOST_BYTES`, begins a new file. FILE.1 is then the one before."""
+    """A log that rotates at each start and after `MOST_BYTES`. FILE.1 is the previous log."""
 
     def __init__(self, file: Path, warn: Callable[[str], None]) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)

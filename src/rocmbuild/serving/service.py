@@ -1,4 +1,4 @@
-"""A server as a systemd user service."""
+"""Install and manage a vLLM server as a systemd user service."""
 
 import getpass
 import re
@@ -52,14 +52,19 @@ class Service(Struct, frozen=True):
 
     @property
     def variables_file(self) -> Path:
-        """This file has the secrets, so only the user can read it."""
+        """The service's environment file. It holds the secrets, so only the user can read it."""
         return platformdirs.user_config_path("rocmbuild") / Path(self.name).with_suffix(".env")
 
     def unit(self, argv: Sequence[str], folder: Path, follows: Path | None) -> str:
-        """`follows` is the work folder whose current build is served, if one's is."""
+        """Return the text of the unit file.
+
+        `follows` is the work folder whose current build the service serves, if any.
+        """
         for path in (folder, self.variables_file):
             if re.search(r"[\n\r]|[\s\\]$", str(path)):
-                raise UsageError(f"systemd can't name {str(path)!r}.", "Use another folder.")
+                raise UsageError(
+                    f"systemd can't use the path {str(path)!r}.", "Use another folder."
+                )
         return _UNIT.format(
             first_line=_FIRST_LINE,
             name=self.name.removesuffix(".service"),
@@ -73,7 +78,7 @@ class Service(Struct, frozen=True):
         return self.unit_file.exists() and _systemctl("is-active", self.name, check=False).ok
 
     def install(self, unit: str, variables: Mapping[str, str]) -> None:
-        """Write the two files, and enable and start the service. One that runs is restarted."""
+        """Write the unit and environment files, then enable and start or restart the service."""
         self._require_ours()
         _systemctl("show", "--property=Version")  # Without systemd, nothing is written.
         escaped = {name: re.sub(r'["\\`$]', r"\\\g<0>", text) for name, text in variables.items()}
@@ -108,7 +113,7 @@ def named(model: str) -> Service:
 
 
 def installed(holding: str = "") -> list[Service]:
-    """Return our services, or those whose unit has the text `holding`."""
+    """Return the services that rocmbuild wrote and whose unit file contains `holding`."""
     units = (file for file in sorted(_units().glob("rocmbuild-*.service")) if file.is_file())
     texts = {file.name: file.read_text(errors="replace") for file in units}
     return [Service(n) for n, text in texts.items() if _FIRST_LINE in text and holding in text]
@@ -138,7 +143,7 @@ def _units() -> Path:
 
 
 def _quoted(word: str) -> str:
-    """Return `word` as systemd reads it in a command line, where % and $ would be expanded."""
+    """Quote `word` for a systemd command line, where % and $ would be expanded."""
     if re.fullmatch(r"[\w./=:,+@-]+", word, re.ASCII):
         return word
     escaped = re.sub(r"""[\x00-\x1f"\\;]""", lambda found: f"\\x{ord(found[0]):02x}", word)

@@ -1,4 +1,4 @@
-"""All that is known of one server before it starts: the model, the GPU and the build."""
+"""Collect what is known about a server before it starts: the model, the GPU and the build."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -75,7 +75,7 @@ def by_recipe(
     given: Sequence[str] = (),
     vllm: str | None = None,
 ) -> Setup:
-    """Return the setup by the recipe's own figures. `vllm` is a container image's release."""
+    """Return a setup that uses the recipe's estimates. `vllm` is a container image's release."""
     usual = Target(gpu.arch)
     oldest = max(usual.vllm, recipe.oldest_vllm or usual.vllm, key=Version)
     versions = vllm or installed(venv, "vllm") or oldest, installed(venv, "torch") or usual.torch
@@ -85,7 +85,7 @@ def by_recipe(
 
 
 def with_checkpoint(setup: Setup, *, offline: bool, dry_run: bool) -> Setup:
-    """Return `setup` with what the model's own files say. A dry run uses no network."""
+    """Return `setup` updated from the model's own files. A dry run uses no network."""
     if dry_run and not setup.device.arch:
         raise UsageError("No AMD GPU was found.", "Name the one to plan for: --arch gfx1151.")
     recipe = setup.recipe

@@ -1,4 +1,4 @@
-"""Ask a running server one of each kind of question, and judge the answers."""
+"""Send a running server one request of each kind, and check the answers."""
 
 import contextlib
 import math
@@ -19,7 +19,7 @@ Body = dict[str, Any]
 Outcome = tuple[Verdict, str, str]
 
 _SUM = "What is 17 + 25?"
-# How vLLM refuses what a model hasn't got, or was told to leave out.
+# vLLM's errors for a feature that the model lacks, or that the server's flags turn off.
 _LACKS = r"not a multimodal model|At most 0 (image|video)|must provide a chat template"
 _LACKS += r"|tool choice requires --enable-auto-tool-choice"
 _FRANCE = "What is the capital of France?"
@@ -121,7 +121,7 @@ def tool_body(model: str, *, forced: bool) -> Body:
 
 
 class Smoke:
-    """`image` and `video` are the user's own, as data URLs.
+    """Smoke tests of one server. `image` and `video` are the user's files, as data URLs.
 
     `max_tokens` shortens the answers. Without `judge`, any reply that isn't an error passes.
     """
@@ -164,7 +164,7 @@ class Smoke:
             except CheckError as error:
                 lacks = isinstance(error, Refused) and re.search(_LACKS, error.message)
                 if lacks and not self._own.get(name):
-                    yield Check(name, "skip", f"The server has none: {lacks[0]!r}.")
+                    yield Check(name, "skip", f"The server lacks this feature: {lacks[0]!r}.")
                 else:
                     lost = name if name == "models" or isinstance(error, NoAnswer) else ""
                     yield Check(name, "fail", error.message, error.fix)
@@ -195,7 +195,7 @@ class Smoke:
 
     def _thinking(self) -> Outcome:
         on, off = (self._say(chat_body(self._model, _SUM, thinking=t)) for t in (True, False))
-        # A template that has the switch writes another prompt for it.
+        # A chat template that supports enable_thinking renders a different prompt when it is on.
         has_switch = on.usage.prompt_tokens != off.usage.prompt_tokens
         if on.thought and not off.thought:
             return "ok", f"On, it thinks {_quote(on.thought)}; off, it says {_quote(off.text)}", ""

@@ -1,4 +1,4 @@
-"""What git says about the user's own checkout of vLLM."""
+"""Ask git about the user's own checkout of vLLM."""
 
 import shlex
 from datetime import date
@@ -36,7 +36,7 @@ def requirements_date(task: Task, folder: Path) -> date | None:
 
 
 def require_trusted(task: Task, folder: Path) -> None:
-    """setuptools-scm ends a build in a checkout that git distrusts."""
+    """Raise if git distrusts the checkout's owner, since setuptools-scm would fail the build."""
     ask = ["git", "-C", str(folder), "rev-parse"]
     if (folder / ".git").exists() and "safe.directory" in task.run(ask).tail:
         raise UsageError(

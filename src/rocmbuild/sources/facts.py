@@ -14,7 +14,7 @@ from rocmbuild.errors import UsageError
 from rocmbuild.stacks.releases import Facts
 
 Reader = Callable[[str], str]
-"""Returns the text of a file of the source, or nothing if there is no such file."""
+"""A function that returns the text of a source file, or an empty string if it is missing."""
 
 TRITON_KERNELS = "cmake/external_projects/triton_kernels.cmake"
 # Packages that vLLM requires are often published a day or two after vLLM itself.
@@ -28,7 +28,10 @@ def in_folder(tree: Path) -> Reader:
 
 
 def read(text_of: Reader, version: str, changed: date | None = None) -> Facts:
-    """`changed` is the day on which the source's requirements last changed, if that is known."""
+    """Return what a vLLM source needs and builds on ROCm.
+
+    `changed` is the day on which the source's requirements last changed, if that is known.
+    """
     image, listed = text_of("docker/Dockerfile.rocm_base"), text_of("requirements/build/rocm.txt")
     project = text_of("pyproject.toml")
 
@@ -129,7 +132,10 @@ def _extensions(statements: list[ast.stmt]) -> Iterator[tuple[str, bool]]:
 
 
 def _holds_on_rocm(test: ast.expr) -> bool:
-    """A condition that isn't known counts as false, so that no module is required wrongly."""
+    """Return whether a condition in setup.py is true on ROCm.
+
+    An unknown condition counts as false, so that no module is required wrongly.
+    """
     if isinstance(test, ast.BoolOp):
         return (all if isinstance(test.op, ast.And) else any)(map(_holds_on_rocm, test.values))
     known = (

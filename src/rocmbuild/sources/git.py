@@ -51,7 +51,7 @@ class Commit(Struct, frozen=True):
 
 
 class Pins(Struct, frozen=True):
-    """The commit for which each git ref stands in a work folder, until it is upgraded."""
+    """The commit to which each git ref is pinned in a work folder, until it is upgraded."""
 
     folder: Path
 
@@ -167,7 +167,7 @@ class _BareCopy(Struct, frozen=True):
                     f"Can't fetch {source.url}.", "Check the address, or pass --offline."
                 )
                 self.git(*fetch, "+refs/heads/*:refs/heads/*", error=unreachable)
-                # The server answers, so a branch that it lacks is gone. Else the fault has passed.
+                # The server answers, so either the error was temporary or the branch is gone.
                 if not is_hash and not self.git(*fetch, f"{source.ref}:{pointer}").ok:
                     pointer = ""
         if found := (pointer and self.hash_of(pointer)) or (is_hash and self.hash_of(source.ref)):

@@ -1,4 +1,4 @@
-"""From the value of --vllm to a source."""
+"""Turn the value of --vllm into a source."""
 
 import re
 from pathlib import Path

@@ -19,12 +19,12 @@ from rocmbuild.stacks.releases import Facts, Release
 
 
 class Fetching(Struct, frozen=True):
-    """The means with which a source is fetched."""
+    """The clients and options that fetching a source needs."""
 
     supply: Supply
     git: Git
     python: str
-    """uv needs an interpreter to ask an index, but any interpreter finds the same files."""
+    """The Python that uv needs to query an index. Any interpreter finds the same files."""
     keep: Path
     """The folder in which unpacked sdists are kept, so that trying a patch is quick."""
     force: bool
@@ -55,7 +55,7 @@ class Origin(ABC):
     @property
     @abstractmethod
     def facts(self) -> Facts | None:
-        """What the source needs. None until `pin` has fetched it."""
+        """The source's needs. None until `pin` has fetched the source."""
 
     @property
     def moves(self) -> bool:
@@ -79,7 +79,7 @@ class Origin(ABC):
     @property
     @abstractmethod
     def key(self) -> Mapping[str, object]:
-        """All that decides the source's files, as JSON."""
+        """Everything that determines the source's files, as JSON."""
 
     @property
     @abstractmethod
@@ -99,7 +99,7 @@ class Origin(ABC):
         return self
 
     def gave(self, identity: str) -> bool:
-        """Whether a fetch that reported `identity` copied the files that `key` describes."""
+        """Return whether a fetch that reported `identity` copied the files `key` describes."""
         return True
 
 

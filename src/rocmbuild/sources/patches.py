@@ -1,4 +1,4 @@
-"""Patches: ours, each with its reason and the versions that it fits, and the user's."""
+"""Read and apply patches: the user's, and built-in ones with their reasons and versions."""
 
 import hashlib
 import re
@@ -20,7 +20,7 @@ class Patch(Struct, frozen=True):
     name: str
     text: str
     versions: str | None = None
-    """Set for a built-in patch only."""
+    """The vLLM versions that the patch applies to. Set for a built-in patch only."""
 
     @property
     def sha256(self) -> str:
@@ -38,7 +38,7 @@ def read(path: Path) -> Patch:
 
 
 def built_in(folder: str = "fixes") -> list[Patch]:
-    """Return our patches in one folder of patches/vllm, in the order in which they are applied."""
+    """Return the built-in patches in one folder of patches/vllm, in the order of applying."""
     found = []
     for path in sorted((shipped("patches") / "vllm").glob(f"{folder}/*.patch")):
         text = read(path).text

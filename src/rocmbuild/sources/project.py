@@ -1,4 +1,4 @@
-"""What a vLLM source tree says about itself. Its sdist's metadata lists CUDA's requirements."""
+"""Read a vLLM source tree's version and requirements. Its sdist's metadata lists CUDA's."""
 
 import difflib
 import re
@@ -50,7 +50,10 @@ def version(text_of: Reader, described: str | None) -> str:
 
 
 def require_models(tree: Path, models: Sequence[str]) -> None:
-    """The `registry` rung would say the same, but only after the compile."""
+    """Raise if the source lacks one of `models`.
+
+    The `registry` check would report the same, but only after the compile.
+    """
     registry = tree / "vllm/model_executor/models/registry.py"
     listed = re.findall(r'"(\w+)"', registry.read_text()) if registry.exists() else models
     for model in models:

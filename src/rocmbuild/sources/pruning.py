@@ -1,4 +1,4 @@
-"""Tell a source's CMake which kernels the chosen models need. build/cmake/left_out.cmake obeys."""
+"""Tell CMake, through build/cmake/left_out.cmake, which kernels the chosen models need."""
 
 import re
 from collections.abc import Collection, Sequence

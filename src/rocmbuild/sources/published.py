@@ -20,7 +20,7 @@ _ANY_BUILDER = ("--python-version", "3.14", "--python-platform", "x86_64-manylin
 
 
 class Listing(Struct, frozen=True):
-    """What the index says of a release."""
+    """The package index's entry for a release."""
 
     version: str
     sdist_url: str
@@ -57,7 +57,7 @@ def newest(supply: Supply, versions: str = f">={OLDEST}") -> Listing | None:
 
 
 def describe(supply: Supply, listing: Listing) -> Release:
-    """Download the release's sdist, and return its row."""
+    """Download the release's sdist, and return its catalogue row."""
     sdist = supply.downloads.fetch(listing.sdist_url, listing.sdist_sha256)
     try:
         with tarfile.open(sdist) as tar:

@@ -90,7 +90,7 @@ class Unlisted(Origin):
         return Published(self.catalogue.matching(found.version) or found)
 
     def pin(self, client: Git, supply: Supply, *, newest: bool) -> Origin:
-        """`latest` is looked up each time, since an old answer would be a wrong one."""
+        """Look the release up on the index. `latest` is looked up each time, as it may change."""
         known = self.as_pinned(client.pins)
         if known.release and (self.version or client.offline):
             return known

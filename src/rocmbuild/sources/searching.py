@@ -1,4 +1,4 @@
-"""git's own bisect, in a repository of its own that has no work tree."""
+"""Run git bisect in a separate repository that has no work tree."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Patches that only make the compile shorter. They go on last, and none is needed."""
+"""Optional patches that only shorten the compile. They are applied last."""
 
 import functools
 import re
@@ -24,7 +24,7 @@ class Omission(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
     word: str
     names: str
     places: dict[str, tuple[str, ...]]
-    """The reviewed digests of each place."""
+    """The reviewed digests of each place in the source that could reach the kernels."""
     optional_places: tuple[str, ...] = ()
     """The places that only some of the reviewed sources have."""
     compiled_for: str | None = None
@@ -40,7 +40,7 @@ class SpeedUp(Struct, frozen=True):
 
 @functools.cache
 def omissions() -> dict[str, Omission]:
-    """By the name of their patch."""
+    """Return the omissions (kernels that a patch leaves out), by the name of their patch."""
     table = tomllib.loads((shipped("build") / "catalogue/omissions.toml").read_text())
     return msgspec.convert(table, dict[str, Omission])
 
@@ -71,9 +71,10 @@ def apply(
     pristine: Path | None = None,
     patched: Collection[str] = (),
 ) -> list[SpeedUp]:
-    """Return those that were applied. All are judged first, so that none sees another's edits.
+    """Apply the speed-ups that are safe for `tree`, and return the ones that were applied.
 
-    `tree` differs from the lasting tree `pristine`, if there is one, in the files `patched`.
+    All are checked first, so that no check sees another speed-up's edits. `tree` differs from the
+    unpatched copy `pristine`, if there is one, in the files `patched`.
     """
     applied = []
     speed_ups = [
@@ -98,7 +99,7 @@ def apply(
 
 
 class Guard:
-    """Judges the omissions for `tree`, which differs from `pristine` in the files `patched`."""
+    """Checks whether omissions are safe for `tree`. It differs from `pristine` in `patched`."""
 
     def __init__(self, tree: Path, pristine: Path | None, patched: Collection[str]) -> None:
         self._own = reach.Code(tree, patched if pristine else None)
@@ -123,13 +124,16 @@ def unreviewed(omission: Omission, seen: Mapping[str, str]) -> list[str]:
 
 
 def has_its_files(omission: Omission, tree: Path) -> bool:
-    """A quick first test, which spares most omissions for other versions the reading of `tree`."""
+    """Return whether `tree` has the files that the omission requires.
+
+    This quick test rules out most omissions for other versions without reading `tree`.
+    """
     required = omission.places.keys() - set(omission.optional_places)
     return all((tree / place.partition(":")[0]).exists() for place in required)
 
 
 def _remembered_places(omission: Omission, pristine: reach.Code) -> dict[str, str]:
-    """Reading a whole tree takes seconds, so an unpacked sdist is read only once."""
+    """Return the omission's places in an unpacked sdist, cached since a search takes seconds."""
     key = files.digest([omission.word, omission.names, files.sha256(Path(reach.__file__))])
     file = pristine.tree.with_name(f"places-{key}.json")
     if not file.exists():

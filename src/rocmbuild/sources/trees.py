@@ -1,4 +1,4 @@
-"""Source trees: unpacking, listing, hashing and copying them. Times of files play no part."""
+"""Unpack, list, hash and copy source trees. File times play no part."""
 
 import hashlib
 import os
@@ -100,7 +100,7 @@ def _hash(path: str) -> str:
 
 
 def mode_in(file_hash: str) -> str:
-    """Return whether one of the `hashes` is of a link, an executable file or a plain one."""
+    """Return "link", "executable" or "plain" for a file's value in `hashes`."""
     return (
         "link" if file_hash.startswith("->") else "executable" if file_hash[-1] == "x" else "plain"
     )

@@ -1,4 +1,4 @@
-"""The patches that --patch names: files, and addresses whose text the work folder keeps."""
+"""Read the patches that --patch names: files, and URLs whose text the work folder keeps."""
 
 import re
 from collections.abc import Sequence
@@ -19,9 +19,9 @@ def is_address(named: str) -> bool:
 
 
 def read(named: Sequence[str], kept: Path) -> tuple[Patch, ...]:
-    """Return the patches in order. One that hasn't been fetched into `kept` yet has no text.
+    """Return the patches in order. A patch not yet fetched into `kept` has no text.
 
-    Records know a patch by its name, so one whose name is taken gets a number.
+    Build records identify a patch by its name, so a duplicate name gets a number.
     """
     taken = {patch.name for patch in patches.built_in("*")} if named else set()
     found = []

@@ -1,4 +1,4 @@
-"""The catalogue of stacks, vLLM releases and pins, with the user's own entries laid over it."""
+"""The catalogue of stacks, vLLM releases and pins. The user's entries override built-in ones."""
 
 from collections.abc import Sequence
 from typing import Literal, TypeVar
@@ -40,18 +40,18 @@ class Stack(Entry, frozen=True):
             SpecifierSet(versions)
 
     def family(self, arch: str) -> str:
-        """The name under which AMD packages the libraries for `arch`."""
+        """Return the name under which AMD packages the libraries for `arch`."""
         return self.families.get(arch, arch)
 
     def covers(self, archs: Sequence[str]) -> bool:
-        """Whether one torch of this stack runs on all of `archs`."""
+        """Return whether one torch of this stack runs on all of `archs`."""
         split = "{family}" in (self.index or self.nightly_index or "")
         return set(archs) <= set(self.archs) and not (
             split and len(set(map(self.family, archs))) > 1
         )
 
     def has_torch(self, series: str) -> bool:
-        """A stack that lists no torch series is taken to have them all."""
+        """Return whether the stack has that torch series. A stack that lists none has them all."""
         return not self.torch or series in self.torch
 
     def failure(self, archs: Sequence[str], version: str | None) -> str | None:
@@ -116,7 +116,7 @@ class Catalogue(Struct, frozen=True):
         return known[max(earlier)] if earlier else None
 
     def matching(self, version: str) -> Release | None:
-        """The release of which `version` is a build, whatever its local part."""
+        """Return the release of which `version` is a build, whatever its local part."""
         public = Version(Version(version).public)
         rows = reversed(self.releases.values())  # The user's own come last.
         return next((row for row in rows if Version(row.version) == public), None)

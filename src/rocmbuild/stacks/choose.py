@@ -1,4 +1,4 @@
-"""From the settings and the machine to one stack."""
+"""Choose one stack from the settings and the machine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,7 +22,10 @@ _ASSUMED_ARCH = "gfx1151"
 
 @dataclass
 class Choice:
-    """A stack is always chosen, so that `plan` can print; `problems` say why `all` can't go on."""
+    """The chosen stack. `problems` say why `all` can't go on.
+
+    A stack is chosen even then, so that `plan` can print it.
+    """
 
     archs: tuple[str, ...]
     stack: Stack
@@ -43,7 +46,10 @@ def require_known_targets(archs: Sequence[str], catalogue: Catalogue) -> None:
 
 
 def choose(settings: Settings, catalogue: Catalogue, view: HostView, vllm: Facts | None) -> Choice:
-    """`vllm` is None for a source that hasn't been fetched yet, whose needs then play no part."""
+    """Return the stack, GPU targets and ROCm to build with.
+
+    `vllm` is None for a source that hasn't been fetched yet, whose needs then play no part.
+    """
     archs = settings.arch
     detected: tuple[str, ...] = ()
     require_known_targets(archs, catalogue)

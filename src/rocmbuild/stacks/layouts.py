@@ -15,7 +15,7 @@ CMAKE_PACKAGES = (
     *("hipblaslt", "miopen", "hipfft", "hipsparse", "rocprim", "hipcub", "rocthrust"),
     *("hipsolver", "rocsolver"),
 )
-# Those that only some series of PyTorch's own torch require.
+# The CMake packages that only some series of PyTorch's own torch require.
 _ALSO_FOR_TORCH = {"2.12": ("rocm_smi",), "2.13": ("rocm_smi",)}
 _LIBS = ("lib", "lib64", "lib/*-linux-gnu")
 _LLVMS = ("lib/llvm", "llvm", "lib64/rocm/llvm", "lib/llvm-*")
@@ -37,20 +37,20 @@ class Rocm(Struct, frozen=True):
 
     @property
     def lacks(self) -> tuple[str, ...]:
-        """All that a build needs and this tree hasn't."""
+        """The components that a build needs and this ROCm lacks."""
         parts = {"clang": self.clang, "device-libs": self.bitcode, "amd_smi": self.amdsmi}
         return (*(name for name, path in parts.items() if not path), *self.missing_packages)
 
 
 def installed(view: HostView, torch: str = "") -> list[Rocm]:
-    """Every ROCm on the machine, the one that the user most likely means first."""
+    """Return every ROCm on the machine, starting with the one that the user most likely means."""
     named = [Path(path) for path in [os.environ.get("ROCM_PATH", "")] if path.startswith("/")]
     roots = [*named, Path("/opt/rocm"), *reversed(view.glob("/opt", "rocm-*")), Path("/usr")]
     return [rocm for root in dict.fromkeys(roots) if (rocm := read(view, root, torch=torch))]
 
 
 def read(view: HostView, root: Path, version: str = "", torch: str = "") -> Rocm | None:
-    """The ROCm at `root`, if there is one. From 7.13 it lies in a folder such as core-7.13.
+    """Return the ROCm at `root`, if any. From 7.13 it lies in a folder such as core-7.13.
 
     `torch` is the series of torch that the ROCm is to serve.
     """

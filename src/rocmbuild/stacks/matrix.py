@@ -1,4 +1,4 @@
-"""The cells that CI builds: the catalogue's ROCm releases by targets and by vLLM sources."""
+"""List the CI jobs: one for each ROCm release, GPU target and vLLM source."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class Source:
     name: str
     """A release or main. Empty for the source that the settings name."""
     facts: Facts | None
-    """None if they aren't known, and then every ROCm is tried."""
+    """The source's needs. None if they aren't known, and then every ROCm is tried."""
 
 
 def cells(
@@ -46,7 +46,10 @@ def cells(
     *,
     sdk_only: bool = False,
 ) -> tuple[list[Cell], list[LeftOut]]:
-    """As with `all`, a release that is known to fail is built only if `rocm` names it."""
+    """Return the CI jobs to run, and the jobs that are left out.
+
+    As with `all`, a ROCm release that is known to fail is built only if `rocm` names it.
+    """
     require_known_targets(archs, catalogue)
     named = rocm != "auto"
     if named and rocm not in catalogue.stacks:

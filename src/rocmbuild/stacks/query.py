@@ -14,7 +14,7 @@ class StackQuery(Struct, frozen=True):
 
     @property
     def version(self) -> str | None:
-        """The version by which the catalogue's ranges are judged."""
+        """The vLLM version that is compared with the catalogue's version ranges."""
         return self.catalogue.likeness(self.vllm)[0] if self.vllm else None
 
     @property

@@ -26,7 +26,7 @@ class Facts(Entry, frozen=True, kw_only=True):
     rocm: Series | None = None
     """The ROCm of vLLM's own images."""
     python: str = ""
-    """The Python versions that it supports, as a specifier."""
+    """The Python versions that the source supports, as a specifier."""
     hip_modules: tuple[str, ...] = ()
     host_modules: tuple[str, ...] = ()
     optional_modules: tuple[str, ...] = ()
@@ -46,5 +46,5 @@ class Release(Facts, frozen=True, kw_only=True):
 
 
 def is_among(version: str, versions: str) -> bool:
-    """Whether `version` is in the range `versions`. A candidate counts as its release."""
+    """Return whether `version` is in `versions`. A release candidate counts as its release."""
     return SpecifierSet(versions).contains(Version(version).base_version)

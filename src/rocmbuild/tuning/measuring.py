@@ -53,10 +53,10 @@ def measure(client: Client, load: Load) -> Measurement:
 
 
 def difference(first: Measurement, second: Measurement) -> float:
-    """Return by how much the greedy answers differ, as a log-probability.
+    """Return the largest difference between two servers' greedy answers, as a log-probability.
 
-    Two answers may part at a near tie, after which they can't be compared. There, what counts is
-    how much less likely each server finds the other's token than its own.
+    Two answers may diverge at a near tie, after which they can't be compared. At that token, the
+    difference is how much less likely each server finds the other's token than its own.
     """
     largest = 0.0
     for answers in zip(first.answers, second.answers, strict=True):

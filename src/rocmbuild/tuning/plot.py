@@ -1,4 +1,4 @@
-"""The rows of a tuning run as an SVG picture: a bar for each median, and a dot for each repeat."""
+"""Plot a tuning run as SVG, with a bar for each median and a dot for each repeat."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""What `tune` has measured and chosen. There is one file for each GPU, build and model."""
+"""Store `tune`'s measurements and choices, in one file for each GPU, build and model."""
 
 import statistics
 from pathlib import Path
@@ -29,7 +29,7 @@ class Token(Struct, frozen=True):
 
 
 class Measurement(Struct, frozen=True):
-    """One start of a server."""
+    """The measurements from one start of a server."""
 
     speeds: tuple[float, ...] = ()
     """Output tokens a second, in each repeat."""
@@ -63,9 +63,9 @@ class Results(Struct, frozen=True, kw_only=True):
     vllm: str | None
     torch: str | None
     choice: Choice | None = None
-    """From the last run that ended. It stays in use while a later run is under way."""
+    """The choice of the last finished run. It stays in use while a later run is under way."""
     measured: dict[str, Measurement] = {}
-    """By a hash of the server's settings and the load, so that a stopped run can go on."""
+    """Measurements by a hash of the server's settings and the load, so that a run can resume."""
 
 
 class _Versioned(Struct):
@@ -91,6 +91,9 @@ def read(work: Path, setup: Setup) -> Results:
 
 
 def _subject(setup: Setup) -> tuple[str, str | None, str | None, str | None]:
-    """The version of our vLLM wheels ends in a hash of the build's inputs and compiled files."""
+    """Return the model, GPU, vLLM version and torch version that identify a results file.
+
+    The version of a rocmbuild vLLM wheel ends in a hash of the build's inputs and compiled files.
+    """
     versions = installed(setup.venv, "vllm"), installed(setup.venv, "torch")
     return setup.recipe.model, setup.device.arch, *versions

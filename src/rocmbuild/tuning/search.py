@@ -15,17 +15,20 @@ from rocmbuild.tuning.results import Measurement, Row
 BASELINE = "untuned"
 LEAST_LEAD = 0.03
 Measure = Callable[[str, Plan], Measurement]
-"""Starts a server with the plan, and measures it. The name is for the user."""
+"""A function that starts a server with the plan and measures it. The name is shown to the user."""
 
 
 def candidates(setup: Setup) -> list[Candidate]:
-    """Return the candidates for this GPU, release and model. A recipe's replace ours by name."""
+    """Return the candidates for this GPU, release and model.
+
+    A recipe's candidate replaces a built-in candidate of the same name.
+    """
     by_name = {one.name: one for one in (*setup.known.candidate, *setup.recipe.candidate)}
     return [one for one in by_name.values() if one.applies_to(setup.target)]
 
 
 def settings_of(plan: Plan) -> tuple[list[tuple[str, ...]], dict[str, str]]:
-    """Return what a server is started with, less its address. A switch that is off is left out."""
+    """Return a server's flags and variables, without its address or switches that are off."""
     names = sorted(name for name in plan.flags.keys() - {"host", "port"})
     words = [(name, *plan.flags[name].values) for name in names if flags.is_on(plan.flags, name)]
     return words, {name: one.value for name, one in plan.env.items()}
@@ -34,7 +37,7 @@ def settings_of(plan: Plan) -> tuple[list[tuple[str, ...]], dict[str, str]]:
 def run(
     setup: Setup, tried: Sequence[Candidate], measure: Measure, tolerance: float
 ) -> tuple[list[Candidate], list[Row]]:
-    """Return the winners, and a row for each thing that was measured."""
+    """Measure the candidates. Return the winners, and rows for the baseline and each candidate."""
     baseline, best = _baseline(setup.plan(), measure, tolerance)
     winners: list[Candidate] = []
     rows = {BASELINE: best}
@@ -52,7 +55,7 @@ def run(
 
 
 def _baseline(plan: Plan, measure: Measure, tolerance: float) -> tuple[Measurement, Row]:
-    """Measure two starts, since speed differs more between starts than between repeats."""
+    """Measure the untuned server twice, since speed varies more between starts than repeats."""
     first, second = measure(BASELINE, plan), measure(f"{BASELINE}, again", plan)
     if (apart := difference(first, second)) > tolerance:
         raise CheckError(
@@ -66,7 +69,10 @@ def _baseline(plan: Plan, measure: Measure, tolerance: float) -> tuple[Measureme
 def _changing(
     setup: Setup, winners: list[Candidate], before: Plan, group: list[Candidate]
 ) -> Iterator[tuple[Candidate, Plan]]:
-    """Leave out a candidate that is the default already, or that the user's own flags override."""
+    """Yield each candidate that changes the server's settings, with its plan.
+
+    This skips a candidate that is already the default, or that the user's flags override.
+    """
     for one in group:
         if settings_of(plan := setup.plan([*winners, one])) != settings_of(before):
             yield one, plan

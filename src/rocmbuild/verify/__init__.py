@@ -1,1 +1,1 @@
-"""The ladder of proof, and the probes that it runs in the target environment."""
+"""The checks of a build, and the probes that they run in the target environment."""

@@ -1,4 +1,7 @@
-"""The `answer` check: a twin of each model answers through vLLM as it does through transformers."""
+"""The `answer` check: vLLM and transformers give the same answers for a twin of each model.
+
+A twin is a tiny model with the architecture of a real one.
+"""
 
 import math
 import re
@@ -23,7 +26,7 @@ _ENGINE = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # So that an error of the engine's reaches the probe.
     "TORCHDYNAMO_DISABLE": "1",  # Even in eager mode, vLLM would spend long on torch.compile.
 }
-# How each fault that our patches mend shows, and the releases that have the fault.
+# How each fault that the built-in patches fix shows, and the releases that have the fault.
 _KNOWN_FAULTS = (
     (r"MiniCPMV4_6.*, given video: (vLLM's prompt of|.* tokens to \d+ placeholders)", "==0.22.*"),
     (r"_triton_mrope_forward", ">=0.22,<0.27"),
@@ -33,7 +36,7 @@ _KNOWN_FAULTS = (
 
 
 class Comparison(Struct):
-    """What vLLM and transformers made of one request."""
+    """The prompt tokens and log-probabilities from vLLM and from transformers for one request."""
 
     prompt: list[int]
     expected_prompt: list[int]

@@ -28,7 +28,7 @@ class Device(Struct, frozen=True):
     name: str
     flags: dict[str, Any]
     env: dict[str, str]
-    """With `flags`, what serve gives every model on this GPU."""
+    """The variables that serve sets for every model on this GPU, as it does `flags`."""
 
     def __str__(self) -> str:
         return f"{self.arch} ({self.name})"

@@ -1,4 +1,4 @@
-"""The `environment` rung: the packages belong together, and to ROCm."""
+"""The `environment` check: the packages belong together, and to ROCm."""
 
 import re
 

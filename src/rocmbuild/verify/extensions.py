@@ -1,4 +1,4 @@
-"""The `extensions` rung: every compiled module loads and registers its ops."""
+"""The `extensions` check: every compiled module loads and registers its ops."""
 
 from msgspec import Struct
 

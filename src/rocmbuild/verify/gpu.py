@@ -31,7 +31,7 @@ _MODULES = (
     ("gpu_torch", "graph"),
 )
 TESTS = {name: module for module, names in _MODULES for name in names.split()}
-# How each fault that our patches mend shows in a test.
+# How each fault that the built-in patches fix shows in a test.
 _KNOWN_FAULTS = {
     "gptq_gemm": r"qzeros shape mismatch|Zero points (dtype )?must",
     "awq_gemm": r"out_dtype=bfloat16 is unsupported",
@@ -113,7 +113,7 @@ def mismatch(got: Sequence[float], expected: Sequence[float]) -> str | None:
 
 
 def _applies(test: str, arch: str) -> bool:
-    """Say whether vLLM uses the kernels of `test` on `arch`."""
+    """Return whether vLLM uses the kernels of `test` on `arch`."""
     tuned = arch.startswith(("gfx11", "gfx12", "gfx90a", "gfx942", "gfx950"))
     return tuned or test not in ("skinny_gemm", "long_row_gemm")
 

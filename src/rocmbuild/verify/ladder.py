@@ -1,4 +1,4 @@
-"""Climb every rung on one environment."""
+"""Run every check on one environment."""
 
 import functools
 import io
@@ -41,13 +41,16 @@ NAMES = (*_RUNGS, *_ON_THE_GPU)
 class LadderFailed(CheckError):
     def __init__(self, checks: Sequence[Check], consequence: str) -> None:
         failed = [check for check in checks if check.status == "fail"]
-        said = " ".join(f"The {check.id} rung failed: {check.detail}." for check in failed)
+        said = " ".join(f"The {check.id} check failed: {check.detail}." for check in failed)
         super().__init__(f"{said} {consequence}", failed[0].fix)
         self.checks = checks
 
 
 def is_usable(checks: Sequence[Check]) -> bool:
-    """A failure of `gpu` or `answer` is often the driver's, so such a build is kept."""
+    """Return whether no check failed, apart from `gpu` and `answer`.
+
+    A failure of those two is often the driver's, so such a build is kept.
+    """
     return all(check.status != "fail" or check.id in _ON_THE_GPU for check in checks)
 
 
@@ -63,9 +66,10 @@ def climb(
     only: Sequence[str] = (),
     models: tuple[str, ...] = (),
 ) -> list[Check]:
-    """Without `archs`: those that our wheel names, or else this machine's GPUs.
+    """Run the checks on `venv`, and return their results.
 
-    Without `models`: those of --check-model if it was given, or else the build's --only-for.
+    `archs` defaults to the targets in a rocmbuild wheel's version, or else this machine's GPUs.
+    `models` defaults to --check-model if it was given, or else the build's --only-for.
     """
     if not (venv / "bin/python").exists():
         raise UsageError(f"{venv} has no bin/python.", "Point --venv at a virtual environment.")
@@ -136,7 +140,7 @@ def _side_by_side(
 def _on_the_gpu(
     subject: Subject, view: HostView, skip: Collection[str], cache: Path
 ) -> dict[str, Callable[[Subject], Check]]:
-    """Return the two rungs that need a GPU. They look for it only once."""
+    """Return the two checks that need a GPU. They look for the GPU only once."""
 
     @functools.cache
     def found() -> list[Device] | NoDevice:
@@ -164,7 +168,10 @@ def _on_the_gpu(
 
 
 def _with_shared_kernels(prober: Prober, cache: Path) -> Prober:
-    """Triton keys its cache by its own build and each kernel's source, so builds can share one."""
+    """Return `prober` with a Triton cache that all builds share, if that cache is writable.
+
+    Sharing is safe because Triton keys its cache by its own build and each kernel's source.
+    """
     folder = cache / "triton/checks"
     try:
         claim_cache(cache)

@@ -1,4 +1,4 @@
-"""The `registry` and `model` rungs: vLLM lists each model, and its code works."""
+"""The `registry` and `model` checks: vLLM lists each model, and its code works."""
 
 import difflib
 

@@ -1,4 +1,4 @@
-"""What the ladder is climbed on, and what is expected of it."""
+"""The environment that verify checks, and what is expected of it."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -49,12 +49,12 @@ class Subject(Struct, frozen=True):
 
     @property
     def patched(self) -> bool:
-        """Whether this is a release that we built with our patches."""
+        """Whether this is a release that rocmbuild built with its built-in patches."""
         return bool(self.label and not self.label.flavour)
 
     @property
     def has_every_fix(self) -> bool:
-        """Whether the wheel has today's patches. One from an earlier rocmbuild may lack some."""
+        """Whether the wheel has all current patches. An older rocmbuild's wheel may lack some."""
         listing = (self.installed.vllm_info or self.package) / patches.LIST_IN_WHEEL
         held = listing.read_text().splitlines() if listing.exists() else []
         version = self.installed.versions["vllm"]
@@ -73,7 +73,7 @@ def required_modules(
 
 
 class Findings:
-    """What one rung saw. The worst decides."""
+    """The problems that one check found. The worst problem decides the check's status."""
 
     def __init__(self, rung: str) -> None:
         self._rung = rung
@@ -83,7 +83,7 @@ class Findings:
         self._found.append(Check(self._rung, status, detail, fix))
 
     def add_known_fault(self, detail: str, patched: bool) -> None:
-        """Add a fault that one of our patches mends. It only warns in a wheel without them."""
+        """Add a fault that a built-in patch fixes. It is only a warning in an unpatched wheel."""
         if patched:
             self.add("fail", detail, REBUILD)
         else:

@@ -1,4 +1,4 @@
-"""The `wheel` rung: the files are whole, and hold code for each target."""
+"""The `wheel` check: the files are intact, and hold code for each target."""
 
 from collections.abc import Sequence
 from pathlib import PurePosixPath
@@ -12,7 +12,7 @@ from rocmbuild.wheels.label import Label
 
 
 def module_of(path: str) -> str | None:
-    """`_C` for vllm/_C.abi3.so; None for a library that isn't one of vLLM's own modules."""
+    """Return `_C` for vllm/_C.abi3.so, or None for a library that isn't a module of vLLM's."""
     file = PurePosixPath(path)
     return (
         file.name.partition(".")[0] if str(file.parent) == "vllm" and ".so" in file.name else None

@@ -36,7 +36,7 @@ class CodeObject(NamedTuple):
 
 
 def count_kernels(file: IO[bytes], start: int, size: int) -> Counter[str]:
-    """Kernels by target, in the bundles that lie one after another in that part of `file`."""
+    """Count the kernels for each target in the consecutive bundles in that part of `file`."""
     kernels: Counter[str] = Counter()
     for bundle in read(file, start, size):
         found: Counter[str] = Counter()
@@ -47,7 +47,10 @@ def count_kernels(file: IO[bytes], start: int, size: int) -> Counter[str]:
 
 
 def read(file: IO[bytes], start: int, size: int) -> Iterator[list[CodeObject]]:
-    """The code objects of each bundle in that part of `file`. They last until the next one."""
+    """Yield the code objects of each bundle in that part of `file`.
+
+    They stay readable only until the next bundle is read.
+    """
     position, end = start, start + size
     try:
         while (position := _skip_padding(file, position, end)) < end:
@@ -63,7 +66,7 @@ def read(file: IO[bytes], start: int, size: int) -> Iterator[list[CodeObject]]:
 
 
 def covers(target: str, arch: str) -> bool:
-    """Whether code for `target`, which may be one such as gfx11-generic, runs on `arch`."""
+    """Return whether code for `target`, such as gfx11-generic, runs on `arch`."""
     generic = {
         "gfx9-generic": r"gfx90[02469c]",
         "gfx9-4-generic": r"gfx9(42|50)",
@@ -75,7 +78,7 @@ def covers(target: str, arch: str) -> bool:
 
 
 def _read_plain(file: IO[bytes], start: int, end: int) -> tuple[list[CodeObject], int]:
-    """The bundle at `start`, and where it ends."""
+    """Return the code objects of the bundle at `start`, and the offset at which it ends."""
     if _read(file, start, len(_PLAIN)) != _PLAIN:
         raise DamagedBundle("it doesn't start as an offload bundle does")
     (count,) = _unpack(file, start + len(_PLAIN), "<Q")
@@ -97,7 +100,7 @@ def _read_plain(file: IO[bytes], start: int, end: int) -> tuple[list[CodeObject]
 
 
 def _kernels_in(file: IO[bytes], start: int, size: int) -> int:
-    """Each kernel of a code object exports a descriptor, named after it with `.kd`."""
+    """Count a code object's kernels. Each exports a descriptor whose name ends in `.kd`."""
     if _read(file, start, 4) != b"\x7fELF":
         return 0  # Bitcode, which has to be linked before it can run.
     table, entry_size, count = _unpack(file, start + 0x28, "<Q10xHH")
@@ -121,14 +124,14 @@ def _inflate(file: IO[bytes], start: int, end: int, plain: IO[bytes]) -> int:
     """Write the compressed bundle at `start` to `plain`, and return where it ends."""
     version, method = _unpack(file, start + 4, "<HH")
     if version not in _COMPRESSED_HEADERS or method > 1:
-        raise DamagedBundle(f"it is compressed in a way unknown to us ({version}, {method})")
+        raise DamagedBundle(f"its compression is unknown (version {version}, method {method})")
     layout = _COMPRESSED_HEADERS[version]
     size = _unpack(file, start + 8, layout)[-1]
     if size > _MOST_BYTES:
         raise DamagedBundle(f"it claims to unpack to {size} bytes")
     inflater = zstandard.ZstdDecompressor().decompressobj() if method else zlib.decompressobj()
     position = start + 8 + struct.calcsize(layout)
-    # Small bites bound what one call can give back: zstd packs a run of zeros 32,000 to 1.
+    # Small reads limit the output of one call: zstd packs a run of zeros 32,000 to 1.
     for block in _blocks(file, position, end, 2048):
         plain.write(inflater.decompress(block))
         position += len(block)

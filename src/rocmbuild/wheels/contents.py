@@ -1,4 +1,4 @@
-"""One pass over a package, as a wheel or installed: its RECORD and its libraries."""
+"""Check a wheel's or an installed package's RECORD and read its libraries, in one pass."""
 
 import csv
 import hashlib
@@ -46,7 +46,10 @@ def of_wheel(wheel: Path) -> Contents:
 
 
 def of_installed(name: str, version: str, info: Path, package: Path) -> Contents:
-    """`package` is the folder that Python imports, which an editable install keeps elsewhere."""
+    """Return the contents of an installed package, whose dist-info folder is `info`.
+
+    `package` is the folder that Python imports, which an editable install keeps elsewhere.
+    """
     record = info / "RECORD"
     listed = _hashes(record.read_text() if record.exists() else "")
     # Installers list the .pyc files that they make without a hash, and those may come and go.

@@ -1,4 +1,4 @@
-"""Which kernels a vLLM wheel was built with, where a model could want others."""
+"""Record which of the model-specific kernels a vLLM wheel was built with."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ LEFT_OUT = "left out of this build by --only-for"
 
 
 class Shape(Struct, frozen=True, order=True):
-    """What a kernel of gfx1151's own attention is compiled for."""
+    """The attention shape for which one of gfx1151's own attention kernels is compiled."""
 
     head_size: int
     query_heads: int
@@ -28,7 +28,7 @@ class Shape(Struct, frozen=True, order=True):
 
 
 class Model(Struct, frozen=True):
-    """A model, as far as it decides which kernels are needed."""
+    """The properties of a model that decide which kernels it needs."""
 
     name: str
     architectures: tuple[str, ...]

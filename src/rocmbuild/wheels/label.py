@@ -1,4 +1,4 @@
-"""What the version of one of our vLLM wheels says, as in 0.22.0+rocm7.2.gfx1151.b0123456789."""
+"""Parse the version of a rocmbuild vLLM wheel, such as 0.22.0+rocm7.2.gfx1151.b0123456789."""
 
 import re
 from typing import Literal, Self, cast
@@ -13,7 +13,7 @@ class Label(Struct, frozen=True):
     rocm: str
     archs: tuple[str, ...]
     flavour: Flavour
-    """Empty for a release with our patches; custom for a git ref or a folder."""
+    """Empty for a release with the built-in patches; custom for a git ref or a folder."""
     digest: str
 
     def __str__(self) -> str:
@@ -22,7 +22,7 @@ class Label(Struct, frozen=True):
 
     @classmethod
     def of(cls, version: str) -> Self | None:
-        """None for a wheel that someone else built."""
+        """Return the label in `version`, or None for a wheel that rocmbuild didn't build."""
         if not (match := _LOCAL.search(version)):
             return None
         archs = tuple(match[2].split(".")[1:])

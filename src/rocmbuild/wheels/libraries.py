@@ -16,14 +16,14 @@ class Library(Struct, frozen=True):
     path: str
     archs: tuple[str, ...] = ()
     kernels: int = 0
-    """For one target: the one that has most."""
+    """The number of kernels for the target that has the most."""
     kernels_by_arch: dict[str, int] = {}
     needed: tuple[str, ...] = ()
     runpath: tuple[str, ...] = ()
     glibc: str | None = None
     cuda: bool = False
     external_code: bool = False
-    """Its GPU code lies beside it, in AMD's .kpack files."""
+    """Whether the library's GPU code is stored beside it, in AMD's .kpack files."""
     damage: str | None = None
 
     def runs_on(self, arch: str) -> bool:

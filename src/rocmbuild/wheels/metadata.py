@@ -1,4 +1,4 @@
-"""What a wheel says about itself."""
+"""Read a wheel's metadata."""
 
 import zipfile
 import zlib

@@ -17,12 +17,12 @@ Members = Mapping[str, Path | bytes]
 
 
 def record_hash(sha256: bytes) -> str:
-    """A digest as a wheel's RECORD spells it."""
+    """Return a digest in the form that a wheel's RECORD uses."""
     return "sha256=" + base64.urlsafe_b64encode(sha256).rstrip(b"=").decode()
 
 
 def members_of(folder: Path, prefix: str = "") -> dict[str, Path]:
-    """The files below `folder`, by the names they would have in a wheel."""
+    """Return the files below `folder`, by the names that they would have in a wheel."""
     paths = {prefix + name: folder / name for name in below(folder) if "__pycache__/" not in name}
     return {name: path for name, path in paths.items() if path.is_file()}
 
@@ -123,7 +123,7 @@ def repack(site: Path, folder: Path, name: str, version: str, *, compress: bool 
 
 
 def filename(site: Path) -> str:
-    """The name for the unpacked wheel in `site`."""
+    """Return the file name for the unpacked wheel in `site`."""
     (info,) = site.glob("*.dist-info")
     return f"{info.stem}-{tag_of((info / 'WHEEL').read_text())}.whl"
 

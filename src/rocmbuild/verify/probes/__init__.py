@@ -1,1 +1,1 @@
-"""Scripts for the target environment. Each has a `probe` function, and imports nothing of ours."""
+"""Scripts for the target environment. Each has a `probe` function; none imports rocmbuild."""

@@ -1,4 +1,4 @@
-"""Load the canary and, on a GPU, have it scale some numbers."""
+"""Load the canary, a small test extension, and on a GPU have it scale some numbers."""
 
 
 def probe(values: list[float], factor: float) -> list[float]:

@@ -1,4 +1,4 @@
-"""What vLLM asks of FlashAttention before it uses it on these GPUs."""
+"""Report the conditions that vLLM checks before it uses FlashAttention on these GPUs."""
 
 import os
 from importlib.machinery import PathFinder

@@ -1,4 +1,4 @@
-"""What the tests of the gpu check share."""
+"""Helpers that the tests of the `gpu` check share."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""What is installed, read without importing any of it."""
+"""List the installed packages without importing any of them."""
 
 import importlib.metadata
 import importlib.util

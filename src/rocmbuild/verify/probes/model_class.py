@@ -1,4 +1,4 @@
-"""Import a model's class. The registry lists one without ever doing so."""
+"""Import a model's class. vLLM's registry lists a class without ever importing it."""
 
 import sys
 from types import SimpleNamespace
@@ -6,7 +6,10 @@ from typing import Any
 
 
 def probe(architecture: str, sizes: list[list[int]], arch: str) -> list[list[int]]:
-    """For MiniCPM-V 4.6: each size's width, height, placeholders and embeddings."""
+    """Import the class. For MiniCPM-V 4.6, return a row for each image size.
+
+    A row holds the width, the height, and the numbers of placeholders and of embeddings.
+    """
     from vllm import ModelRegistry
 
     if "vllm.platforms" in sys.modules:
@@ -19,7 +22,10 @@ def probe(architecture: str, sizes: list[list[int]], arch: str) -> list[list[int
 
 
 def _name_a_gpu_if_there_is_none(arch: str) -> None:
-    """In vLLM 0.36.0, importing some models asks for the GPU's architecture, and needs no more."""
+    """Make torch report `arch` as the GPU's architecture if there is no GPU.
+
+    In vLLM 0.36.0, importing some models asks for the architecture, and needs nothing more.
+    """
     import torch
 
     ask = torch.cuda.get_device_properties

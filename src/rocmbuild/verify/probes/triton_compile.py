@@ -12,7 +12,7 @@ def double(values, block: tl.constexpr):  # type: ignore[no-untyped-def]
 
 
 def probe(archs: list[str]) -> dict[str, int]:
-    """For each target, the machine number in the code object's ELF header."""
+    """Return the machine number in the code object's ELF header, for each target."""
     source = triton.compiler.ASTSource(
         double, signature={"values": "*fp32", "block": "constexpr"}, constexprs={"block": 64}
     )

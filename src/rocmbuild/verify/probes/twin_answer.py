@@ -1,4 +1,4 @@
-"""Make a twin, and let vLLM answer it a text, an image and a video on the GPU."""
+"""Make a twin (a tiny model), and have vLLM answer a text, an image and a video on the GPU."""
 
 import json
 import math
