@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Read the JSON that the cells leave. Needs nothing but Python, so that any runner can run it."""
+"""Read the JSON that the jobs leave. Needs nothing but Python, so that any runner can run it."""
 
 import argparse
 import json
@@ -58,7 +58,10 @@ def requiring_gpu(result: Result) -> Result:
     gpu = next((check for check in result.get("checks", ()) if check["id"] == "gpu"), None)
     if not result.get("ok") or (gpu and gpu["status"] == "ok"):
         return result
-    return result | {"ok": False, "error": {"message": gpu["detail"] if gpu else "No gpu rung."}}
+    return result | {
+        "ok": False,
+        "error": {"message": gpu["detail"] if gpu else "The gpu check didn't run."},
+    }
 
 
 def main() -> int:
@@ -74,7 +77,7 @@ def main() -> int:
     if options.action == "gpu-table":
         results = {f.parent.name: requiring_gpu(read(f)) for f in sorted(folder.glob("*/gpu.json"))}
     else:
-        # A cell whose runner died uploads nothing, and is known only from the matrix.
+        # A job whose runner died uploads nothing, and is known only from the matrix.
         planned = [cell["name"] for cell in json.loads(os.environ.get("PLANNED_CELLS") or "[]")]
         found = sorted(file.parent.name for file in folder.glob("*/result.json"))
         results = {name: read(folder / name / "result.json") for name in (*planned, *found)}

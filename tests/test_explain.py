@@ -109,6 +109,10 @@ def test_no_known_wrapper_loses_a_finding(wrap):
             assert kinds(log)[:1] == [signature.kind], log
 
 
+def test_a_plain_exception_is_an_error():
+    assert first_error('  File "a.py", line 1, in f\nException: boom') == "Exception: boom"
+
+
 def test_pytests_and_miopens_errors_are_first_errors():
     log = "tests/test_a.py:12: in test_a\n    assert x\nE   ValueError: no\n"
     assert (

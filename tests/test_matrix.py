@@ -65,7 +65,7 @@ def test_another_target_goes_only_with_the_stacks_that_have_a_torch_for_it():
     [
         ("6.4", "gfx1151", "ROCm 6.4 is not in the catalogue"),
         ("auto", "gfx1511", "no target gfx1511"),
-        ("7.13", "gfx906", "No cell is left .*no torch for gfx906"),
+        ("7.13", "gfx906", "No job is left .*no torch for gfx906"),
     ],
 )
 def test_a_choice_that_gives_no_cell_is_refused(rocm, arch, message):

@@ -113,6 +113,14 @@ def test_what_vllm_would_refuse_fails_before_the_start():
     assert dry("a/b", "--", "--no-enable-auto-tool-choice")["code"] == 0
 
 
+def test_variables_that_disagree_and_a_length_beyond_the_model_are_named(monkeypatch):
+    answer = dry(checkpoint("m"), "--", "--max-model-len=1M")
+    assert answer["checks"]["length"]["status"] == "warn"
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert dry("a/b")["checks"]["devices"]["status"] == "fail"
+
+
 def test_a_flag_of_vllms_before_the_dashes_is_told_where_to_go():
     done = run("serve", "a/b", "--enable-auto-tool-choice")
     assert done.exit_code == 2 and "-- --enable-auto-tool-choice" in done.stderr

@@ -151,3 +151,11 @@ def test_a_full_log_disk_does_not_stop_the_server(tmp_path):
         assert said.count("can't write /dev/full") == 1
         child.terminate()
         assert child.wait() == 143
+
+
+def test_an_old_error_is_not_blamed_for_a_later_death(tmp_path):
+    noise = "print('No space left on device', *['a request'] * 400, sep='\\n', flush=True)\n"
+    program(tmp_path / "v/bin/vllm", noise + SERVER)
+    with serving() as (child, _, seen):
+        os.kill(seen["pid"], signal.SIGKILL)
+        assert json.loads(child.communicate()[0])["error"]["kind"] is None

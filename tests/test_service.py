@@ -90,3 +90,8 @@ def test_use_restarts_only_the_services_that_serve_the_current_build(tmp_path):
     assert service.restart_followers(tmp_path / "work") == ["rocmbuild-a.service"]
     assert Path("asked").read_text().endswith("try-restart rocmbuild-a.service\n")
     assert "X-FollowsCurrentBuildOf=none" in install("--dry-run")["unit"]
+
+
+def test_models_with_the_same_last_name_get_their_own_services():
+    assert len({service.named(model) for model in ("a/M", "b/M", "/a/M", "/b/M")}) == 4
+    assert service.named("./m/") == service.named(str(Path("m").absolute()))

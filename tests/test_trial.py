@@ -55,9 +55,10 @@ def test_every_kind_of_layer_is_kept_and_every_list_fits(tmp_path):
         kinds = pick.choices("abc", (8, 2, 1), k=layers)
         config = {"num_hidden_layers": layers, "layer_types": kinds, "widths": [*range(layers)]}
         config["hybrid_override_pattern"] = "".join(pick.choices("M*-", k=layers))
+        config["no_rope_layers"] = pick.choices((0, 1), (1, 9), k=layers)
         files.write(tmp_path / "in/config.json", json.dumps(config))
         kept, _ = cut_down.write(tmp_path / "in", files.fresh(tmp_path / "out"))
         cut = json.loads((tmp_path / "out/config.json").read_text())
         assert cut.pop("num_hidden_layers") == kept and {*map(len, cut.values())} == {kept}
-        for name in ("layer_types", "hybrid_override_pattern"):
+        for name in ("layer_types", "hybrid_override_pattern", "no_rope_layers"):
             assert set(cut[name]) == set(config[name])

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from rocmbuild.models.recipes import Recipe
+from rocmbuild.models.recipes import Layer, Recipe
 from rocmbuild.serving import flags, setup
 from rocmbuild.serving.device import Device
 from rocmbuild.tuning import search
@@ -129,3 +129,8 @@ def test_noise_alone_hardly_ever_wins_and_a_real_lead_always_does():
 )
 def test_answers_may_part_only_at_a_near_tie(tokens, apart):
     assert difference(Measurement((), SAME), Measurement((), (tokens,))) == pytest.approx(apart)
+
+
+def test_a_candidate_that_turns_a_default_off_is_a_change():
+    off = SETUP.plan([Layer(flags={"enable-prefix-caching": False})])
+    assert search.settings_of(off) != search.settings_of(SETUP.plan())

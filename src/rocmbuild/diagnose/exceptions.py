@@ -14,7 +14,7 @@ _FRAME = re.compile(
 _RAISED = re.compile(
     r"(?<![\w.'\"`/(=])(?P<type>(?:[a-z_]\w*+\.){0,9}(?P<name>[A-Z]\w{2,80}+))(?:: (?P<text>.*)|$)"
 )
-_USUAL_NAME = re.compile(r"\w+(Error|Exception)|OutOfResources")
+_USUAL_NAME = re.compile(r"\w+Error|\w*Exception|OutOfResources")
 # These messages only say that something else has failed.
 ECHOES = re.compile(
     r"See root cause above|See stack trace (\(above\) )?for (the )?root cause|CalledProcessError"

@@ -47,8 +47,9 @@ def _per_layer(text: dict[str, Any], layers: int) -> dict[str, list[Any] | str]:
 
 def _layers_needed(text: dict[str, Any], layers: int) -> int:
     """Return how many leading layers it takes to include each kind of layer."""
-    # A list of numbers may differ for every layer, so only names tell the kinds of layer.
-    named = [one for one in _per_layer(text, layers).values() if isinstance(one[0], str)]
+    # A list with many values, such as each layer's width, doesn't tell kinds of layer.
+    lists = _per_layer(text, layers).values()
+    named = [one for one in lists if isinstance(one[0], str) or len({*map(str, one)}) <= 2]
     periods = ("full_attention_interval", "sliding_window_pattern", "attn_layer_period")
     return max(
         _FEWEST_LAYERS,

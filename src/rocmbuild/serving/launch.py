@@ -27,7 +27,7 @@ from rocmbuild.settings import Tables
 
 _GRACE_SECONDS = 30
 _QUIET_SECONDS = 60
-_LAST_LINES = 100
+_LAST_LINES = 300
 _DYING_SECONDS = 10
 
 
@@ -149,10 +149,10 @@ class _Server(contextlib.AbstractContextManager["_Server"]):
         how = f"by signal {-result.code}" if result.code < 0 else f"with code {result.code}"
         when = "while serving" if self.is_ready else "before it was ready"
         error = CheckError(f"The server ended {how} {when}.", "Read the log.")
-        lines = list(self._log.last_lines)
-        findings = diagnose.explain(_as_stream(lines), self._signatures)
         # A ready server logs a traceback for each refused request, so search only the log's end.
-        first = diagnose.first_error(_as_stream(lines[-_LAST_LINES:] if self.is_ready else lines))
+        lines = list(self._log.last_lines)[-_LAST_LINES if self.is_ready else 0 :]
+        findings = diagnose.explain(_as_stream(lines), self._signatures)
+        first = diagnose.first_error(_as_stream(lines))
         error.excerpt = first or "\n".join(lines[-5:])
         for finding in findings[:1]:
             error.message += f" {finding.cause}"

@@ -1,6 +1,7 @@
 """Install and manage a vLLM server as a systemd user service."""
 
 import getpass
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -108,8 +109,11 @@ class Service(Struct, frozen=True):
 
 def named(model: str) -> Service:
     """Return the service for a recipe's name, a model's id or a folder."""
-    plain = re.sub(r"[^a-z0-9.]+", "-", Path(model).name.lower()).strip("-.")
-    return Service(f"rocmbuild-{plain[:100] or files.digest(model)}.service")
+    if model.startswith(("/", "~", ".")) or ("/" in model and Path(model).is_dir()):
+        folder = os.path.normpath(Path(model).expanduser().absolute())
+        model = f"{Path(folder).name[:80]}-{files.digest(folder)}"
+    plain = re.sub(r"[^a-z0-9.]+", "-", model.lower()).strip("-.")
+    return Service(f"rocmbuild-{plain[:200] or files.digest(model)}.service")
 
 
 def installed(holding: str = "") -> list[Service]:

@@ -69,7 +69,7 @@ def cells(
             )
     if not included:  # GitHub fails a workflow whose matrix is empty, and doesn't say why.
         reasons = "; ".join(f"{cell.name}: {cell.reason}" for cell in left_out)
-        raise UsageError(f"No cell is left ({reasons}).", "Choose another --rocm or --arch.")
+        raise UsageError(f"No job is left ({reasons}).", "Choose another --rocm or --arch.")
     return included, left_out
 
 

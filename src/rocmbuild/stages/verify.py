@@ -71,4 +71,4 @@ class Verify(BuildStage[_Inputs, Proof]):
         if not ladder.is_usable(checks):
             raise ladder.LadderFailed(checks, "This build was not made the current one.")
         good = sum(check.status == "ok" for check in checks)
-        return Proof(summary=f"{good} of {len(checks)} rungs ok", checks=tuple(checks))
+        return Proof(summary=f"{good} of {len(checks)} checks ok", checks=tuple(checks))

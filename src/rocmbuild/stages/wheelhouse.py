@@ -96,7 +96,7 @@ class Seal(BuildStage[_Inputs, Sealed]):
     def run(inputs: _Inputs, job: Job) -> Sealed:
         manifest, recipe, python = inputs.manifest.value, inputs.lock.value, inputs.python
         if inputs.out is None:
-            summary = "nothing to seal for an editable build"
+            summary = "an editable build has no wheelhouse"
             return Sealed(summary=summary, manifest=manifest, wheel=None)
         house, supply, torch = Wheelhouse(inputs.out), job.supply, recipe.lock.pin("torch")
         nightly = torch and vendor.night_of(torch.version)

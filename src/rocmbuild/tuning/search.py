@@ -28,9 +28,12 @@ def candidates(setup: Setup) -> list[Candidate]:
 
 
 def settings_of(plan: Plan) -> tuple[list[tuple[str, ...]], dict[str, str]]:
-    """Return a server's flags and variables, without its address or switches that are off."""
-    names = sorted(name for name in plan.flags.keys() - {"host", "port"})
-    words = [(name, *plan.flags[name].values) for name in names if flags.is_on(plan.flags, name)]
+    """Return a server's flags and variables, without its address."""
+    names = plan.flags.keys() - {"host", "port"}
+    if not flags.is_on(plan.flags, "enforce-eager"):  # Graphs are vLLM's default.
+        names.discard("enforce-eager")
+    switches = {name: str(flags.is_on(plan.flags, name)) for name in names}
+    words = [(name, switches[name], *plan.flags[name].values) for name in sorted(names)]
     return words, {name: one.value for name, one in plan.env.items()}
 
 
