@@ -76,7 +76,7 @@ def service(venv: Path, out: Path) -> None:
     try:
         while child.poll() is None and "ready: " not in said.read_text():
             time.sleep(0.5)
-        smoke = ("smoke", f"--url=127.0.0.1:{port}", "--max-tokens=4")
+        smoke = ("smoke", f"--url=127.0.0.1:{port}", "--max-tokens=8")
         require(ask(*smoke, **env)["ok"], "the unit's command serves")
         require(not ask(*smoke)["ok"], "it has the key from the unit's file of variables")
         family = psutil.Process(child.pid).children(recursive=True)

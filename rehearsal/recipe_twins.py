@@ -17,7 +17,7 @@ from rocmbuild.verify.probing import Prober
 
 # Where a recipe's model is of another form than its architecture's twin.
 _TEXT: dict[str, dict[str, object]] = {
-    "gemma-4-31b-4bit": {"enable_moe_block": False},
+    "gemma-4-31b-4bit": {"enable_moe_block": False, "num_experts": None, "top_k_experts": None},
     "minicpm-v-4.7-35b-a3b-4bit": {
         "model_type": "qwen3_5_moe_text",
         "num_experts": 12,

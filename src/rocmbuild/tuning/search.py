@@ -1,5 +1,6 @@
 """Choose among the candidates, one group at a time. Each is tried on top of the winners so far."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
@@ -85,7 +86,8 @@ def _judged(name: str, got: Measurement, baseline: Measurement, best: Row, toler
     if got.failure:
         return Row(name, (), f"dropped: {got.failure}")
     if (apart := difference(baseline, got)) > tolerance:
-        return Row(name, got.speeds, f"dropped: its answers differ by {apart:.2f}")
+        how = "altogether" if math.isinf(apart) else f"by {apart:.2f}"
+        return Row(name, got.speeds, f"dropped: its answers differ {how}")
     lead = Row(name, got.speeds, "").median / best.median - 1
     change = f"{lead:+.0%} on {best.name}"
     if lead >= LEAST_LEAD and min(got.speeds) > max(best.speeds):
