@@ -19,8 +19,9 @@ from rocmbuild.sources.patches import Patch
 from rocmbuild.sources.speedups import Omission, SpeedUp
 from rocmbuild.wheels import kernels
 from rocmbuild.wheels.kernels import Kernels, Shape
+from tests.standin_hub import hub
 from tests.test_serve import checkpoint, dry
-from tests.test_serving_kit import alone, answering, program  # noqa: F401
+from tests.test_serving_kit import alone, program  # noqa: F401
 
 MINICPM = "MiniCPMV4_6ForConditionalGeneration"
 LLAMA = {
@@ -68,8 +69,9 @@ def test_a_recipe_needs_what_its_architecture_weights_and_flags_use(name, arch, 
 
 
 def test_every_recipe_has_heads_that_agree_with_its_cache_size():
-    for recipe in recipes.load().values():
-        size, queries, kv = recipe.heads
+    # Qwen4 has an attention of its own, so its heads choose no kernel.
+    for recipe in (one for one in recipes.load().values() if one.name != "qwen4-35b-a3b"):
+        size, queries, kv = recipe.full_attention_heads or recipe.heads
         assert queries % kv == 0 and recipe.kv_kib_per_token * 1024 % (size * kv * 4) == 0
 
 
@@ -117,17 +119,11 @@ def test_an_id_is_read_from_the_hub_once_and_a_users_recipe_takes_no_heads_from_
 ):
     Path("rocmbuild.toml").write_text('[[recipe]]\nname = "x"\nbase = "qwen3.5-4b"\nmodel = "a/b"')
     assert models("x")[0].architectures == ()
-    asked = []
-
-    def hub(path, body, headers):
-        asked.append(path)
-        return (404, {}) if "nobody" in path else LLAMA if "config" in path else []
-
-    with answering(hub) as url:
-        monkeypatch.setenv("HF_ENDPOINT", url)
-        for _ in range(2):
-            named.fetch(["x", "minicpm-v-4.6"], settings.load({}), Path("kept"))
-        assert len(asked) == 2
+    with hub(checkpoint("real", LLAMA), monkeypatch, token="hf_x"):
+        monkeypatch.setenv("HF_TOKEN", "hf_x")
+        named.fetch(["x", "minicpm-v-4.6"], settings.load({}), Path("kept"))
+        monkeypatch.setenv("HF_TOKEN", "refused from now on")
+        named.fetch(["x", "minicpm-v-4.6"], settings.load({}), Path("kept"))
         with pytest.raises(FetchError, match="nobody/b"):
             named.fetch(["nobody/b"], Settings(), Path("kept"))
     assert models("x")[0].shapes == (Shape(128, 32, 8, False),)
