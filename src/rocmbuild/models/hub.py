@@ -35,15 +35,18 @@ def config_and_sizes(
     model: str, revision: str, token: str | None
 ) -> tuple[bytes, dict[str, int]] | None:
     """Return config.json and the size of each file, or None if the hub doesn't give them."""
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, RepoFile, hf_hub_url
 
     api = HfApi(token=token)
     try:
-        listed = api.model_info(model, revision=revision, files_metadata=True, timeout=15).siblings
+        # The listing has no time limit, so a request that has one goes first.
+        url = hf_hub_url(model, "config.json", revision=revision)
+        api.get_hf_file_metadata(url=url, timeout=15)
+        listed = list(api.list_repo_tree(model, revision=revision))
         config = Path(api.hf_hub_download(model, "config.json", revision=revision)).read_bytes()
     except Exception:  # The library's errors and those of its HTTP client share no other base.
         return None
-    return config, {f.rfilename: f.size or 0 for f in listed or () if "/" not in f.rfilename}
+    return config, {file.path: file.size for file in listed if isinstance(file, RepoFile)}
 
 
 def download_without_weights(model: str, revision: str, token: str | None, offline: bool) -> Path:
