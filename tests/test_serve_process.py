@@ -159,3 +159,12 @@ def test_an_old_error_is_not_blamed_for_a_later_death(tmp_path):
     with serving() as (child, _, seen):
         os.kill(seen["pid"], signal.SIGKILL)
         assert json.loads(child.communicate()[0])["error"]["kind"] is None
+
+
+def test_the_requests_that_fail_after_the_engine_died_do_not_hide_the_cause(tmp_path):
+    fatal = "'EngineCore encountered a fatal error.', 'AssertionError: qzeros shape mismatch'"
+    noise = f"print({fatal}, *['a request failed'] * 400, sep='\\n', flush=True)\n"
+    program(tmp_path / "v/bin/vllm", noise + SERVER)
+    with serving() as (child, _, seen):
+        os.kill(seen["pid"], signal.SIGKILL)
+        assert json.loads(child.communicate()[0])["error"]["kind"] == "gptq-zero-points"

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import io
 import math
+import re
 import signal
 import ssl
 import threading
@@ -27,7 +28,8 @@ from rocmbuild.settings import Tables
 
 _GRACE_SECONDS = 30
 _QUIET_SECONDS = 60
-_LAST_LINES = 300
+_LAST_LINES = 100
+_ENGINE_DIED = re.compile(r"EngineCore encountered|EngineDeadError|died unexpectedly")
 _DYING_SECONDS = 10
 
 
@@ -149,8 +151,10 @@ class _Server(contextlib.AbstractContextManager["_Server"]):
         how = f"by signal {-result.code}" if result.code < 0 else f"with code {result.code}"
         when = "while serving" if self.is_ready else "before it was ready"
         error = CheckError(f"The server ended {how} {when}.", "Read the log.")
-        # A ready server logs a traceback for each refused request, so search only the log's end.
-        lines = list(self._log.last_lines)[-_LAST_LINES if self.is_ready else 0 :]
+        lines = list(self._log.last_lines)
+        if self.is_ready:  # Each refused request has left a traceback, before the death and after.
+            fatal = (n for n, line in enumerate(lines) if _ENGINE_DIED.search(line))
+            lines = lines[max(0, next(fatal, len(lines)) - _LAST_LINES) :]
         findings = diagnose.explain(_as_stream(lines), self._signatures)
         first = diagnose.first_error(_as_stream(lines))
         error.excerpt = first or "\n".join(lines[-5:])
