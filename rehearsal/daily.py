@@ -49,6 +49,7 @@ def trial(venv: Path, out: Path) -> None:
     require(not any(cache.rglob("*.safetensors")), "the trial downloaded no weights")
     answer = ask("serve", _GPTQ, "--trial", f"--venv={venv}", log, *twin(_GPTQ, venv, out / "twin"))
     require(answer["ok"], f"the trial of {_GPTQ}'s twin passes")
+    require("W4A16" in (out / "trial.log").read_text(), "that trial ran the 4-bit kernels")
 
 
 def stock_trial(venv: Path, out: Path) -> None:

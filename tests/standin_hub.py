@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import json
+import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -30,12 +31,17 @@ def hub(folder, monkeypatch, token=None):
                 siblings = [{"rfilename": name, "size": size} for name, size in sizes.items()]
                 body = json.dumps({"id": "a/b", "sha": COMMIT, "siblings": siblings}).encode()
             elif (name := path.rpartition("/")[2]) in sizes:
-                downloaded.extend([name] * (self.command == "GET"))
                 body = (folder / name).read_bytes()
+                if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                    status, body = 206, body[int(part[1]) : int(part[2]) + 1]
+                elif self.command == "GET":
+                    downloaded.append(name)
             else:
                 status, body = 404, b"{}"
             self.send_response(status)
             self.send_header("Content-Length", str(len(body)))
+            if status == 404:
+                self.send_header("X-Error-Code", "EntryNotFound")
             self.send_header("X-Repo-Commit", COMMIT)
             self.send_header("ETag", etag(path.rpartition("/")[2]))
             self.end_headers()

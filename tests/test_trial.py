@@ -1,6 +1,7 @@
 """serve --trial, against a stand-in server and a stand-in hub."""
 
 import json
+import os
 import random
 from pathlib import Path
 
@@ -62,3 +63,16 @@ def test_every_kind_of_layer_is_kept_and_every_list_fits(tmp_path):
         assert cut.pop("num_hidden_layers") == kept and {*map(len, cut.values())} == {kept}
         for name in ("layer_types", "hybrid_override_pattern", "no_rope_layers"):
             assert set(cut[name]) == set(config[name])
+
+
+def test_a_gptq_trial_gets_the_headers_that_say_which_layers_are_quantized(monkeypatch):
+    folder = checkpoint("real", CONFIG | {"quantization_config": {"quant_method": "gptq"}})
+    entries = {"mlp.qweight": {"dtype": "I32", "shape": [1], "data_offsets": [0, 4]}}
+    cut_down.write_headers(entries, folder)
+    os.truncate(folder / "model.safetensors", 1 << 20)
+    written = []
+    monkeypatch.setattr(cut_down, "write_headers", lambda got, _: written.append(json.dumps(got)))
+    with hub(folder, monkeypatch) as downloaded:
+        for model in ("a/b", folder):
+            assert trial(model).get("error") is None
+    assert list(map(json.loads, written)) == [entries] * 2 and downloaded == ["config.json"]

@@ -10,6 +10,7 @@ from rocmbuild.checks import Check
 from rocmbuild.cli import servers
 from rocmbuild.cli import smoke as smoke_command
 from rocmbuild.cli.common import Call
+from rocmbuild.errors import UsageError
 from rocmbuild.models import checkpoints, cut_down, hub
 from rocmbuild.serving import launch
 from rocmbuild.serving import plan as plans
@@ -22,6 +23,7 @@ from rocmbuild.serving.smoke import Smoke
 from rocmbuild.ui.messages import STYLES, say
 
 _ANSWER_TOKENS = 4
+_BY_HEADERS = ("gptq", "awq")
 
 
 def run(
@@ -42,6 +44,9 @@ def run(
         source = hub.download_without_weights(model, revision, token, call.settings.offline)
     with tempfile.TemporaryDirectory(prefix="rocmbuild-trial-") as folder:
         kept, layers = cut_down.write(source, Path(folder))
+        cut = checkpoints.read(folder, "", online=False, token=None)
+        if cut and cut.quantization in _BY_HEADERS:
+            cut_down.write_headers(_headers(plan, source), Path(folder))
         plan = replace(plans.private(plan), recipe=replace(plan.recipe, model=folder))
         plan = plans.with_flags(plan, "a trial has no weights", {"load-format": "dummy"})
         server, watcher = command_for(plan), servers.watcher(verbose)
@@ -57,3 +62,15 @@ def run(
         "passed: ",
         STYLES["ok"],
     )
+
+
+def _headers(plan: Plan, source: Path) -> dict[str, object]:
+    whole = checkpoints.read(str(source), "", online=False, token=None)
+    if whole and whole.weights:
+        return cut_down.headers_in(source)
+    if not checkpoints.is_hub_id(model := plan.recipe.model):
+        raise UsageError(
+            f"{model} lacks the weight files that say which of its layers are quantized.",
+            "Give the model's id instead.",
+        )
+    return hub.tensor_headers(model, setups.revision(plan), plan.secrets.get("HF_TOKEN"))

@@ -14,6 +14,7 @@ from rocmbuild.models import hub
 
 _LAYERS = "num_hidden_layers"
 _FEWEST_LAYERS = 2
+_LARGEST_HEADER = 100_000_000  # The limit of the safetensors format.
 
 
 def write(source: Path, target: Path) -> tuple[int, int]:
@@ -67,3 +68,27 @@ def _keep_first(text: dict[str, Any], kept: int, layers: int) -> None:
         text["num_kv_shared_layers"] = 0
     if isinstance(own := text.get("per_layer_config"), dict):
         text["per_layer_config"] = {n: one for n, one in own.items() if int(n) < kept}
+
+
+def headers_in(folder: Path) -> dict[str, object]:
+    """Return each tensor's entry in the headers of a folder's safetensors files."""
+    entries: dict[str, object] = {}
+    for file in sorted(folder.glob("*.safetensors")):
+        with file.open("rb") as stream:
+            size = min(int.from_bytes(stream.read(8), "little"), _LARGEST_HEADER)
+            try:
+                entries |= json.loads(stream.read(size))
+            except ValueError:
+                raise UsageError(f"{file} is damaged.", "Download it again.") from None
+    entries.pop("__metadata__", None)
+    return entries
+
+
+def write_headers(entries: dict[str, object], target: Path) -> None:
+    """Write a safetensors file with no data.
+
+    For GPTQ and AWQ, vLLM learns from the headers which layers are quantized. Without them it would
+    run every layer unquantized, and the trial would say nothing about the number format.
+    """
+    header = json.dumps(entries).encode()
+    files.write(target / "model.safetensors", len(header).to_bytes(8, "little") + header)

@@ -71,3 +71,22 @@ def download_without_weights(model: str, revision: str, token: str | None, offli
             "Check the id. For a gated model, run hf auth login or set HF_TOKEN.",
         ) from None
     return Path(folder)
+
+
+def tensor_headers(model: str, revision: str, token: str | None) -> dict[str, object]:
+    """Return each tensor's entry in the safetensors headers. Only the headers are downloaded."""
+    from huggingface_hub import HfApi
+
+    try:
+        found = HfApi(token=token).get_safetensors_metadata(model, revision=revision)
+    except Exception as error:  # As above.
+        said = str(error).strip().partition("\n")[0]
+        raise FetchError(
+            f"Can't read which tensors {model} has: {said}",
+            "A trial of a quantized model needs the hub, or the checkpoint's folder.",
+        ) from None
+    return {
+        name: {"dtype": one.dtype, "shape": one.shape, "data_offsets": one.data_offsets}
+        for file in found.files_metadata.values()
+        for name, one in file.tensors.items()
+    }
