@@ -8,10 +8,13 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from rocmbuild.errors import UsageError
+
+T = TypeVar("T")
 
 # For settings, patches and locks. A real lock has about 0.2 MiB.
 MOST_TEXT = 16 << 20
@@ -97,6 +100,18 @@ def read_text(path: Path, what: str) -> str:
     if len(text) > MOST_TEXT:
         raise UsageError(f"The {what} {path} is over {MOST_TEXT >> 20} MiB.", "Check the path.")
     return text
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def read_versioned(path: Path, what: str, kind: type[T], format: int) -> T:
+    """Return a JSON file's contents as `kind`, and refuse a file that has another format number."""
+    text = read_text(path, what)
+    if (found := msgspec.json.decode(text, type=_Versioned).format) != format:
+        raise UsageError(f"{path} has format {found}, not {format}.", "Upgrade rocmbuild.")
+    return msgspec.json.decode(text, type=kind)
 
 
 def _sync(path: Path) -> None:

@@ -73,10 +73,6 @@ class _Result(Struct, frozen=True):
     output_throughput: float
 
 
-class _Versioned(Struct, frozen=True):
-    format: int
-
-
 def arguments(url: str, model: Model, load: Load, concurrency: int, result: Path) -> list[str]:
     flags = {
         "base-url": url,
@@ -148,11 +144,8 @@ def report(model: Model, load: Load, runs: Sequence[Run]) -> Report:
 
 
 def read(path: Path) -> Report:
-    text = files.read_text(path, "saved run")
     try:
-        if (version := msgspec.json.decode(text, type=_Versioned).format) != FORMAT:
-            raise UsageError(f"{path} has format {version}, not {FORMAT}.", "Upgrade rocmbuild.")
-        return msgspec.json.decode(text, type=Report)
+        return files.read_versioned(path, "saved run", Report, FORMAT)
     except msgspec.DecodeError as error:
         raise UsageError(
             f"{path} is not a saved run: {error}.", "Make one with rocmbuild bench --save FILE."

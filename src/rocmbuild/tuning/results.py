@@ -68,10 +68,6 @@ class Results(Struct, frozen=True, kw_only=True):
     """Measurements by a hash of the server's settings and the load, so that a run can resume."""
 
 
-class _Versioned(Struct):
-    format: int
-
-
 def file_for(work: Path, setup: Setup) -> Path:
     return work / "tuning" / f"{files.digest(_subject(setup))}.json"
 
@@ -81,11 +77,8 @@ def read(work: Path, setup: Setup) -> Results:
     if not (file := file_for(work, setup)).exists():
         model, gpu, vllm, torch = _subject(setup)
         return Results(model=model, gpu=gpu, vllm=vllm, torch=torch)
-    text = files.read_text(file, "result of tune")
     try:
-        if (version := msgspec.json.decode(text, type=_Versioned).format) != FORMAT:
-            raise UsageError(f"{file} has format {version}, not {FORMAT}.", "Upgrade rocmbuild.")
-        return msgspec.json.decode(text, type=Results)
+        return files.read_versioned(file, "result of tune", Results, FORMAT)
     except msgspec.DecodeError as error:
         raise UsageError(f"{file} is damaged: {error}.", "Delete it, and tune again.") from None
 
