@@ -52,7 +52,7 @@ def make(
     settings, config = twin.text | _TEXT.get(recipe.name, {}) | dict(text), dict(twin.config)
     if recipe.quantization:  # vLLM 0.36.0 refuses a matrix with only one group of scales.
         settings |= dict.fromkeys({"hidden_size", "moe_intermediate_size"} & settings.keys(), 256)
-        if "out_hidden_size" in (vision := config.get("vision_config", {})):
+        if isinstance(vision := config.get("vision_config"), dict) and "out_hidden_size" in vision:
             config["vision_config"] = vision | {"out_hidden_size": 256}
     if recipe.name.startswith("gemma"):  # Tied weights can't be made to say a tool call.
         settings["tie_word_embeddings"] = config["tie_word_embeddings"] = False

@@ -25,7 +25,7 @@ from tests.user import PROGRAM
         ("--with torch==2.9", 2, "can't replace torch"),
         ("--with p@http://127.0.0.1/p.whl?token=x", 2, "has a secret in its address"),
         ("--editable", 2, "--editable needs a folder"),
-        ("--jobs 0", 2, "won't do for jobs"),
+        ("--jobs 0", 2, "is not valid for jobs"),
         ("--patch absent.patch", 2, "Can't read the patch"),
         ("--patch rocmbuild.toml", 5, "is not a patch"),
         ("--patch /dev/zero", 2, "is over 16 MiB"),

@@ -168,7 +168,7 @@ def test_with_adds_a_package_and_an_idle_flag_is_warned_of(user, house, ids):
 def test_a_build_whose_checks_passed_is_preferred(user, house, ids):
     fail_the_gpu_check(house, ids[52])
     said = user.run("install", house).err
-    assert user.answer() == 51 and f"The newer build {ids[52]} is passed over" in said
+    assert user.answer() == 51 and f"The newer build {ids[52]} is skipped" in said
     said = user.run("install", house, "--build", ids[52]).err
     assert user.answer() == 52 and f"warning: The build {ids[52]} failed these checks" in said
 
@@ -181,7 +181,7 @@ def test_a_damaged_build_blocks_no_other_and_is_pruned(user, house, ids):
     listed = {one["id"]: one for one in user.run("wheelhouse", "--json").json["builds"]}
     assert [bool(listed[one]["damage"]) for one in ids.values()] == [True, False, False, False]
     next(house.glob(f"vllm-{listed[ids[52]]['vllm']}*")).unlink()
-    assert f"The build {ids[52]} is passed over" in user.run("install", house).err
+    assert f"The build {ids[52]} is skipped" in user.run("install", house).err
     assert user.answer() == 51
     assert set(user.run("wheelhouse", "--prune", "--json").json["removed"]) == {ids[50], ids[52]}
     assert_whole(house)

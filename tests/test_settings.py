@@ -60,8 +60,8 @@ def test_a_file_saved_on_windows_with_paths_relative_to_itself(tmp_path):
     ("content", "message", "fix"),
     [
         (b"flash-atn = true", "no setting named flash-atn", "Did you mean flash-attn?"),
-        (b"jobs = 0", "0 won't do for jobs", "Compile jobs"),
-        (b'triton = "git"', "'git' won't do for triton", "auto builds"),
+        (b"jobs = 0", "0 is not valid for jobs", "Compile jobs"),
+        (b'triton = "git"', "'git' is not valid for triton", "auto builds"),
         (b"python = 3.10", "is a number", "Quote it"),
         (b"arch = gfx1151", "not valid TOML", "Correct"),
         (b"format = 2", "has format 2", "Upgrade"),

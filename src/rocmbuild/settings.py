@@ -19,7 +19,7 @@ from rocmbuild.errors import UsageError, suggest
 
 FORMAT = 1
 FILE_NAME = "rocmbuild.toml"
-Tables = tuple[dict[str, Any], ...]
+Tables = tuple[dict[str, object], ...]
 
 _TABLES = ("stack", "release", "signature", "recipe")
 _NICKNAMES = {"strix-halo": "gfx1151", "strix-point": "gfx1150"}
@@ -219,7 +219,7 @@ def load(flags: Mapping[str, object], config: Path | None = None) -> Settings:
         name = re.split(r"[\[`.]", place)[0]
         origin, _, value = given[name]
         fix = next((f"{o.name}: {o.help}" for o in options() if o.name == name), "")
-        raise UsageError(f"{origin}: {value!r} won't do for {name}. {problem}.", fix) from None
+        raise UsageError(f"{origin}: {value!r} is not valid for {name}. {problem}.", fix) from None
     # Compilers and CMake follow links, so every layer has to use the real paths of these folders.
     return msgspec.structs.replace(
         read, work_dir=read.work_dir.resolve(), cache_dir=read.cache_dir.resolve()

@@ -2,9 +2,12 @@
 
 import functools
 import tomllib
+from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
+
+import msgspec
 
 
 def shipped(folder: Literal["build", "patches"]) -> Path:
@@ -12,6 +15,11 @@ def shipped(folder: Literal["build", "patches"]) -> Path:
 
 
 @functools.cache
-def catalogue(name: str) -> dict[str, Any]:
-    """Return the tables of build/catalogue/`name`.toml. Callers must not edit them."""
-    return tomllib.loads((shipped("build") / f"catalogue/{name}.toml").read_text())
+def catalogue(name: str) -> Mapping[str, object]:
+    """Return the contents of build/catalogue/`name`.toml. Callers must not edit them."""
+    return tomllib.loads((shipped("build") / f"catalogue/{name}.toml").read_text("utf-8"))
+
+
+def tables(name: str, key: str) -> list[dict[str, object]]:
+    """Return the [[`key`]] tables of a catalogue."""
+    return msgspec.convert(catalogue(name)[key], list[dict[str, object]])

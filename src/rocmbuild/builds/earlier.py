@@ -82,6 +82,8 @@ def _keep_pinned_commits(workspace: Workspace) -> None:
     """
     folder = workspace.records("source")
     for file in sorted(folder.glob("*.json"), key=lambda file: file.stat().st_mtime_ns):
-        if (record := records.read(file)) and (ref := record.inputs["vllm"].get("git")):
-            commit = Commit(record.outcome["commit"], record.outcome["version"])
-            Pins(workspace.git_pins).set(GitRef.parse(ref), commit)
+        record = records.read(file)
+        match record and (record.inputs["vllm"], record.outcome):
+            case {"git": str(ref)}, {"commit": str(sha), "version": str(version)}:
+                commit = Commit(sha, version)
+                Pins(workspace.git_pins).set(GitRef.parse(ref), commit)

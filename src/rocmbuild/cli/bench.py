@@ -13,7 +13,7 @@ from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import CheckError, UsageError
 from rocmbuild.events import Note
 from rocmbuild.serving import bench, flags
-from rocmbuild.serving.bench import FIGURES, Load, Report, Run
+from rocmbuild.serving.bench import FIGURES, BenchResult, Load, Run
 from rocmbuild.serving.client import DEFAULT_URL, Client
 from rocmbuild.serving.command import require_vllm
 from rocmbuild.serving.plot import draw
@@ -137,7 +137,7 @@ def _compare(call: Call, paths: tuple[Path, Path], plot: Path | None) -> None:
     _keep(named, None, plot)
 
 
-def _keep(named: Sequence[tuple[str, Report]], save: Path | None, plot: Path | None) -> None:
+def _keep(named: Sequence[tuple[str, BenchResult]], save: Path | None, plot: Path | None) -> None:
     if save:
         files.write_json(save, named[0][1])
     if plot:

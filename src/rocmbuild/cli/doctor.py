@@ -6,7 +6,7 @@ import click
 
 from rocmbuild.checks import Check, passed
 from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
-from rocmbuild.doctor.report import Report, examine
+from rocmbuild.doctor.report import Examination, examine
 from rocmbuild.doctor.save import check_target, save
 from rocmbuild.errors import HostError
 from rocmbuild.host.recorder import Recorder
@@ -45,7 +45,7 @@ def command(call: Call, save_to: Path | None, root: Path | None) -> int:
     return 0 if passed(checks) else HostError.exit_code
 
 
-def _show(report: Report) -> None:
+def _show(report: Examination) -> None:
     messages.say(label=f"To build for {', '.join(report.choice.archs)}")
     messages.show_checks(report.build)
     messages.say(label="To serve")

@@ -50,7 +50,7 @@ def command(call: Call, log: str) -> None:
         say(f"{hint.kind}, by line {hint.line_number}: {hint.line}", "perhaps related: ")
 
 
-def _examine(log: str, extra: Tables) -> diagnose.Report:
+def _examine(log: str, extra: Tables) -> diagnose.Diagnosis:
     if log == "-":
         return diagnose.examine(sys.stdin.buffer, "Standard input", extra)
     try:

@@ -111,7 +111,7 @@ def _report(call: Call, request: Request, result: Result) -> None:
         messages.say(f"{', '.join(lacking)}. --rust builds these.", "Left out:  ")
     if request.is_untested:
         messages.say(_untested(request), "Note:      ")
-    if "vllm" not in request.settings.given and not request.recipe:
+    if "vllm" not in request.settings.given and not request.locked_build:
         newest = request.catalogue.newest.version
         messages.say(f"--vllm latest builds the newest vLLM, {newest} or later.", "Newer:     ")
     if not passed(checks):

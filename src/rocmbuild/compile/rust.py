@@ -1,13 +1,12 @@
 """vLLM's optional Rust parts: building them with the host's cargo, and what they are for."""
 
 import shutil
-import tomllib
 from pathlib import Path
 
 from rocmbuild import files, process
 from rocmbuild.engine.stage import Job
 from rocmbuild.errors import FetchError, HostError, UsageError
-from rocmbuild.shipped import shipped
+from rocmbuild.shipped import tables
 from rocmbuild.stacks.releases import is_among
 
 _MANIFEST = "rust/Cargo.toml"
@@ -15,8 +14,8 @@ _MANIFEST = "rust/Cargo.toml"
 
 def features(version: str) -> list[str]:
     """Return the features of a vLLM version that need the Rust parts."""
-    table = tomllib.loads((shipped("build") / "catalogue/rust.toml").read_text())
-    return [row["feature"] for row in table["needs-rust"] if is_among(version, row["versions"])]
+    rows = tables("rust", "needs-rust")
+    return [str(row["feature"]) for row in rows if is_among(version, str(row["versions"]))]
 
 
 def programs() -> dict[str, Path]:

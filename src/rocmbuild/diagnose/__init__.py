@@ -13,12 +13,12 @@ from rocmbuild.diagnose.findings import Finding, Search
 from rocmbuild.errors import UsageError
 from rocmbuild.settings import Tables
 
-__all__ = ["Finding", "Report", "examine", "explain", "first_error", "require_size"]
+__all__ = ["Diagnosis", "Finding", "Report", "examine", "explain", "first_error", "require_size"]
 
 MOST_BYTES = 8 << 30
 
 
-class Report(Struct, frozen=True):
+class Diagnosis(Struct, frozen=True):
     findings: list[Finding]
     first_error: str
     exception: Raised | None = None
@@ -44,7 +44,7 @@ def first_error(stream: BinaryIO) -> str:
     return errors.first()[1]
 
 
-def examine(stream: BinaryIO, name: str, extra: Tables = ()) -> Report:
+def examine(stream: BinaryIO, name: str, extra: Tables = ()) -> Diagnosis:
     """Return the full report on a log file that the user named. The file is read only once."""
 
     def checked() -> Iterator[Block]:
@@ -77,7 +77,7 @@ class _Errors:
         return tool.line_number, tool.text
 
 
-def _report(log: Iterable[Block], extra: Tables) -> Report:
+def _report(log: Iterable[Block], extra: Tables) -> Diagnosis:
     search, errors = Search(signatures.load(extra)), _Errors()
     for block in log:
         search.feed(block)
@@ -85,11 +85,11 @@ def _report(log: Iterable[Block], extra: Tables) -> Report:
     found, raised, (start, text) = search.findings(), errors.python.found, errors.first()
     is_definite = raised or errors.tool.settled
     if not is_definite or not all(one.weak for one in found):
-        return Report(found, text, raised)
+        return Diagnosis(found, text, raised)
     # An excerpt leaves out blank lines, so the error may span twice its lines.
     lines = {*range(start, start + 2 * text.count("\n") + 2), raised.line_number if raised else 0}
     about_it = [one for one in found if one.line_number in lines]
-    return Report(about_it, text, raised, [one for one in found if one not in about_it])
+    return Diagnosis(about_it, text, raised, [one for one in found if one not in about_it])
 
 
 def require_size(name: str, size: int) -> None:
@@ -98,3 +98,7 @@ def require_size(name: str, size: int) -> None:
             f"{name} is over {MOST_BYTES >> 30} GiB.",
             "Give its end: tail -c 1G LOG | rocmbuild explain -",
         )
+
+
+# Scripts may still use the former name.
+Report = Diagnosis

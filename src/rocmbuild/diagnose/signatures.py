@@ -1,8 +1,7 @@
 """Load the signatures of known failures. The user's signatures override the built-in ones."""
 
 import re
-import tomllib
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -10,7 +9,7 @@ from msgspec import Meta, Struct
 from rocmbuild.diagnose.patterns import compile_pattern
 from rocmbuild.errors import UsageError
 from rocmbuild.settings import Tables
-from rocmbuild.shipped import shipped
+from rocmbuild.shipped import tables
 
 Text = Annotated[str, Meta(min_length=1)]
 
@@ -54,13 +53,12 @@ class Signature(Struct, frozen=True, forbid_unknown_fields=True):
 def load(extra: Tables = ()) -> list[Signature]:
     """Return the user's signatures, then the built-in signatures of all other kinds."""
     own = [_checked(table, number) for number, table in enumerate(extra, 1)]
-    text = (shipped("build") / "catalogue/signatures.toml").read_text(encoding="utf-8")
-    built_in = msgspec.convert(tomllib.loads(text)["signature"], list[Signature])
+    built_in = msgspec.convert(tables("signatures", "signature"), list[Signature])
     taken = {signature.kind for signature in own}
     return own + [signature for signature in built_in if signature.kind not in taken]
 
 
-def _checked(table: dict[str, Any], number: int) -> Signature:
+def _checked(table: dict[str, object], number: int) -> Signature:
     wrong = f"[[signature]] {table.get('kind') or number} in the settings file is wrong"
     fix = "docs/troubleshooting.md lists the fields and the rules for patterns."
     try:
@@ -72,5 +70,7 @@ def _checked(table: dict[str, Any], number: int) -> Signature:
             re.compile(source)  # So that an error's position is in the text as it was written.
             compile_pattern(source)
         except (re.error, OverflowError) as error:
-            raise UsageError(f"{wrong}: the pattern '{source}' won't do: {error}.", fix) from None
+            raise UsageError(
+                f"{wrong}: the pattern '{source}' is not valid: {error}.", fix
+            ) from None
     return signature

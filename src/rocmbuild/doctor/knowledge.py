@@ -1,13 +1,12 @@
 """The catalogue of hosts: kernels, firmware and drivers to avoid, and the names of packages."""
 
 import functools
-import tomllib
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
-from rocmbuild.shipped import shipped
+from rocmbuild.shipped import catalogue
 
 
 class _Entry(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
@@ -53,7 +52,7 @@ class Manager(_Entry, frozen=True):
     rocm: dict[Literal["amd", "distribution"], dict[str, str]]
 
 
-class Knowledge(_Entry, frozen=True):
+class HostCatalogue(_Entry, frozen=True):
     oldest_gxx: int
     pci_ids: dict[str, str]
     kernel: Kernel
@@ -67,6 +66,9 @@ class Knowledge(_Entry, frozen=True):
 
 
 @functools.cache
-def known() -> Knowledge:
-    text = (shipped("build") / "catalogue/hosts.toml").read_text(encoding="utf-8")
-    return msgspec.convert(tomllib.loads(text), Knowledge)
+def known() -> HostCatalogue:
+    return msgspec.convert(catalogue("hosts"), HostCatalogue)
+
+
+# Scripts may still use the former name.
+Knowledge = HostCatalogue

@@ -17,7 +17,7 @@ from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.choose import Choice, choose
 
 
-class Report(Struct, frozen=True):
+class Examination(Struct, frozen=True):
     choice: Choice
     gpus: list[Gpu]
     build: list[Check]
@@ -33,7 +33,7 @@ class Report(Struct, frozen=True):
         return bool(self.gpus) and not in_wsl and passed(self.serve)
 
 
-def examine(settings: Settings, view: HostView) -> Report:
+def examine(settings: Settings, view: HostView) -> Examination:
     gpus = find_gpus(view)
     choice = _choose(settings, gpus, view)
     build = [
@@ -41,7 +41,7 @@ def examine(settings: Settings, view: HostView) -> Report:
         machine.disk(settings, view),
         *machine.work_folder(settings),
     ]
-    return Report(choice, gpus, build, serve_checks(settings, choice, view))
+    return Examination(choice, gpus, build, serve_checks(settings, choice, view))
 
 
 def _choose(settings: Settings, gpus: list[Gpu], view: HostView) -> Choice:
@@ -59,3 +59,7 @@ def _choose(settings: Settings, gpus: list[Gpu], view: HostView) -> Choice:
         archs = tuple(sorted({gpu.arch for gpu in gpus} & set(known.pins.targets)))
         stack = next(stack for stack in known.stacks.values() if stack.default)
         return Choice(archs, stack, problems=[HostError(error.message, error.fix)])
+
+
+# Scripts may still use the former name.
+Report = Examination

@@ -110,7 +110,7 @@ def _nameless(group: Path) -> Path:
     return Path(*["group"] * len(group.parts))
 
 
-def _manifest(recorder: Recorder, names: Anonymiser) -> saved.Manifest:
+def _manifest(recorder: Recorder, names: Anonymiser) -> saved.SavedHost:
     def hidden(path: Path) -> str:
         return str(names.hide_path(path))
 
@@ -118,7 +118,7 @@ def _manifest(recorder: Recorder, names: Anonymiser) -> saved.Manifest:
         return name if name in ("root", "render", "video") else names.hide(name)
 
     devices = [disk.device for disk in recorder.disks.values()]
-    return saved.Manifest(
+    return saved.SavedHost(
         format=saved.FORMAT,
         complete=recorder.complete,
         platform=recorder.platform(),

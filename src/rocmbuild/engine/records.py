@@ -16,8 +16,8 @@ FORMAT = 1
 
 class Record(Struct, frozen=True):
     format: int
-    inputs: dict[str, Any]
-    outcome: dict[str, Any]
+    inputs: dict[str, object]
+    outcome: dict[str, object]
     stamps: dict[str, str]
     seconds: float
     watched: dict[str, str] = {}

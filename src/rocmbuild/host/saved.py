@@ -13,7 +13,7 @@ FORMAT = 1
 MANIFEST = "rocmbuild-host.json"
 
 
-class Manifest(Struct):
+class SavedHost(Struct):
     format: int
     complete: bool = True
     platform: str = ""
@@ -30,7 +30,7 @@ class _Header(Struct):
 
 
 class SavedView(HostView):
-    def __init__(self, root: Path, manifest: Manifest) -> None:
+    def __init__(self, root: Path, manifest: SavedHost) -> None:
         super().__init__(root)
         self.complete = manifest.complete
         self._manifest = manifest
@@ -78,7 +78,7 @@ def open_root(folder: Path) -> HostView:
     return SavedView(root, manifest) if manifest else HostView(root)
 
 
-def read_manifest(folder: Path) -> Manifest | None:
+def read_manifest(folder: Path) -> SavedHost | None:
     view, file = HostView(folder), folder / MANIFEST
     if not view.exists(f"/{MANIFEST}"):
         return None
@@ -86,10 +86,14 @@ def read_manifest(folder: Path) -> Manifest | None:
     try:
         if (found := msgspec.json.decode(text, type=_Header).format) != FORMAT:
             raise UsageError(f"{file} has format {found}, not {FORMAT}.", "Upgrade rocmbuild.")
-        manifest = msgspec.json.decode(text, type=Manifest)
+        manifest = msgspec.json.decode(text, type=SavedHost)
     except msgspec.DecodeError as error:
         raise UsageError(f"{file} is damaged: {error}.", "Save the host to a new folder.") from None
     for path in (*manifest.programs.values(), *manifest.links.values()):
         if not path.startswith("/") or "\0" in path:
             raise UsageError(f"{file} is damaged: {path!r} is not an absolute path.", "Correct it.")
     return manifest
+
+
+# Scripts may still use the former name.
+Manifest = SavedHost

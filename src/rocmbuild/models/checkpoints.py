@@ -35,7 +35,7 @@ class Checkpoint(Struct, frozen=True):
 
 class _Config(Struct, frozen=True):
     architectures: tuple[str, ...] | None = None
-    quantization_config: dict[str, Any] | None = None
+    quantization_config: dict[str, object] | None = None
     text_config: "_Config | None" = None
     llm_config: "_Config | None" = None
     num_hidden_layers: int | None = None
@@ -170,7 +170,7 @@ def _describe(config_json: str | bytes, sizes: Mapping[str, int], source: str) -
     )
 
 
-def _quantization(table: dict[str, Any]) -> str | None:
+def _quantization(table: dict[str, object]) -> str | None:
     method = str(table.get("quant_method", ""))
     forms = (method, table.get("quant_algo"), table.get("format"))
     is_fp8 = any(form in ("fp8", "fbgemm_fp8", "FP8", "float-quantized") for form in forms)

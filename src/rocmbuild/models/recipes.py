@@ -6,14 +6,14 @@ import msgspec
 from msgspec import Meta, Struct
 from packaging.specifiers import SpecifierSet
 
+from rocmbuild import shipped
 from rocmbuild.errors import UsageError, suggest
 from rocmbuild.settings import Tables
-from rocmbuild.shipped import catalogue
 from rocmbuild.stacks.releases import OLDEST, is_among
 
 FlagName = Annotated[str, Meta(pattern=r"^[A-Za-z][\w.-]*\Z")]
 VariableName = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")]
-FlagValue = bool | int | float | str | list[str] | dict[str, Any]
+FlagValue = bool | int | float | str | list[str] | dict[str, object]
 Size = Annotated[float, Meta(ge=0, le=1e6)]
 Feature = Literal["latent-attention", "mtp"]
 Heads = tuple[int, int, int]
@@ -94,7 +94,7 @@ class Image(_Entry, frozen=True):
     deprecated: bool = False
 
 
-class Knowledge(_Entry, frozen=True):
+class ServingCatalogue(_Entry, frozen=True):
     fp8_archs: tuple[str, ...]
     why: dict[str, str]
     gpu: tuple[ArchLayer, ...]
@@ -103,8 +103,8 @@ class Knowledge(_Entry, frozen=True):
     candidate: tuple[Candidate, ...] = ()
 
 
-def knowledge() -> Knowledge:
-    return msgspec.convert(catalogue("serving"), Knowledge)
+def knowledge() -> ServingCatalogue:
+    return msgspec.convert(shipped.catalogue("serving"), ServingCatalogue)
 
 
 def load(extra: Tables = ()) -> dict[str, Recipe]:
@@ -114,7 +114,7 @@ def load(extra: Tables = ()) -> dict[str, Recipe]:
     """
     tables: dict[str, dict[str, Any]] = {}
     recipes = {}
-    for table in (*catalogue("recipes")["recipe"], *extra):
+    for table in (*shipped.tables("recipes", "recipe"), *extra):
         name = str(table.get("name", "")).lower()
         tables[name] = _with_base(table, tables)
         try:
@@ -138,3 +138,7 @@ def _with_base(table: dict[str, Any], earlier: dict[str, dict[str, Any]]) -> dic
         both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = merged[key] | value if both_tables else value
     return merged
+
+
+# Scripts may still use the former name.
+Knowledge = ServingCatalogue

@@ -40,7 +40,7 @@ class Run(Struct, frozen=True):
     """Output tokens a second, over all requests."""
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class BenchResult(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     model: str
     date: str
@@ -135,24 +135,24 @@ def measure(venv: Path, client: Client, model: Model, load: Load, concurrency: i
     )
 
 
-def report(model: Model, load: Load, runs: Sequence[Run]) -> Report:
+def report(model: Model, load: Load, runs: Sequence[Run]) -> BenchResult:
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     # The user's own flags may hold a header with a key, so only their names are kept.
     names = tuple(word.partition("=")[0] for word in load.extra if word.startswith("--"))
     kept = msgspec.structs.replace(load, extra=names)
-    return Report(model=model.id, date=now, load=kept, runs=tuple(runs))
+    return BenchResult(model=model.id, date=now, load=kept, runs=tuple(runs))
 
 
-def read(path: Path) -> Report:
+def read(path: Path) -> BenchResult:
     try:
-        return files.read_versioned(path, "saved run", Report, FORMAT)
+        return files.read_versioned(path, "saved run", BenchResult, FORMAT)
     except msgspec.DecodeError as error:
         raise UsageError(
             f"{path} is not a saved run: {error}.", "Make one with rocmbuild bench --save FILE."
         ) from None
 
 
-def compare(first: Report, second: Report) -> list[Change]:
+def compare(first: BenchResult, second: BenchResult) -> list[Change]:
     def change(old: Run, new: Run, figure: str) -> float | None:
         before: float = getattr(old, figure)
         return round((getattr(new, figure) / before - 1) * 100, 1) if before else None
@@ -178,3 +178,7 @@ def _failure(message: str, lines: list[str]) -> CheckError:
     with error.log.open("rb") as stream:
         error.excerpt = diagnose.first_error(stream) or "\n".join(lines[-5:])
     return error
+
+
+# Scripts may still use the former name.
+Report = BenchResult

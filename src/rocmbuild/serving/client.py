@@ -3,7 +3,7 @@
 import ipaddress
 import os
 import re
-from typing import Any, TypeVar
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -78,10 +78,10 @@ class Client:
             raise UsageError(f"The server has no model {name}.", suggest(name, models))
         return models[name or next(iter(models))]
 
-    def ask(self, route: str, answer: type[T], body: dict[str, Any] | None = None) -> T:
+    def ask(self, route: str, answer: type[T], body: dict[str, object] | None = None) -> T:
         return self._decode(route, self._send(route, body), answer)
 
-    def stream(self, route: str, chunk: type[T], body: dict[str, Any]) -> list[T]:
+    def stream(self, route: str, chunk: type[T], body: dict[str, object]) -> list[T]:
         """Return the events of a streamed answer, once the answer is whole."""
         lines = self._send(route, body | {"stream": True}).splitlines()
         events = [line.removeprefix(b"data:").strip() for line in lines if line[:5] == b"data:"]
@@ -100,7 +100,7 @@ class Client:
         text = secrets.scrub(content.decode(errors="replace"), {KEY_VARIABLE: self.key})
         return " ".join(text.split())[:300]
 
-    def _send(self, route: str, body: dict[str, Any] | None) -> bytes:
+    def _send(self, route: str, body: dict[str, object] | None) -> bytes:
         url, explain = f"{self.url}/v1/{route}", "Run rocmbuild explain on the server's log."
         try:
             reply = self._session.request(

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from rocmbuild.errors import UsageError
 from rocmbuild.models import checkpoints
 from rocmbuild.models.checkpoints import Checkpoint
-from rocmbuild.models.recipes import FlagValue, Knowledge, Layer, Recipe, Target
+from rocmbuild.models.recipes import FlagValue, Layer, Recipe, ServingCatalogue, Target
 from rocmbuild.serving import flags as flag
 from rocmbuild.serving import memory, secrets
 from rocmbuild.serving.device import Device
@@ -66,7 +66,7 @@ class Plan(Struct, frozen=True):
 def make(
     recipe: Recipe,
     device: Device,
-    known: Knowledge,
+    known: ServingCatalogue,
     given: Sequence[str] = (),
     target: Target | None = None,
     tuned: Sequence[Layer] = (),

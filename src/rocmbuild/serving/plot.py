@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from rocmbuild.serving.bench import FIGURES, Report
+from rocmbuild.serving.bench import FIGURES, BenchResult
 
 _PANEL, _WIDTH, _HEIGHT, _LEFT, _TOP = 340, 250, 200, 65, 40
 _COLOURS = ("#0072b2", "#d55e00")
 
 
-def draw(named: Sequence[tuple[str, Report]]) -> str:
+def draw(named: Sequence[tuple[str, BenchResult]]) -> str:
     width, legend = _PANEL * len(FIGURES), _TOP + _HEIGHT + 65
     height = legend + 20 * len(named)
     svg = picture(width, height)
@@ -34,7 +34,7 @@ def text_of(svg: Element) -> str:
     return tostring(svg, encoding="unicode") + "\n"
 
 
-def _panel(panel: Element, figure: str, reports: Sequence[Report]) -> None:
+def _panel(panel: Element, figure: str, reports: Sequence[BenchResult]) -> None:
     levels = sorted({run.concurrency for report in reports for run in report.runs})
     most = max(getattr(run, figure) for report in reports for run in report.runs) or 1
     decade = 10 ** math.floor(math.log10(most / 5))

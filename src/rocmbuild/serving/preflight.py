@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rocmbuild.checks import Check, passed
 from rocmbuild.host.resources import GIB
-from rocmbuild.models.recipes import Knowledge, Recipe
+from rocmbuild.models.recipes import Recipe, ServingCatalogue
 from rocmbuild.process import Task
 from rocmbuild.serving import flags as flag
 from rocmbuild.serving import memory
@@ -51,7 +51,7 @@ def release_needed(recipe: Recipe, vllm: str | None) -> str | None:
     return oldest if oldest and not is_among(vllm or OLDEST, f">={oldest}") else None
 
 
-def fit(plan: Plan, known: Knowledge) -> list[Check]:
+def fit(plan: Plan, known: ServingCatalogue) -> list[Check]:
     checks = [_gpus(plan), _number_format(plan, known), _memory(plan)]
     if flag.is_on(plan.flags, "enable-auto-tool-choice") and "tool-call-parser" not in plan.flags:
         detail = "vLLM refuses --enable-auto-tool-choice without a parser for the model's calls."
@@ -69,7 +69,7 @@ def fit(plan: Plan, known: Knowledge) -> list[Check]:
     return checks + [_machines(plan)] * (plan.machines > 1)
 
 
-def fitting(recipes: Iterable[Recipe], device: Device, known: Knowledge) -> list[str]:
+def fitting(recipes: Iterable[Recipe], device: Device, known: ServingCatalogue) -> list[str]:
     """Return the names of the recipes that fail no check on `device`."""
     sized = (plans.sized(plans.make(recipe, device, known), None) for recipe in recipes)
     return [plan.recipe.name for plan in sized if passed(fit(plan, known))]
@@ -134,7 +134,7 @@ def _gpus(plan: Plan) -> Check:
     return Check("gpu", "ok", f"{have} x {device.arch}{where}.")
 
 
-def _number_format(plan: Plan, known: Knowledge) -> Check:
+def _number_format(plan: Plan, known: ServingCatalogue) -> Check:
     arch, asked = plan.device.arch, flag.text(plan.flags, "quantization")
     used = "fp8" if "fp8" in asked else plan.checkpoint.quantization
     if plan.checkpoint.has_zero_points:

@@ -13,7 +13,7 @@ from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
 from rocmbuild.models import checkpoints, hub, lookup, recipes
 from rocmbuild.models.checkpoints import Checkpoint
-from rocmbuild.models.recipes import Knowledge, Layer, Recipe, Target
+from rocmbuild.models.recipes import Layer, Recipe, ServingCatalogue, Target
 from rocmbuild.serving import device, flags, kernels, preflight
 from rocmbuild.serving import plan as plans
 from rocmbuild.serving.device import Device
@@ -28,7 +28,7 @@ class Setup(Struct, frozen=True):
     """The recipe's name, or the model's if the recipe is for another model."""
     recipe: Recipe
     device: Device
-    known: Knowledge
+    known: ServingCatalogue
     given: tuple[str, ...]
     """The user's own flags for vLLM."""
     venv: Path | None

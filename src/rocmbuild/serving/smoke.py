@@ -1,11 +1,10 @@
 """Send a running server one request of each kind, and check the answers."""
 
 import contextlib
-import math
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
@@ -15,7 +14,7 @@ from rocmbuild.errors import CheckError
 from rocmbuild.serving import media
 from rocmbuild.serving.client import Client, NoAnswer, Refused
 
-Body = dict[str, Any]
+Body = dict[str, object]
 Outcome = tuple[Verdict, str, str]
 
 _SUM = "What is 17 + 25?"
@@ -23,8 +22,9 @@ _SUM = "What is 17 + 25?"
 _LACKS = r"not a multimodal model|At most 0 (image|video)|must provide a chat template"
 _LACKS += r"|tool choice requires --enable-auto-tool-choice"
 _FRANCE = "What is the capital of France?"
+_TOOL_NAME = "get_weather"
 _WEATHER: Body = {
-    "name": "get_weather",
+    "name": _TOOL_NAME,
     "description": "Get the weather in a city.",
     "strict": True,
     "parameters": {
@@ -107,12 +107,12 @@ def chat_body(model: str, question: str | list[Body], *, thinking: bool = False)
 
 
 def media_body(model: str, kind: str, url: str, question: str) -> Body:
-    part = {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
+    part: Body = {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
     return chat_body(model, [part, {"type": "text", "text": question}])
 
 
 def tool_body(model: str, *, forced: bool) -> Body:
-    named = {"type": "function", "function": {"name": _WEATHER["name"]}}
+    named = {"type": "function", "function": {"name": _TOOL_NAME}}
     return chat_body(model, "What is the weather in Paris?") | {
         "tools": [{"type": "function", "function": _WEATHER}],
         "tool_choice": named if forced else "auto",
@@ -225,11 +225,7 @@ class Smoke:
         chosen = self._tool_message(self._shortened(tool_body(self._model, forced=False)))
         if chosen.tool_calls:
             return _judge_call(chosen.tool_calls[0].function, "ok", "It calls {}.", "")
-        if (
-            self._judges
-            and _WEATHER["name"] in (chosen.content or "")
-            and "<" in str(chosen.content)
-        ):
+        if self._judges and _TOOL_NAME in (chosen.content or "") and "<" in str(chosen.content):
             return "fail", f"The call came back as text: {_quote(str(chosen.content))}", _PARSER_FIX
         body = tool_body(self._model, forced=True)
         forced = self._tool_message(body if self._judges else self._shortened(body))
@@ -243,7 +239,8 @@ class Smoke:
         return self._client.ask("chat/completions", _Reply, body).choices[0].message
 
     def _shortened(self, body: Body) -> Body:
-        return body | {"max_tokens": min(body["max_tokens"], self._max_tokens or math.inf)}
+        usual = msgspec.convert(body["max_tokens"], int)
+        return body | {"max_tokens": min(usual, self._max_tokens or usual)}
 
     def _say(self, body: Body) -> _Answer:
         return self._ask("chat/completions", body)
@@ -276,7 +273,7 @@ def _judge_call(call: _Function, status: Verdict, detail: str, fix: str) -> Outc
     shown = _quote(f"{call.name}({call.arguments})")
     with contextlib.suppress(msgspec.DecodeError):
         arguments = msgspec.json.decode(call.arguments, type=dict[str, object])
-        if call.name == _WEATHER["name"] and arguments.get("city"):
+        if call.name == _TOOL_NAME and arguments.get("city"):
             return status, detail.format(shown), fix
     return "fail", f"The call doesn't fit the tool: {shown}", _PARSER_FIX
 

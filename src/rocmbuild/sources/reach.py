@@ -30,7 +30,7 @@ def places(
 
     Of a C++ file, the definitions that use it count whole, with the file's macros that they use.
 
-    `word` is text that every such file holds, by which the others are passed over quickly. It may
+    `word` is text that every such file contains, so that other files are skipped quickly. It may
     be several texts with | between them.
     `among` names the files to look at, if not all.
     """

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import tomllib
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from rocmbuild import files
 from rocmbuild.errors import PatchError
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
-from rocmbuild.shipped import shipped
+from rocmbuild.shipped import catalogue
 from rocmbuild.sources import patches, reach
 from rocmbuild.sources.patches import Patch
 
@@ -41,8 +40,7 @@ class SpeedUp(Struct, frozen=True):
 @functools.cache
 def omissions() -> dict[str, Omission]:
     """Return the omissions (kernels that a patch leaves out), by the name of their patch."""
-    table = tomllib.loads((shipped("build") / "catalogue/omissions.toml").read_text())
-    return msgspec.convert(table, dict[str, Omission])
+    return msgspec.convert(catalogue("omissions"), dict[str, Omission])
 
 
 def wanted(version: str, settings: Settings, archs: Sequence[str]) -> list[SpeedUp]:

@@ -123,8 +123,8 @@ class Catalogue(Struct, frozen=True):
 
 
 def load(settings: Settings) -> Catalogue:
-    stacks = _entries(Stack, (*shipped.catalogue("stacks")["stack"], *settings.stack))
-    releases = _entries(Release, (*shipped.catalogue("releases")["release"], *settings.release))
+    stacks = _entries(Stack, (*shipped.tables("stacks", "stack"), *settings.stack))
+    releases = _entries(Release, (*shipped.tables("releases", "release"), *settings.release))
     return Catalogue(
         {stack.rocm: stack for stack in sorted(stacks, key=lambda s: Version(s.rocm))},
         {release.version: release for release in releases},

@@ -31,7 +31,7 @@ from rocmbuild.stacks.releases import Facts, Release
 from rocmbuild.stages import requests
 from rocmbuild.stages.outcomes import BuildVenv, Compilers, Resolved
 from rocmbuild.wheelhouse import lock
-from rocmbuild.wheelhouse.lock import Recipe
+from rocmbuild.wheelhouse.lock import LockedBuild
 from rocmbuild.wheelhouse.manifest import DEPENDENCIES
 from rocmbuild.wheels import kernels
 from rocmbuild.wheels.kernels import Model
@@ -51,7 +51,7 @@ class Request:
     """The source's requirements. Until the source is fetched, a release's are used instead."""
     torch: TorchWanted
     user_patches: tuple[Patch, ...]
-    recipe: Recipe | None
+    locked_build: LockedBuild | None
     name: str | None
     """The --name of a build that should not become the current build."""
 
@@ -62,9 +62,9 @@ class Request:
     @classmethod
     def of(cls, settings: Settings, view: HostView, name: str | None = None) -> Self:
         """Return the request for `settings`, or raise an error if they are invalid. No network."""
-        recipe = lock.read_recipe(settings.lock) if settings.lock else None
-        if recipe:
-            settings = lock.repeating(settings, recipe)
+        locked_build = lock.read_locked_build(settings.lock) if settings.lock else None
+        if locked_build:
+            settings = lock.repeating(settings, locked_build)
         requests.check(settings)
         catalogue, pins_folder = catalogues.load(settings), Workspace(settings.work_dir).git_pins
         named = naming.origin(settings, catalogue)
@@ -73,7 +73,7 @@ class Request:
         is_guess = not origin.facts or (named.moves and may_move)
         vllm = naming.guess(origin, catalogue)
         try:
-            choice, torch = _stack_for(settings, catalogue, view, vllm, recipe)
+            choice, torch = _stack_for(settings, catalogue, view, vllm, locked_build)
         except UsageError:
             if not is_guess:
                 raise
@@ -81,8 +81,15 @@ class Request:
             choice = choose(settings, catalogue, view, None)
             torch = requests.torch(structs.replace(settings, torch="auto"), choice, vllm)
         own = users_patches.read(settings.patch, pins_folder)
-        made = cls(settings, view, catalogue, choice, named, origin, vllm, torch, own, recipe, name)
+        made = cls(
+            settings, view, catalogue, choice, named, origin, vllm, torch, own, locked_build, name
+        )
         return made._with_models()
+
+    @property
+    def recipe(self) -> LockedBuild | None:
+        """The former name of `locked_build`."""
+        return self.locked_build
 
     def _with_models(self) -> Self:
         only_for, attention_for = (
@@ -135,7 +142,7 @@ class Request:
         users_patches.fetch(settings.patch, kept, downloads, newest=newest)
         named_models.fetch([*settings.only_for, *settings.attention_for], settings, kept)
         vllm = naming.guess(origin, self.catalogue)
-        choice, torch = _stack_for(settings, self.catalogue, self.view, vllm, self.recipe)
+        choice, torch = _stack_for(settings, self.catalogue, self.view, vllm, self.locked_build)
         own = users_patches.read(settings.patch, kept)
         return replace(
             self,
@@ -175,15 +182,19 @@ class Request:
 
 
 def _stack_for(
-    settings: Settings, catalogue: Catalogue, view: HostView, vllm: Facts, recipe: Recipe | None
+    settings: Settings,
+    catalogue: Catalogue,
+    view: HostView,
+    vllm: Facts,
+    locked_build: LockedBuild | None,
 ) -> tuple[Choice, TorchWanted]:
     choice = choose(settings, catalogue, view, vllm)
-    if recipe and recipe.settings["rocm"] != choice.stack.rocm:
+    if locked_build and (rocm := locked_build.settings["rocm"]) != choice.stack.rocm:
         raise UsageError(
-            f"{settings.lock} is for ROCm {recipe.settings['rocm']}, not {choice.stack.rocm}.",
+            f"{settings.lock} is for ROCm {rocm}, not {choice.stack.rocm}.",
             "Leave out --rocm, or --lock.",
         )
-    locked = recipe and recipe.lock.pin("torch")
+    locked = locked_build and locked_build.lock.pin("torch")
     if locked and not locked.version.startswith(f"{vllm.torch}."):
         needs = f"vLLM {vllm.version} needs {vllm.torch}"
         misfit = f"{settings.lock} has torch {locked.version}, and {needs}."

@@ -29,7 +29,7 @@ from rocmbuild.stacks.releases import Facts
 from rocmbuild.stages import requests
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import Resolved, SourceTree
-from rocmbuild.wheelhouse.lock import Lock, Recipe
+from rocmbuild.wheelhouse.lock import Lock, LockedBuild
 
 # FlashAttention's setup.py would fetch this. Always installed, so --flash-attn rebuilds nothing.
 _ALSO_TO_BUILD = ("psutil",)
@@ -40,7 +40,7 @@ _TO_DOWNLOAD, _FAILED = "to-download", "download-failed"
 
 
 class _FromLock(Inputs, frozen=True):
-    lock: Keyed[Recipe]
+    lock: Keyed[LockedBuild]
     python: str
 
 
@@ -68,8 +68,10 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
 
     def inputs(self) -> _FromLock | _FromIndexes:
         request, settings = self.request, self.settings
-        if recipe := request.recipe:
-            return _FromLock(lock=Keyed(recipe, files.digest(recipe.lock)), python=settings.python)
+        if locked_build := request.locked_build:
+            return _FromLock(
+                lock=Keyed(locked_build, files.digest(locked_build.lock)), python=settings.python
+            )
         runtime, to_build = self._runtime(), self.made[SourceTree].build_requirements
         every = (*runtime, *settings.with_)
         return _FromIndexes(
@@ -90,7 +92,7 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
             return "--upgrade was given"
         # Older locks have no pkgconf. They stay valid if the machine has a pkg-config.
         needs_ours = self.request.sdk_family and not self.request.view.which("pkg-config")
-        if needs_ours and not (outcome.lock.pin(_FOR_THE_SDK) or self.request.recipe):
+        if needs_ours and not (outcome.lock.pin(_FOR_THE_SDK) or self.request.locked_build):
             return "its lock has no pkg-config, and neither has this machine"
         # The lock may name a mirror that is gone.
         return "its downloads failed" if _mark(outcome, _FAILED).exists() else None
@@ -104,7 +106,7 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
         request = records.plain(self._torch_request())
         locked = any(record.inputs.get("torch") == request for record in stored)
         # Where nightlies have ended, an index that is gone is no error.
-        needed = not (self.request.recipe or self.request.torch.nightlies_ended)
+        needed = not (self.request.locked_build or self.request.torch.nightlies_ended)
         if needed and (self.settings.upgrade or not locked):
             self.request.supply(task, Path()).index(self.request.torch.index).projects()
 

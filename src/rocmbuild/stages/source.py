@@ -96,7 +96,7 @@ class Source(BuildStage[_Inputs, SourceTree]):
 
     def warnings(self, outcome: SourceTree) -> list[str]:
         ours = outcome.patches
-        locks = self.request.recipe.patches if self.request.recipe else ours
+        locks = self.request.locked_build.patches if self.request.locked_build else ours
         lacking = sorted(name for name, _ in locks.items() - ours.items())
         found = [f"The lock's build had the patch {name}; this build doesn't." for name in lacking]
         if added := ", ".join(sorted(ours.keys() - locks.keys())):

@@ -28,13 +28,13 @@ from rocmbuild.stages.outcomes import (
     TritonWheels,
 )
 from rocmbuild.wheelhouse import environment, lock, seal, tool
-from rocmbuild.wheelhouse.lock import Recipe
+from rocmbuild.wheelhouse.lock import LockedBuild, LockedSettings
 from rocmbuild.wheelhouse.manifest import Manifest, Wheelhouse
 
 
 class _Inputs(Inputs, frozen=True):
     manifest: Keyed[Manifest]
-    lock: Keyed[Recipe]
+    lock: Keyed[LockedBuild]
     packages: Keyed[list[Pin]]
     python: Python
     out: Path | None
@@ -49,7 +49,11 @@ class Seal(BuildStage[_Inputs, Sealed]):
     outcome = Sealed
 
     def inputs(self) -> _Inputs:
-        source, python, recipe = self.made[SourceTree], self.made[Resolved].python, self._recipe()
+        source, python, locked_build = (
+            self.made[SourceTree],
+            self.made[Resolved].python,
+            self._locked_build(),
+        )
         packages, made = runtime_packages(self.made), self.made[Environment]
         manifest = Manifest(
             id=made.build_id,
@@ -59,7 +63,7 @@ class Seal(BuildStage[_Inputs, Sealed]):
             python=python.version,
             bundled=self.settings.bundle,
             inputs={
-                **recipe.settings,
+                **locked_build.settings,
                 "source": source.identity,
                 "triton_kernels": source.triton_kernels_origin,
             },
@@ -77,7 +81,7 @@ class Seal(BuildStage[_Inputs, Sealed]):
         }
         return _Inputs(
             manifest=Keyed(manifest, key),
-            lock=Keyed(recipe, files.digest(recipe)),
+            lock=Keyed(locked_build, files.digest(locked_build)),
             packages=Keyed(packages, files.digest(pins.identities(packages))),
             python=python,
             out=None if self.settings.editable else self.settings.out,
@@ -94,11 +98,11 @@ class Seal(BuildStage[_Inputs, Sealed]):
 
     @staticmethod
     def run(inputs: _Inputs, job: Job) -> Sealed:
-        manifest, recipe, python = inputs.manifest.value, inputs.lock.value, inputs.python
+        manifest, locked_build, python = inputs.manifest.value, inputs.lock.value, inputs.python
         if inputs.out is None:
             summary = "an editable build has no wheelhouse"
             return Sealed(summary=summary, manifest=manifest, wheel=None)
-        house, supply, torch = Wheelhouse(inputs.out), job.supply, recipe.lock.pin("torch")
+        house, supply, torch = Wheelhouse(inputs.out), job.supply, locked_build.lock.pin("torch")
         nightly = torch and vendor.night_of(torch.version)
         # Nightlies vanish from their index, and an sdist can't be installed offline.
         packages = [
@@ -109,7 +113,7 @@ class Seal(BuildStage[_Inputs, Sealed]):
         ]
         own = tool.wheels(supply, python, job.means.cache) if manifest.bundled else []
         manifest, placed = seal.seal(
-            house, manifest, recipe, packages, tool=own, given_name=inputs.name
+            house, manifest, locked_build, packages, tool=own, given_name=inputs.name
         )
         if not inputs.name and house.choices().marked not in (None, manifest.name):
             job.task.note(
@@ -124,7 +128,7 @@ class Seal(BuildStage[_Inputs, Sealed]):
             wheel=wheels["vllm"],
         )
 
-    def _recipe(self) -> Recipe:
+    def _locked_build(self) -> LockedBuild:
         source, resolved = self.made[SourceTree], self.made[Resolved]
         values = msgspec.to_builtins(self.settings, enc_hook=os.fspath) | {
             "vllm": self.request.origin.address,
@@ -142,4 +146,6 @@ class Seal(BuildStage[_Inputs, Sealed]):
             name: kept[name] or None for name in ("without", "rust", "only-for", "attention-for")
         }
         settings = {name: value for name, value in kept.items() if value is not None}
-        return Recipe(lock.FORMAT, settings, source.patches, resolved.lock)
+        return LockedBuild(
+            lock.FORMAT, msgspec.convert(settings, LockedSettings), source.patches, resolved.lock
+        )

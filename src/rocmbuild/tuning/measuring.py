@@ -12,7 +12,7 @@ from rocmbuild.tuning.results import Load, Measurement, Token
 
 _BEGINNINGS = ("The three largest planets are", "def is_prime(n):\n", "In 1969, the crew of")
 _ANSWER_TOKENS = 32
-# Speculative decoding gains only on text that can be predicted, so random tokens won't do.
+# Speculative decoding gains only on text that can be predicted, so the prompts are real text.
 _NOTES = (
     "The lighthouse was built of granite from a quarry on the mainland. Its keepers wrote down the"
     " wind, the tide and each passing ship. In winter the supply boat often could not land, and"

@@ -1,4 +1,4 @@
-"""The live view: a row for each stage, and a bar for the current download or compile."""
+"""The live view: a row for each stage, and a bar for each running download or compile."""
 
 import time
 
@@ -8,7 +8,8 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from rocmbuild.events import Event, Finished, Note, Planned, Progress, Started
+from rocmbuild.events import Event, Finished, Note, Planned, Started
+from rocmbuild.ui.countdown import Countdown, track
 from rocmbuild.ui.messages import duration, show_note
 from rocmbuild.ui.plain import amount, time_left
 
@@ -18,10 +19,8 @@ _MARKS = {"done": ("✓", "green"), "skipped": ("·", "dim"), "failed": ("✗", 
 class LiveView:
     def __init__(self) -> None:
         self._rows: dict[str, Started | Finished | None] = {}
-        self._progress: Progress | None = None
+        self._running: dict[str, Countdown] = {}
         self._started: dict[str, float] = {}
-        self._progress_started = self._progress_seen = time.monotonic()
-        self._first_done = 0
         self._spinner = Spinner("dots", style="cyan")
 
     def __call__(self, event: Event) -> None:
@@ -29,14 +28,13 @@ class LiveView:
         if isinstance(event, Planned):
             self._rows = dict.fromkeys(event.stages)
         elif isinstance(event, Started | Finished):
-            self._started[event.stage], self._progress = now, None
+            self._started[event.stage] = now
+            self._running = {k: v for k, v in self._running.copy().items() if _is_active(v, now)}
             self._rows = self._rows | {event.stage: event}
         elif isinstance(event, Note):
             show_note(event)
         else:
-            if not self._progress or self._progress.label != event.label:
-                self._progress_started, self._first_done = now, event.done
-            self._progress, self._progress_seen = event, now
+            track(self._running, event, now)
 
     def __rich__(self) -> RenderableType:
         table = Table.grid(padding=(0, 1), expand=True)
@@ -53,23 +51,22 @@ class LiveView:
                 table.add_row(self._spinner, Text(name, "bold"), took, Text(event.reason, "dim"))
             else:
                 table.add_row("", Text(name, "dim"))
-        progress = self._progress
-        return Group(table, self._bar(progress)) if progress else table
+        return Group(table, *map(_bar, self._running.copy().values()))
 
-    def _bar(self, progress: Progress) -> Table:
-        now, left = time.monotonic(), progress.seconds_left
-        if progress.total and progress.unit == "bytes" and progress.done > self._first_done:
-            pace = (now - self._progress_started) / (progress.done - self._first_done)
-            left = pace * (progress.total - progress.done)
-        elif left:
-            left -= now - self._progress_seen
-        finished = progress.done == progress.total
-        row = Table.grid(padding=(0, 1))
-        row.add_column(max_width=18, no_wrap=True, overflow="ellipsis")
-        row.add_row(
-            Text(f"  {progress.label}"),
-            ProgressBar(progress.total, progress.done, width=18),
-            Text(amount(progress)),
-            Text("" if finished else time_left(left), "dim"),
-        )
-        return row
+
+def _is_active(countdown: Countdown, now: float) -> bool:
+    """A compile ends with its stage. A download may go on, but one of unknown size has no end."""
+    return countdown.progress.unit == "bytes" and now - countdown.updated < 1
+
+
+def _bar(countdown: Countdown) -> Table:
+    progress = countdown.progress
+    row = Table.grid(padding=(0, 1))
+    row.add_column(width=18, no_wrap=True, overflow="ellipsis")
+    row.add_row(
+        Text(f"  {progress.label}"),
+        ProgressBar(progress.total, progress.done, width=16),
+        Text(amount(progress)),
+        Text(time_left(countdown.seconds_left(time.monotonic())), "dim"),
+    )
+    return row

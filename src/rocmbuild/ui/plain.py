@@ -3,6 +3,7 @@
 import time
 
 from rocmbuild.events import Event, Finished, Note, Progress, Started
+from rocmbuild.ui.countdown import Countdown, track
 from rocmbuild.ui.messages import duration, say, show_note, size
 
 _SECONDS_BETWEEN_DOWNLOAD_LINES = 10
@@ -24,7 +25,8 @@ def time_left(seconds: float | None) -> str:
 class PlainView:
     def __init__(self) -> None:
         self._running: list[str] = []
-        self._download = ("", 0.0)
+        self._countdowns: dict[str, Countdown] = {}
+        self._shown: dict[str, float] = {}
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Started):
@@ -36,18 +38,16 @@ class PlainView:
             say(f"[{event.stage}] {event.status}{took}: {event.summary}".removesuffix(": "))
         elif isinstance(event, Note):
             show_note(event)
-        elif isinstance(event, Progress) and self._is_due(event):
-            parts = filter(None, (amount(event), time_left(event.seconds_left)))
+        elif isinstance(event, Progress):
+            self._show_progress(event, time.monotonic())
+
+    def _show_progress(self, progress: Progress, now: float) -> None:
+        countdown = track(self._countdowns, progress, now)
+        waited = now - self._shown.setdefault(progress.label, now)
+        is_due = countdown.is_finished or waited > _SECONDS_BETWEEN_DOWNLOAD_LINES
+        if is_due or progress.unit != "bytes":
+            self._shown[progress.label] = now
+            parts = filter(None, (amount(progress), time_left(countdown.seconds_left(now))))
             # Progress doesn't say which of several stages it is from.
             stage = f"[{self._running[0]}] " if len(self._running) == 1 else ""
-            say(f"{stage}{event.label}: {', '.join(parts)}")
-
-    def _is_due(self, progress: Progress) -> bool:
-        if progress.unit != "bytes":
-            return True
-        label, shown = self._download
-        now = time.monotonic()
-        due = label == progress.label and now - shown > _SECONDS_BETWEEN_DOWNLOAD_LINES
-        if due or label != progress.label:
-            self._download = (progress.label, now)
-        return due or progress.done == progress.total
+            say(f"{stage}{progress.label}: {', '.join(parts)}")

@@ -3,7 +3,6 @@
 import io
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from msgspec import Struct
 
@@ -26,7 +25,7 @@ class Device(Struct, frozen=True):
     """The GPU's number in torch."""
     arch: str
     name: str
-    flags: dict[str, Any]
+    flags: dict[str, recipes.FlagValue]
     env: dict[str, str]
     """The variables that serve sets for every model on this GPU, as it does `flags`."""
 
@@ -100,7 +99,7 @@ def fix_for(output: str) -> str:
     return known[0].fix if known else DOCTOR
 
 
-def _defaults(arch: str) -> tuple[dict[str, Any], dict[str, str]]:
+def _defaults(arch: str) -> tuple[dict[str, recipes.FlagValue], dict[str, str]]:
     layers = [one for one in recipes.knowledge().gpu if one.applies_to(recipes.Target(arch))]
     flags = {name.replace("-", "_"): value for one in layers for name, value in one.flags.items()}
     return flags, {name: str(value) for one in layers for name, value in one.env.items()}

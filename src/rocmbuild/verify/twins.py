@@ -1,7 +1,6 @@
 """The catalogue of twins: tiny models with the architectures of real ones."""
 
 import tomllib
-from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -11,14 +10,14 @@ from rocmbuild.shipped import shipped
 
 class Twin(Struct, frozen=True, forbid_unknown_fields=True):
     architecture: str
-    text: dict[str, Any]
-    config: dict[str, Any] = {}
+    text: dict[str, object]
+    config: dict[str, object] = {}
     tokens: dict[str, str] = {}
     words: tuple[str, ...] = ()
     token_ids: dict[str, str] = {}
     placeholders: dict[str, str] = {}
     processors: dict[str, str] = {}
-    processor_settings: dict[str, dict[str, Any]] = {}
+    processor_settings: dict[str, dict[str, object]] = {}
 
     @property
     def requests(self) -> tuple[str, ...]:

@@ -58,7 +58,7 @@ def build_for(
                 faults[entry.id] = fault
                 continue
             for other, error in faults.items():
-                task.note(f"The build {other} is passed over: {error.message}", warning=True)
+                task.note(f"The build {other} is skipped: {error.message}", warning=True)
             for text in _doubts(
                 entry, entries, machine, not wanted and entry.name in choices.aside
             ):
@@ -80,7 +80,7 @@ def _doubts(taken: Entry, every: list[Entry], machine: Machine, aside: bool) -> 
         if failed and entry is taken:
             yield f"The build {entry.id} failed these checks where it was made: {failed}."
         elif failed and entry.manifest and not machine.objection(entry.manifest):
-            yield f"The newer build {entry.id} is passed over, since it failed: {failed}."
+            yield f"The newer build {entry.id} is skipped, because it failed: {failed}."
     if aside:
         yield f"The build {taken.id} was made with --name, but no other suits this machine."
 

@@ -1,7 +1,7 @@
-"""A build's lock, and the recipe that a wheelhouse's pylock.toml carries to repeat the build."""
+"""A build's lock, and what else a wheelhouse's pylock.toml records to repeat the build."""
 
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypedDict, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -14,12 +14,30 @@ from rocmbuild.settings import Settings
 
 T = TypeVar("T")
 FORMAT = 1
-# The settings that a recipe records. The first group decides the pins, so can't be changed.
+# The settings that decide the pins, and so can't be changed when a build is repeated.
 PINNED = ("arch", "rocm", "python", "with", "without")
-REPEATED = (
-    *("vllm", "flash-attn", "triton", "triton-git", "stock", "all-kernels", "debug", "rust"),
-    *("only-for", "attention-for"),
+LockedSettings = TypedDict(
+    "LockedSettings",
+    {
+        "arch": list[str],
+        "rocm": str,
+        "python": str,
+        "with": list[str],
+        "without": list[str],
+        "vllm": str,
+        "flash-attn": bool,
+        "triton": str,
+        "triton-git": str,
+        "stock": bool,
+        "all-kernels": bool,
+        "debug": bool,
+        "rust": bool,
+        "only-for": list[str],
+        "attention-for": list[str],
+    },
+    total=False,
 )
+REPEATED = tuple(name for name in LockedSettings.__annotations__ if name not in PINNED)
 
 
 class Lock(Struct, frozen=True):
@@ -34,22 +52,22 @@ class Lock(Struct, frozen=True):
         return next((pin for pin in (*self.runtime, *self.build) if pin.name == name), None)
 
 
-class Recipe(Struct, frozen=True):
+class LockedBuild(Struct, frozen=True):
     format: int
-    settings: dict[str, Any]
+    settings: LockedSettings
     patches: dict[str, str]
     lock: Lock
 
 
-def read_recipe(path: Path) -> Recipe:
+def read_locked_build(path: Path) -> LockedBuild:
     file = path / "pylock.toml" if path.is_dir() else path
     table = (pins.read_pylock(file).tool or {}).get("rocmbuild")
     if not table:
         raise UsageError(f"{file} records no rocmbuild build.", "Use a wheelhouse's pylock.toml.")
-    return convert(table, Recipe, file, FORMAT)
+    return convert(table, LockedBuild, file, FORMAT)
 
 
-def convert(table: Any, kind: type[T], file: Path, version: int) -> T:
+def convert(table: object, kind: type[T], file: Path, version: int) -> T:
     """Convert `table` to a `kind`, or raise an error if it is damaged or in another format."""
     if isinstance(table, dict) and table.get("format", version) != version:
         raise UsageError(
@@ -61,8 +79,8 @@ def convert(table: Any, kind: type[T], file: Path, version: int) -> T:
         raise UsageError(f"{file} is damaged: {error}.", "Restore it from a copy.") from None
 
 
-def repeating(settings: Settings, recipe: Recipe) -> Settings:
-    """Return `settings`, with the recipe's value for each setting that the user didn't give."""
+def repeating(settings: Settings, recipe: LockedBuild) -> Settings:
+    """Return `settings`, with the lock's value for each setting that the user didn't give."""
     recorded = msgspec.convert(recipe.settings, Settings, dec_hook=files.decode_path)
     changes = {}
     for info in msgspec.structs.fields(Settings):
@@ -81,3 +99,8 @@ def repeating(settings: Settings, recipe: Recipe) -> Settings:
     if "vllm" not in {*recipe.settings, *settings.given}:
         raise UsageError(f"{settings.lock} was built from a folder.", "Name it with --vllm.")
     return msgspec.structs.replace(settings, **changes)
+
+
+# Scripts may still use the former names.
+Recipe = LockedBuild
+read_recipe = read_locked_build

@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -13,7 +13,7 @@ from msgspec import Struct
 from rocmbuild import files
 from rocmbuild.checks import Check
 from rocmbuild.errors import CheckError, RocmbuildError, UsageError, suggest
-from rocmbuild.wheelhouse.lock import convert
+from rocmbuild.wheelhouse.lock import LockedSettings, convert
 
 T = TypeVar("T")
 FORMAT = 1
@@ -21,6 +21,13 @@ DEPENDENCIES = "deps"
 TOOL = "rocmbuild-tool"
 """The folder for rocmbuild's own wheels, in a bundle."""
 SETUP_SCRIPT = "rocmbuild-setup.py"
+
+
+class BuildInputs(LockedSettings, total=False):
+    """A build's settings, and where its two sources came from."""
+
+    source: str
+    triton_kernels: str
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -35,7 +42,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     python: str
     glibc: str = ""
     bundled: bool
-    inputs: dict[str, Any]
+    inputs: BuildInputs
     patches: dict[str, str]
     omitted_kernels: tuple[str, ...] = ()
     toolchain: dict[str, str]

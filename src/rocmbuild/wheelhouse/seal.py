@@ -18,7 +18,7 @@ from rocmbuild.packages.download import require_disk
 from rocmbuild.packages.pins import Pin
 from rocmbuild.shipped import shipped
 from rocmbuild.wheelhouse import sbom, upkeep
-from rocmbuild.wheelhouse.lock import Recipe
+from rocmbuild.wheelhouse.lock import LockedBuild
 from rocmbuild.wheelhouse.manifest import DEPENDENCIES, SETUP_SCRIPT, TOOL, Manifest, Wheelhouse
 from rocmbuild.wheels import contents
 
@@ -45,7 +45,7 @@ def require_ours(house: Wheelhouse) -> None:
 def seal(
     house: Wheelhouse,
     manifest: Manifest,
-    recipe: Recipe,
+    recipe: LockedBuild,
     packages: Sequence[Pin],
     *,
     tool: Sequence[Path] = (),
