@@ -153,6 +153,8 @@ class Benchmark:
         same = not compared["different"] and their_ops == our_ops and bool(their_ops)
         if not {*self.keys} - {"all", "kernels"}:
             return same
+        if "noop" in self.keys:  # Before stock's long build, so that a failed check costs little.
+            self.ours(work, "all")
         base = self.stock(RUN / "stock", work)
         their_cold = theirs(base)
         self._cold(base, work, their_cold, our_cold)
@@ -204,7 +206,6 @@ class Benchmark:
 
     def _rebuilds(self, base: StockBuild, work: Path) -> None:
         if "noop" in self.keys:
-            self.ours(work, "all")
             three = sorted((self.ours(work, "all") for _ in range(3)), key=lambda c: c.seconds)
             self.row("noop", theirs(base), three[1])
         patches: list[str] = []

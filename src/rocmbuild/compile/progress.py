@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import Callable
 
-from rocmbuild import diagnose
 from rocmbuild.events import Progress
 from rocmbuild.process import Task
 
@@ -40,6 +39,8 @@ class NinjaProgress:
 
     def ran_out_of_memory(self) -> bool:
         """Return whether a compiler ran out of memory, however much output came after that."""
+        from rocmbuild import diagnose  # Imported late: a run with nothing to do doesn't need it.
+
         findings = diagnose.explain(io.BytesIO("\n".join(self._about_memory).encode()))
         return any(finding.kind == "compiler-oom" for finding in findings)
 

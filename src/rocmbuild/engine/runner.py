@@ -11,7 +11,7 @@ from pathlib import Path
 from threading import Thread
 from typing import Any
 
-from rocmbuild import diagnose, files
+from rocmbuild import files
 from rocmbuild.engine import records, watch
 from rocmbuild.engine.background import Background
 from rocmbuild.engine.plan import decide, plan
@@ -157,6 +157,8 @@ class Runner:
         error.stage, error.log = name, log
         if not error.output:
             return
+        from rocmbuild import diagnose  # Imported late: a run with nothing to do doesn't need it.
+
         # Only the process that failed counts: an earlier one may have failed harmlessly.
         # A compile's first error may lie far above its last lines, so search the log for it.
         compiled = isinstance(error, CompileError)

@@ -2,7 +2,6 @@
 
 import time
 from concurrent.futures import Future
-from html.parser import HTMLParser
 from pathlib import Path
 from threading import Thread
 from urllib.parse import unquote, urldefrag, urljoin, urlsplit
@@ -21,17 +20,6 @@ from rocmbuild.packages.pins import Pin, best_wheel, filename_of
 _SECONDS = 10
 # PyTorch's indexes answer 403 for a project that they don't have.
 _ABSENT = (403, 404)
-
-
-class _Links(HTMLParser):
-    def __init__(self) -> None:
-        super().__init__()
-        self.targets: list[str] = []
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        found = dict(attrs)
-        if tag == "a" and (target := found.get("href")) and "data-yanked" not in found:
-            self.targets.append(target)
 
 
 class Index(Struct, frozen=True):
@@ -63,10 +51,12 @@ class Index(Struct, frozen=True):
         return found
 
     def _links(self, page: str) -> list[str]:
+        from rocmbuild.packages import (
+            pages,
+        )  # Imported late: a run with nothing to do doesn't need it.
+
         url, text = self._page(without_credentials(self.url) + page)
-        parser = _Links()
-        parser.feed(text)
-        return [urljoin(url, target) for target in parser.targets]
+        return [urljoin(url, target) for target in pages.links(text)]
 
     def _page(self, url: str) -> tuple[str, str]:
         """Return the page's final URL and its text, which are cached for --offline."""

@@ -1,5 +1,6 @@
 """Read and apply patches: the user's, and built-in ones with their reasons and versions."""
 
+import functools
 import hashlib
 import re
 from pathlib import Path
@@ -39,6 +40,11 @@ def read(path: Path) -> Patch:
 
 def built_in(folder: str = "fixes") -> list[Patch]:
     """Return the built-in patches in one folder of patches/vllm, in the order of applying."""
+    return list(_built_in(folder))
+
+
+@functools.cache
+def _built_in(folder: str) -> list[Patch]:
     found = []
     for path in sorted((shipped("patches") / "vllm").glob(f"{folder}/*.patch")):
         text = read(path).text

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from rocmbuild import diagnose
 from rocmbuild.checks import Verdict
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
@@ -95,6 +94,8 @@ def find(
 
 def fix_for(output: str) -> str:
     """Return the advice for a probe that failed on the GPU and printed `output`."""
+    from rocmbuild import diagnose  # Imported late: a run with nothing to do doesn't need it.
+
     known = diagnose.explain(io.BytesIO(output.encode()))
     return known[0].fix if known else DOCTOR
 
