@@ -40,9 +40,9 @@ def user(tmp_path_factory, server):
     return User(tmp_path_factory.mktemp("user"), server)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def builder(tmp_path_factory, world):
-    """A user who has built once. A module's tests share them, so each starts with a build."""
+    """A user who has built once, and who is not the test's `user`."""
     with Server(world) as server:
         user = User(tmp_path_factory.mktemp("builder"), server)
         user.first = user.build()

@@ -6,12 +6,27 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
+
+import psutil
 
 from rocmbuild import files
 from tests import world as worlds
 
+CHECKOUT = Path(__file__).parents[1]
 PROGRAM = Path(sys.executable).with_name("rocmbuild")
+
+
+def wait_for(file, child):
+    while not (file.exists() and file.read_text()):
+        assert child.poll() is None, child.stderr.read()
+        time.sleep(0.02)
+    return psutil.Process(int(file.read_text()))
+
+
+def is_running(process):
+    return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
 class Result:

@@ -14,7 +14,7 @@ from rocmbuild import files
 from rocmbuild.sources import patches
 from rocmbuild.verify import gpu
 from rocmbuild.verify.subject import REBUILD
-from tests.slow.test_ladder import site
+from tests.slow.test_checks import site
 
 pytestmark = pytest.mark.usefixtures("emulated_gpu")
 STOCK_MODULES = (

@@ -1,4 +1,4 @@
-"""Each patch mends a fault that stock vLLM has, and what is left out can't be reached."""
+"""Each patch fixes a fault that stock vLLM has, and what is left out can't be reached."""
 
 import json
 import os

@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 from urllib.parse import unquote, urlsplit
 
 import tomli_w
@@ -64,7 +64,7 @@ def best_wheel(filenames: Iterable[str], python: str) -> str | None:
     return next((by_tag[tag] for tag in suited if tag in by_tag), None)
 
 
-def to_pylock(pins: Iterable[Pin], python: str, tool: Mapping[str, Any] | None = None) -> str:
+def to_pylock(pins: Iterable[Pin], python: str, tool: Mapping[str, object] | None = None) -> str:
     packages = []
     for pin in sorted(pins, key=lambda pin: pin.name):
         place = {"path": str(pin.path)} if pin.path else {"url": pin.url}

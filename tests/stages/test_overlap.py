@@ -8,8 +8,7 @@ import threading
 import psutil
 import pytest
 
-from tests.test_faults import is_running, wait_for
-from tests.user import Result
+from tests.user import Result, is_running, wait_for
 
 WHEEL = r"transformers-5\.9.*whl$"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.test_serving_kit import alone, answering, ask, free_port  # noqa: F401
+from tests.serving.kit import alone, answering, ask, free_port  # noqa: F401
 
 
 def kind_of(path: str, body: dict) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from rocmbuild import files
-from tests.stale.scene import Scene
+from tests.compile.scene import Scene
 from tests.user import Result
 
 SEEDS = [int(seed) for seed in os.environ.get("REBUILD_SEEDS", "1").split()]

@@ -13,7 +13,8 @@ from rocmbuild import files, settings
 from rocmbuild.engine.runner import _with_original_names
 from rocmbuild.errors import UsageError
 from rocmbuild.ui.wrapping import wrapped
-from tests.test_serving_kit import alone  # noqa: F401
+from tests.serving.kit import alone  # noqa: F401
+from tests.user import CHECKOUT
 
 ROCMBUILD = [sys.executable, "-m", "rocmbuild"]
 
@@ -80,7 +81,7 @@ def test_a_command_that_only_reads_installs_no_system_package(tmp_path):
         (tmp_path / "bin" / name).chmod(0o755)
     for name in ("dirname", "id", "env"):
         (tmp_path / "bin" / name).symlink_to(f"/usr/bin/{name}")
-    script, env = Path(__file__).parents[1] / "scripts/rocmbuild", {"PATH": f"{tmp_path}/bin"}
+    script, env = CHECKOUT / "scripts/rocmbuild", {"PATH": f"{tmp_path}/bin"}
     for command, installs in (("doctor", False), ("all", True)):
         words = ["/bin/bash", script, command]
         done = subprocess.run(words, env=env | {"HOME": str(tmp_path)}, capture_output=True)

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from rocmbuild.serving import server_log
-from tests.test_serving_kit import alone, ask, free_port, program  # noqa: F401
+from tests.serving.kit import alone, ask, free_port, program  # noqa: F401
 
 SERVER = """
 import signal, socket

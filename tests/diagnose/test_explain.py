@@ -2,7 +2,6 @@ import io
 import json
 import re
 import tomllib
-from pathlib import Path
 
 import pytest
 
@@ -11,9 +10,10 @@ from rocmbuild.cli import main
 from rocmbuild.diagnose import blocks, page, signatures
 from rocmbuild.diagnose.patterns import compile_pattern
 from rocmbuild.errors import UsageError
+from tests.user import CHECKOUT
 
-LOGS = Path(__file__).parent / "data/logs"
-PAGE = Path(__file__).parents[1] / "docs/troubleshooting.md"
+LOGS = CHECKOUT / "tests/data/logs"
+PAGE = CHECKOUT / "docs/troubleshooting.md"
 KNOWN = signatures.load()
 EXAMPLES = tomllib.loads((LOGS / "examples.toml").read_text(encoding="utf-8"))
 FULL = "OSError: [Errno 28] No space left on device"

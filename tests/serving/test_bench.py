@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.test_serving_kit import alone, answering, ask, program  # noqa: F401
+from tests.serving.kit import alone, answering, ask, program  # noqa: F401
 
 VLLM = """
 flags = dict(word[2:].partition("=")[::2] for word in sys.argv[3:])

@@ -19,9 +19,9 @@ from rocmbuild.sources.patches import Patch
 from rocmbuild.sources.speedups import Omission, SpeedUp
 from rocmbuild.wheels import kernels
 from rocmbuild.wheels.kernels import Kernels, Shape
-from tests.standin_hub import hub
-from tests.test_serve import checkpoint, dry
-from tests.test_serving_kit import alone, program  # noqa: F401
+from tests.models.standin_hub import hub
+from tests.serving.kit import alone, checkpoint, dry, program  # noqa: F401
+from tests.user import CHECKOUT
 
 MINICPM = "MiniCPMV4_6ForConditionalGeneration"
 LLAMA = {
@@ -220,7 +220,7 @@ def test_an_omission_applies_to_any_version_whose_places_are_known_and_says_noth
     tree, notes = Path("tree").absolute(), []
     files.write(tree / "csrc/a.cu", "void run() { old_kernel(); }\n")
     places = {name: (digest,) for name, digest in reach.places(tree, "old", "old_kernel").items()}
-    patch = Patch("omit.patch", "--- /dev/null\n+++ b/omitted\n@@ -0,0 +1 @@\n+x\n", "==9")
+    patch = Patch("omit.patch", "--- /dev/null\n+++ b/omitted\n -0,0 +1 \n+x\n", "==9")
     speed_up = SpeedUp(patch, Omission("it", ".*", "old", "old_kernel", places), is_expected=False)
     assert speedups.apply(Task(emit=notes.append), Path.cwd(), [speed_up], tree) == [speed_up]
     (tree / "omitted").unlink()
@@ -233,7 +233,7 @@ def test_an_omission_applies_to_any_version_whose_places_are_known_and_says_noth
 def test_a_maintainer_is_shown_only_the_places_that_are_new():
     name = "omit-wave64-wvsplitk"
     files.write(Path("csrc/rocm/skinny_gemms.cuh"), "bool on_gfx1x() { return false; }\n")
-    script = Path(__file__).parent.parent / "ci/review_omissions.py"
+    script = CHECKOUT / "ci/review_omissions.py"
     done = subprocess.run([sys.executable, script, ".", name], capture_output=True, text=True)
     header, changed, gone = done.stdout.splitlines()
     assert (done.returncode, header) == (1, f'["{name}.patch".places]')

@@ -15,9 +15,8 @@ from rocmbuild.serving.device import Device
 from rocmbuild.tuning import search
 from rocmbuild.tuning.measuring import difference
 from rocmbuild.tuning.results import Measurement, Token
-from tests import standin_server
-from tests.test_serve import checkpoint, dry, value
-from tests.test_serving_kit import alone, ask  # noqa: F401
+from tests.serving import standin_server
+from tests.serving.kit import alone, ask, checkpoint, dry, value  # noqa: F401
 
 SAME = ((Token("a", {"a": -0.6, "b": -0.8}), Token("c", {"c": -0.1})),)
 SETUP = setup.by_recipe(Recipe(name="m", model="a/b"), {}, Device("gfx1151"), None, vllm="0.36.0")

@@ -8,8 +8,7 @@ import pytest
 
 from rocmbuild import files
 from rocmbuild.serving import service
-from tests.test_serve import build_of
-from tests.test_serving_kit import alone, ask, free_port, program, run  # noqa: F401
+from tests.serving.kit import alone, ask, build_of, free_port, program, run  # noqa: F401
 
 UNIT = Path("home/.config/systemd/user/rocmbuild-qwen3.5-9b.service")
 VARIABLES = Path("home/.config/rocmbuild/rocmbuild-qwen3.5-9b.env")

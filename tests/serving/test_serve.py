@@ -12,57 +12,20 @@ from rocmbuild.host.resources import GIB
 from rocmbuild.models import checkpoints, recipes
 from rocmbuild.verify import twins
 from tests.data.hosts.builder import CARD, GPU, NODES, gpu, write_host
-from tests.standin_hub import hub
-from tests.test_serving_kit import alone, ask, program, run  # noqa: F401
+from tests.models.standin_hub import hub
+from tests.serving.kit import HYBRID, alone, ask, build_of, checkpoint, dry, program, run, value  # noqa: F401
 
 OLD_IMAGE = "rocm/vllm:rocm7.13.0_gfx1151_ubuntu24.04_py3.13_pytorch_2.10.0_vllm_0.19.1"
-HYBRID = {
-    "architectures": ["Qwen3_5ForConditionalGeneration"],
-    "text_config": {
-        "layer_types": ["linear_attention"] * 24 + ["full_attention"] * 8,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "max_position_embeddings": 262144,
-    },
-}
-
-
-def dry(*arguments, arch="gfx1151") -> dict:
-    return ask("serve", "--dry-run", *(["--arch", arch] if arch else []), *arguments)
-
-
-def value(answer: dict, flag: str) -> str:
-    assert answer["argv"].count(flag) == 1
-    return answer["argv"][answer["argv"].index(flag) + 1]
 
 
 def halo(gtt: int = 108, changes=None) -> None:
     write_host(Path("host"), {f"{CARD}/mem_info_gtt_total": str(gtt * GIB)} | (changes or {}))
 
 
-def checkpoint(folder, config=HYBRID, **gib: int) -> Path:
-    folder = Path(folder).absolute()
-    folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    for name, size in (gib or {"model": 1}).items():
-        (file := folder / f"{name}.safetensors").touch()
-        os.truncate(file, size * GIB)
-    return folder
-
-
 def test_the_list_has_every_recipe_and_the_users_own():
     Path("rocmbuild.toml").write_text('[[recipe]]\nname = "mine"\nmodel = "me/mine"')
     names = {recipe["name"] for recipe in ask("serve", "--list")["recipes"]}
     assert names == {*recipes.load(), "mine"} and {"qwen3.5-27b-4bit", "gpt-oss-120b"} < names
-
-
-def build_of(vllm: str, torch="2.11.0", knows=()) -> str:
-    program(Path("v/bin/vllm"), "")
-    program(Path("v/bin/python"), f"print(json.dumps({{'answer': {list(knows)}}}))")
-    site = files.fresh(Path("v/lib/python3.12/site-packages"))
-    for name in (f"vllm-{vllm}", f"torch-{torch}"):
-        (site / f"{name}.dist-info").mkdir()
-    return "--venv=v"
 
 
 def test_the_list_says_what_this_machine_and_build_lack():

@@ -16,7 +16,6 @@ from rocmbuild.wheelhouse.manifest import Wheelhouse
 from rocmbuild.wheels import write
 from tests import world as worlds
 
-pytestmark = pytest.mark.xdist_group("wheelhouse")
 ANSWER = "import vllm._C; print(vllm._C.answer)"
 
 
@@ -139,7 +138,7 @@ def test_builds_share_a_folder_and_each_machine_gets_its_own(builder, user):
     assert "is for gfx1150, not gfx1151" in wrong.checks["wheel"]["detail"]
 
 
-def test_the_official_wheel_goes_through_the_same_ladder(builder, user):
+def test_the_official_wheel_goes_through_the_same_checks(builder, user):
     index = user.home / "official"
     site = write.unpack(Path(builder.first.json["wheel"]), user.home / "site")
     write.repack(site, index, "vllm", "0.1.0+rocm722")

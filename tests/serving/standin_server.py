@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 from rocmbuild import files
-from tests.test_serving_kit import program
+from tests.serving.kit import program
 
 _SOURCE = """
 import http.server, time

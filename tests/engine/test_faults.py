@@ -2,9 +2,7 @@
 
 import base64
 import signal
-import time
 
-import psutil
 import pytest
 
 from rocmbuild import files
@@ -14,20 +12,9 @@ from rocmbuild.packages.download import Downloads
 from rocmbuild.packages.index import Index
 from rocmbuild.process import Task
 from tests.server import Server
-from tests.user import Result
+from tests.user import Result, is_running, wait_for
 
 WHEEL = "/rocm7.2/torch-2.11.0+rocm7.2-py3-none-any.whl"
-
-
-def wait_for(file, child):
-    while not (file.exists() and file.read_text()):
-        assert child.poll() is None, child.stderr.read()
-        time.sleep(0.02)
-    return psutil.Process(int(file.read_text()))
-
-
-def is_running(process):
-    return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
 def test_each_signal_ends_the_compilers_and_the_next_run_compiles_only_what_is_left(user):

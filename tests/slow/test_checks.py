@@ -1,4 +1,4 @@
-"""The real build passes, and each way of breaking it is caught by its own rung."""
+"""The real build passes, and each way of breaking it is caught by its own check."""
 
 import os
 import shutil
@@ -27,7 +27,7 @@ def refusal(real, venv, rung, *flags):
     return result.checks[rung]["detail"]
 
 
-def test_the_good_build_passes_the_rungs_that_need_no_gpu(real):
+def test_the_good_build_passes_the_checks_that_need_no_gpu(real):
     checks = real.run("verify", "--venv", real.venv, "--skip-gpu-test=*").checks
     assert [check["status"] for check in checks.values()] == [*["ok"] * 5, "skip", "skip"]
     assert "MiniCPMV4_6ForConditionalGeneration" in checks["registry"]["detail"]

@@ -14,9 +14,10 @@ from rocmbuild import files
 from rocmbuild.stacks.releases import Release
 from rocmbuild.wheelhouse import simple_index
 from rocmbuild.wheels import write
+from tests.user import CHECKOUT
 from tests.world import TINY
 
-SCRIPT = Path(__file__).parent.parent / "ci/update_pins.py"
+SCRIPT = CHECKOUT / "ci/update_pins.py"
 RELEASES = "build/catalogue/releases.toml"
 STALE = {
     "pyproject.toml": '[project]\nname = "p"\nversion = "1"\nrequires-python = ">=3.11"\n'

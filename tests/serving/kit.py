@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import signal
 import socket
 import sys
@@ -15,11 +16,22 @@ import pytest
 from click.testing import CliRunner
 from huggingface_hub import constants
 
-from rocmbuild import process
+from rocmbuild import files, process
 from rocmbuild.cli import main
+from rocmbuild.host.resources import GIB
 from rocmbuild.host.view import HostView
 from rocmbuild.serving.command import PASSED
 from tests.data.hosts.builder import clear_variables
+
+HYBRID = {
+    "architectures": ["Qwen3_5ForConditionalGeneration"],
+    "text_config": {
+        "layer_types": ["linear_attention"] * 24 + ["full_attention"] * 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 262144,
+    },
+}
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +71,34 @@ def program(path: Path, source: str) -> Path:
     path.write_text(f"#!{sys.executable} -S\nimport json, os, sys\n{source}")
     path.chmod(0o755)
     return path
+
+
+def dry(*arguments, arch="gfx1151") -> dict:
+    return ask("serve", "--dry-run", *(["--arch", arch] if arch else []), *arguments)
+
+
+def value(answer: dict, flag: str) -> str:
+    assert answer["argv"].count(flag) == 1
+    return answer["argv"][answer["argv"].index(flag) + 1]
+
+
+def checkpoint(folder, config=HYBRID, **gib: int) -> Path:
+    folder = Path(folder).absolute()
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    for name, size in (gib or {"model": 1}).items():
+        (file := folder / f"{name}.safetensors").touch()
+        os.truncate(file, size * GIB)
+    return folder
+
+
+def build_of(vllm: str, torch="2.11.0", knows=()) -> str:
+    program(Path("v/bin/vllm"), "")
+    program(Path("v/bin/python"), f"print(json.dumps({{'answer': {list(knows)}}}))")
+    site = files.fresh(Path("v/lib/python3.12/site-packages"))
+    for name in (f"vllm-{vllm}", f"torch-{torch}"):
+        (site / f"{name}.dist-info").mkdir()
+    return "--venv=v"
 
 
 def free_port() -> int:

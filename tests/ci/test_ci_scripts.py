@@ -15,8 +15,8 @@ from rocmbuild import files
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
 from tests import world as worlds
+from tests.user import CHECKOUT
 
-CHECKOUT = Path(__file__).parent.parent
 NEWEST = catalogue.load(Settings()).newest.version
 BUILT = {
     "ok": True,

@@ -9,10 +9,9 @@ import pytest
 
 from rocmbuild import files
 from rocmbuild.models import cut_down
-from tests import standin_server
-from tests.standin_hub import hub
-from tests.test_serve import checkpoint
-from tests.test_serving_kit import alone, ask  # noqa: F401
+from tests.models.standin_hub import hub
+from tests.serving import standin_server
+from tests.serving.kit import alone, ask, checkpoint  # noqa: F401
 
 TEXT = {"num_hidden_layers": 64, "layer_types": (["linear"] * 3 + ["full"]) * 16, "head_dim": 256}
 CONFIG = {"architectures": ["Model"], "text_config": TEXT, "quantization_config": {"bits": 4}}

@@ -1,0 +1,213 @@
+"""Whole builds of the tiny vLLM, and what each kind of change makes them do again."""
+
+import os
+import pty
+import re
+import subprocess
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from rocmbuild import files
+from rocmbuild.stages.flow import NAMES
+from tests.user import User
+
+ANSWER = "import vllm._C; print(vllm._C.answer)"
+
+
+def test_a_first_build_runs_every_stage_and_proves_all_but_the_gpu(builder):
+    first = builder.first
+    assert first.ran == [name for name in NAMES if name != "flash-attn"]
+    assert [check["status"] for check in first.json["checks"]] == [*["ok"] * 5, "skip", "skip"]
+    assert Path(first.json["wheel"]).name.startswith("vllm-0.1.0+rocm7.2.gfx1151.b")
+    assert builder.python(ANSWER, Path(first.json["venv"])) == "42"
+    for text in ("Proven:", "Not proven:", "no kernel was run", "Activate:", " objects"):
+        assert text in first.err
+
+
+def test_the_lock_has_the_vendors_torch_one_triton_and_a_new_transformers(builder):
+    lock = tomllib.loads((builder.out / "pylock.toml").read_text())
+    assert {p["name"]: p["version"].partition(".b")[0] for p in lock["packages"]} | {
+        "amdsmi": 0
+    } == {
+        "amdsmi": 0,
+        "torch": "2.11.0+rocm7.2",
+        "torchvision": "0.26.0+rocm7.2",
+        "transformers": "5.9",
+        "triton": "3.6.0+rocm.alias",
+        "triton-rocm": "3.6.0",
+        "vllm": "0.1.0+rocm7.2.gfx1151",
+        "xgrammar": "1",
+    }
+    assert all(len(p["wheels"][0]["hashes"]["sha256"]) == 64 for p in lock["packages"])
+    build = {pin["name"]: pin["version"] for pin in lock["tool"]["rocmbuild"]["lock"]["build"]}
+    assert build["cmake"] == "3.31.0"  # The vendor's index has a newer decoy.
+
+
+def test_a_second_run_starts_nothing_and_asks_no_server(builder):
+    builder.server.requests.clear()
+    logs = {log: files.stamp(log) for log in builder.work.glob("logs/*")}
+    assert builder.build("--jobs", "1").ran == []
+    assert logs == {log: files.stamp(log) for log in logs}
+    assert builder.server.requests == []
+    assert {step["action"] for step in builder.run("plan", "--json").json["stages"]} == {"skip"}
+
+
+def test_another_package_compiles_nothing_and_the_run_says_why(builder):
+    result = builder.build("--with", "soundfile")
+    assert result.ran == ["resolve", "install", "verify", "wheelhouse"]
+    assert "requirements.soundfile was added" in result.err
+    assert builder.python("import soundfile; print('there')") == "there"
+
+
+@pytest.mark.parametrize(
+    ("path", "old", "new", "compiled", "code", "expected"),
+    [
+        ("vllm/__init__.py", "hello", "howdy", [], "import vllm; print(vllm.GREETING)", "howdy"),
+        ("csrc/second.cu", "return 2", "return 5", ["second.hip"], ANSWER, "45"),
+        ("csrc/base.h", "40", "50", ["first.hip"], ANSWER, "52"),
+    ],
+)
+def test_a_patch_compiles_only_what_it_touches(builder, path, old, new, compiled, code, expected):
+    builder.run("stage", "vllm", "--force")
+    builder.compiled()
+    result = builder.build("--patch", builder.patch("mine.patch", path, old, new))
+    assert "patches.mine.patch was added" in result.err
+    assert builder.compiled() == compiled
+    assert builder.python(code) == expected
+    version = builder.python("import vllm._version as v; print(v.__version__)")
+    assert version in result.json["wheel"]
+    assert "call_backend" not in builder.run("logs", "vllm").out
+
+
+def test_the_short_way_and_the_backend_give_the_same_wheel(builder):
+    patch = builder.patch("both.patch", "vllm/__init__.py", "hello", "again")
+    wheel = Path(builder.build("--patch", patch).json["wheel"])
+    short = wheel.read_bytes()
+    for state in builder.work.glob("trees/*/state.json"):
+        state.unlink()
+    builder.run("stage", "vllm", "--force", "--patch", patch)
+    assert "call_backend" in builder.run("logs", "vllm").out
+    assert next(builder.work.glob(f"out/*/{wheel.name}")).read_bytes() == short
+
+
+def test_a_patch_saved_on_windows_is_the_same_patch(builder):
+    patch = builder.patch("windows.patch", "vllm/__init__.py", "hello", "crlf")
+    builder.run("stage", "source", "--patch", patch)
+    patch.write_bytes(b"\xef\xbb\xbf" + patch.read_bytes().replace(b"\n", b"\r\n"))
+    assert builder.run("stage", "source", "--json", "--patch", patch).ran == []
+
+
+def test_a_compile_error_is_shown_alone_and_the_last_build_stays_current(builder):
+    current, sums = (builder.work / "current").resolve(), (builder.out / "SHA256SUMS").read_text()
+    patch = builder.patch("bad.patch", "csrc/third.cu", "return 3", "return three")
+    error = builder.build("--patch", patch, expect=6).json["error"]
+    assert "three" in error["excerpt"].splitlines()[0]
+    assert len(error["excerpt"].splitlines()) < 12
+    assert Path(error["log"]) == builder.work / "logs/vllm.log"
+    assert (builder.work / "current").resolve() == current
+    assert (builder.out / "SHA256SUMS").read_text() == sums
+
+
+def test_a_build_that_fails_a_check_does_not_become_current(builder):
+    current = (builder.work / "current").resolve()
+    patch = builder.patch("unloadable.patch", "csrc/second.cu", "long more()", "long less()")
+    result = builder.build("--patch", patch, expect=7)
+    assert "undefined symbol" in result.checks["extensions"]["detail"]
+    assert result.checks["registry"]["status"] == "ok"
+    assert (builder.work / "current").resolve() == current
+
+
+def test_a_model_that_the_registry_lacks_fails_with_a_suggestion(builder):
+    typo = "MiniCPMV46ForConditionalGeneration"
+    check = builder.run("verify", "--json", "--check-model", typo, expect=7).checks["registry"]
+    assert "Did you mean MiniCPMV4_6For" in check["fix"]
+
+
+def test_a_removed_library_fails_verify_and_the_next_build_mends_it(builder):
+    next((builder.work / "current").glob("lib/*/site-packages/vllm/_rocm_C*")).unlink()
+    checks = builder.run("verify", "--json", expect=7).checks
+    assert "vllm._rocm_C is not installed" in checks["extensions"]["detail"]
+    assert builder.build().ran == ["install", "verify", "wheelhouse"]
+    builder.run("verify")
+
+
+def test_damaged_records_and_cache_entries_cost_only_time(builder):
+    wheel = builder.build().json["wheel"]
+    for file in builder.work.glob("records/vllm/*.json"):
+        file.write_bytes(file.read_bytes()[:50])
+    for tree in builder.work.glob("trees/*"):
+        files.remove(tree)
+    for download in builder.home.glob("cache/downloads/*/*.tar.gz"):
+        download.write_bytes(b"damaged")
+    result = builder.run("stage", "source", "--force")
+    assert "was damaged" in result.err
+    assert builder.build().json["wheel"] == wheel
+    assert "first.hip" in builder.compiled()
+
+
+def test_no_path_of_the_build_is_in_the_wheel(builder):
+    with zipfile.ZipFile(builder.build().json["wheel"]) as wheel:
+        assert b"csrc/second.hip" in wheel.read("vllm/_C.abi3.so")
+        assert not [n for n in wheel.namelist() if bytes(builder.home) in wheel.read(n)]
+
+
+def test_a_lock_repeats_the_wheel_in_another_folder_from_the_compiler_cache(tmp_path, server):
+    builder = User(tmp_path, server, ccache=True)
+    wheel = Path(builder.build().json["wheel"])
+    builder.compiled()
+    elsewhere = ("--work-dir", "a/deeper/folder", "--out", "second", "--offline")
+    again = builder.build("--lock", builder.out / "pylock.toml", *elsewhere)
+    assert Path(again.json["wheel"]).read_bytes() == wheel.read_bytes()
+    assert builder.compiled() == []
+    assert "is for arch" in builder.build("--lock", builder.out, "--arch", "gfx1150", expect=2).err
+
+
+def test_a_lock_warns_of_a_patch_that_its_build_lacked(builder):
+    patch = builder.patch("mine.patch", "csrc/base.h", "40", "50")
+    said = builder.run("stage", "source", "--lock", builder.out, "--patch", patch).err
+    assert "patches that the lock's lacked: mine.patch." in said
+    assert "the lock's" not in builder.run("stage", "source", "--lock", builder.out).err
+
+
+def test_a_running_server_keeps_its_environment_through_a_rebuild_and_clean(builder):
+    old = Path(builder.build("--with", "psutil").json["venv"])
+    code = "print(flush=True); input(); import vllm._C; print(vllm._C.answer)"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([old / "bin/python", "-c", code], **pipes) as server:
+        server.stdout.readline()
+        assert builder.run("stage", "install", "--force", "--with", "psutil").code == 0
+        builder.build("--with", "soundfile")
+        builder.build()
+        assert builder.run("clean", "--json").json["in_use"] == [str(old)]
+        assert server.communicate("\n")[0] == "42\n"
+    assert str(old) in builder.run("clean", "--json", "--dry-run").json["removed"]
+    assert old.exists()
+    builder.run("clean")
+    assert not old.exists()
+    assert builder.build().ran == []
+
+
+def test_env_activates_the_build(builder):
+    line = builder.run("env", "--shell", "bash").out
+    said = subprocess.check_output(["bash", "-c", f"{line}python -c '{ANSWER}'"], text=True)
+    assert said == "42\n"
+
+
+@pytest.mark.parametrize("colour", [True, False])
+def test_a_terminal_gets_the_live_view_within_80_columns(builder, colour):
+    ours, theirs = pty.openpty()
+    env = {"TERM": "xterm", "COLUMNS": "80", "NO_COLOR": None if colour else "1"}
+    child = builder.start("stage", "canary", "--force", env=env, stderr=theirs)
+    os.close(theirs)
+    shown = b""
+    with os.fdopen(ours, "rb", buffering=0) as terminal, pytest.raises(OSError):
+        while True:
+            shown += terminal.read(1 << 16)
+    assert child.communicate()[0] == ""
+    assert "✓" in shown.decode() and "of 4 objects" in shown.decode()
+    assert (b"\x1b[32m" in shown) == colour
+    lines = re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", shown.decode()).splitlines()
+    assert max(map(len, lines)) <= 80
