@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -57,9 +57,9 @@ def to_json(value: object) -> bytes:
     return msgspec.json.encode(value, enc_hook=os.fspath, order="deterministic")
 
 
-def decode_path(kind: type, value: str) -> Path:
-    """Convert a string to a Path. This is the msgspec decode hook for path fields."""
-    return Path(value)
+def decode_path(kind: type, value: Any) -> object:
+    """Decode a `Path` for msgspec, which also passes each value of the type `object` here."""
+    return value if kind is object else Path(value)
 
 
 def point(link: Path, target: Path) -> None:
