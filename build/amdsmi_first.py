@@ -1,4 +1,4 @@
-"""Imports amdsmi just before torch. rocmbuild's amdsmi wheel installs this as rocmbuild_amdsmi.
+"""Import amdsmi just before torch. rocmbuild's amdsmi wheel installs this as rocmbuild_amdsmi.
 
 torch loads librocm_smi64 for the whole process. A libamd_smi that is loaded after it calls that
 library's functions in place of its own, and finds no GPU (ROCm/rocm-systems#7643).

@@ -30,7 +30,7 @@ def row(texts: Iterable[str]) -> str:
 
 
 def table(results: dict[str, Result]) -> str:
-    lines = [row(["Cell", "Result", "Minutes", "Proven", "Not proven", "Wheel or error"])]
+    lines = [row(["Job", "Result", "Minutes", "Proven", "Not proven", "Wheel or error"])]
     lines.append(row(["---"] * 6))
     for name, result in results.items():
         proven: list[str] = []
@@ -54,7 +54,7 @@ def table(results: dict[str, Result]) -> str:
 
 
 def requiring_gpu(result: Result) -> Result:
-    """`install` passes where it had to skip the GPU, which on a GPU runner proves nothing."""
+    """Require that kernels ran: `install` also passes if it had to skip the GPU's checks."""
     gpu = next((check for check in result.get("checks", ()) if check["id"] == "gpu"), None)
     if not result.get("ok") or (gpu and gpu["status"] == "ok"):
         return result

@@ -36,10 +36,10 @@ class Refresher:
     root: Path
     uv: Uv
     replaced: list[str] = field(default_factory=list)
-    """The releases whose pinned hash the index no longer has."""
+    """Return the releases whose pinned hash the index no longer has."""
 
     def everything(self, releases_only: bool) -> dict[str, str]:
-        """The new text of each file."""
+        """Return the new text of each file."""
         return {
             name: refresh(files.read_text(self.root / name, "file of pins"))
             for name, refresh in {
@@ -85,7 +85,7 @@ class Refresher:
         return "".join(header) + self._compile("the tools", *sources, *options)
 
     def _hashed(self, text: str, name: str, entry: dict[str, str]) -> str:
-        """`text` with the index's hashes. A pinned one stays for as long as the index has it."""
+        """Return `text` with the index's hashes. A pinned hash stays while the index has it."""
         release, lock = f"{name}=={entry['version']}", self.uv.scratch / "pylock.toml"
         options = ("--no-deps", "--format", "pylock.toml", *_BUILDER)
         lock.write_text(self._compile(release, self._listed(release), *options))

@@ -27,7 +27,7 @@ defaults:
 
 jobs:
   list:
-    name: List the cells
+    name: List the jobs
     runs-on: ubuntu-24.04
     timeout-minutes: 10
     permissions:

@@ -1,4 +1,4 @@
-# The same steps as vLLM's build takes, in the same order.
+# This project takes the same steps as vLLM's build, in the same order.
 cmake_minimum_required(VERSION 3.26)
 project(rocmbuild_canary LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 20)

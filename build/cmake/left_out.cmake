@@ -1,4 +1,4 @@
-# Sources that aren't compiled. The files in a source's rocmbuild-kernels folder name them.
+# Leave out the sources that the files in the project's rocmbuild-kernels folder name.
 
 # `pattern` matches the end of a HIP source's path, less the suffix. A function that such a source
 # would have defined throws `reason`.
@@ -7,7 +7,7 @@ function(rocmbuild_leave_out pattern reason)
   set_property(GLOBAL APPEND PROPERTY ROCMBUILD_LEFT_OUT_REASONS "${reason}")
 endfunction()
 
-# Take the sources that are left out from a module and from the object libraries that it links.
+# Remove the left-out sources from a module and from the object libraries that it links.
 function(rocmbuild_remove_sources module targets)
   get_property(patterns GLOBAL PROPERTY ROCMBUILD_LEFT_OUT_PATTERNS)
   get_property(reasons GLOBAL PROPERTY ROCMBUILD_LEFT_OUT_REASONS)

@@ -22,7 +22,7 @@ def undefined_symbols(nm: str, objects: list[str]) -> list[str]:
 
 
 def function_name(symbol: str) -> str | None:
-    """Return the plain name in a mangled one, unless the function is std's or torch's."""
+    """Return a mangled function's plain name, unless the function is std's or torch's."""
     rest, names = re.sub(r"^_Z(NK?)?", "", symbol), list[str]()
     while (length := re.match(r"\d+", rest)) and (symbol.startswith("_ZN") or not names):
         end = length.end() + int(length[0])
@@ -35,7 +35,7 @@ def main(listing: str, nm: str, compiler: str, *objects: str) -> int:
     reasons: dict[str, str] = {}
     for line in Path(listing).read_text().splitlines():
         source, reason = line.split("\t")
-        # A definition, or a macro that makes one, starts in the first column. A call doesn't.
+        # A definition, also one by a macro, starts in the first column. A call doesn't.
         starts = re.findall(r"(?m)^\w.*", Path(source).read_text(errors="replace"))
         reasons |= dict.fromkeys(re.findall(r"\w+", "\n".join(starts)), reason)
     lines = ["#include <stdexcept>"]

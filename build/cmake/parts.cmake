@@ -1,4 +1,4 @@
-# Long objects: split where a patch has prepared it, and started before the short ones.
+# Split the slow sources that a patch has prepared for splitting, and compile slow sources first.
 
 # A source that says "rocmbuild-parts: N" is compiled N more times, with ROCMBUILD_PART from 1 to N.
 function(rocmbuild_add_parts target)
@@ -23,7 +23,7 @@ function(rocmbuild_add_parts target)
   endforeach()
 endfunction()
 
-# Ninja starts with the objects that have the most steps after them, so these get one more.
+# Ninja starts with the objects that have the most steps after them, so each slow object gets one more step.
 # `target` is the module itself, or an object library that the module links.
 function(rocmbuild_start_first module target names)
   get_target_property(sources ${target} SOURCES)

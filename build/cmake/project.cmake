@@ -12,7 +12,7 @@ function(rocmbuild_use_launcher folder)
       foreach(language C CXX HIP)
         set_property(TARGET ${target} PROPERTY ${language}_COMPILER_LAUNCHER "${ROCMBUILD_LAUNCHER}")
       endforeach()
-      # A pool would fix the number of jobs for as long as this folder lasts.
+      # A Ninja job pool would fix the number of jobs for as long as the build folder exists.
       set_property(TARGET ${target} PROPERTY JOB_POOL_COMPILE)
       set_property(TARGET ${target} APPEND PROPERTY LINK_OPTIONS "LINKER:--dependency-file=${target}.linked")
     endif()
@@ -46,7 +46,7 @@ function(rocmbuild_finish)
   endif()
 
   # torch loads FindHIP, which sends HIP links through a helper script that Debian doesn't ship.
-  # The compiler links these just as well, on every layout.
+  # The compiler can link HIP objects itself, with every ROCm layout.
   set(CMAKE_HIP_CREATE_SHARED_MODULE
       "<CMAKE_HIP_COMPILER> -fPIC -shared <LANGUAGE_COMPILE_FLAGS> <LINK_FLAGS> -o <TARGET> <OBJECTS> <LINK_LIBRARIES>"
       PARENT_SCOPE)
@@ -68,7 +68,7 @@ function(rocmbuild_finish)
           rocmbuild_start_first(${target} ${member} "${ROCMBUILD_LONG_OBJECTS}")
         endforeach()
       endif()
-      # AMD's clang adds its own folders to RUNPATH. Only ours, which are relative, may stay.
+      # AMD's clang adds its own folders to RUNPATH. Only rocmbuild's relative entries may stay.
       add_custom_command(
         TARGET ${target} POST_BUILD VERBATIM
         COMMAND ${CMAKE_COMMAND} -DLIBRARY=$<TARGET_FILE:${target}>

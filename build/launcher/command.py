@@ -1,4 +1,4 @@
-"""One compile command, as CMake writes it."""
+"""Parse one compile command, as CMake writes it."""
 
 import os
 import re
@@ -11,14 +11,14 @@ _SEARCH_FLAG = re.compile(r"(-I|-isystem|-iquote|-idirafter)(.*)")
 class Settings(TypedDict):
     work: str
     names: dict[str, str]
-    """What each folder is called in the compiled code."""
+    """The name that replaces each folder's path in the compiled code."""
     identity: str
-    """Of the compilers, torch and this launcher."""
+    """A digest of the compilers, torch and this launcher."""
     ccache: str | None
     real: str
     """A script that starts the `real` step. An older ccache takes no prefix with arguments."""
     project: list[str]
-    """The folders that hold the project's own files, as against the toolchain's."""
+    """The folders that hold the project's own files, and not the toolchain's."""
     precompile: bool
     only_edits: bool
     """Whether nothing but the contents of the project's files has changed since the last build."""
@@ -29,7 +29,7 @@ class Command:
         self.words = words
 
     def relative_to(self, settings: Settings) -> "Command":
-        """With each path in the work folder starting from the current folder."""
+        """Return the command with its work-folder paths relative to the current folder."""
         inside = re.compile(rf"(?<![\w./]){re.escape(settings['work'])}/.*")
 
         def relative(word: str) -> str:
@@ -63,7 +63,7 @@ class Command:
 
     @property
     def search_folders(self) -> list[str]:
-        """Every folder in which the compiler looks for headers. project.cmake lists its own."""
+        """Return the folders to search for headers. project.cmake lists the built-in ones."""
         given = (_SEARCH_FLAG.fullmatch(word) for word in self.words)
         folders = [
             *(match[2] or self.words[n + 1] for n, match in enumerate(given) if match),

@@ -1,4 +1,4 @@
-"""The lists, in Make's syntax, of the files that a compile has read."""
+"""Read and write dependency files, which list in Make's syntax what a compile has read."""
 
 import re
 from collections.abc import Iterable

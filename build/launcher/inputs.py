@@ -1,4 +1,4 @@
-"""What an object was compiled from, by content. A record of that lies beside each object.
+"""Record the contents that an object was compiled from, in a file beside the object.
 
 A compiler lists the files that it read, but not the places in which it found nothing. A header
 that appears in such a place changes the code too, so the record covers those places as well.
@@ -23,7 +23,7 @@ UNKNOWN = "unknown"
 
 class Inputs(TypedDict):
     digest: str
-    """Covers the contents of all the files, and which of the places had a file."""
+    """A digest of the files' contents, and of which searched paths had a file."""
     files: list[str]
     folders: list[str]
     """The folders in which a new file could change the result."""
@@ -73,14 +73,14 @@ def _look_up(files: dict[str, scans.Scan], search: list[str]) -> tuple[set[str],
             for below, wanted in by_folder.items():
                 folder = os.path.join(top, below) if below else top
                 found.update(f"{folder}/{name}" for name in wanted & _listing(folder))
-                while not _listing(folder):  # A new file would need a new folder in this one.
+                while not _listing(folder):  # Watch the nearest parent that exists.
                     folder = os.path.dirname(folder) or "."
                 searched.add(folder)
     return found, searched
 
 
 def is_current(command: Command, settings: Settings) -> bool:
-    """Whether compiling again would give the object that is there."""
+    """Return whether compiling again would give the existing object."""
     try:
         record: Record = json.loads(_file(command).read_bytes())
         same = (record["command"], record["object"]) == _identities(command, settings)
@@ -92,7 +92,9 @@ def is_current(command: Command, settings: Settings) -> bool:
             now = describe(command, record["files"])
             if now["digest"] != record["digest"]:
                 return False
-            save(command, settings, now)  # The folders to watch may be others by now.
+            save(
+                command, settings, now
+            )  # The list of folders to watch may have changed, even though the object is current.
         return True
     except (OSError, ValueError, KeyError):
         return False
@@ -117,7 +119,7 @@ def forget(command: Command) -> None:
 
 
 def changed_between(names: Iterable[str], start: int, end: int) -> bool:
-    """Whether a file was saved while the compiler ran. The object may then be of the old text."""
+    """Return whether a file was saved during the compile, so that the object may be stale."""
     # ctime also moves when uv links a file into another environment.
     times = (s.st_ctime_ns if s.st_nlink == 1 else s.st_mtime_ns for s in map(os.stat, names))
     return any(start <= time <= end for time in times)

@@ -1,9 +1,9 @@
-"""CMake starts every compile through this: `launch.py SETTINGS cached COMPILER ARGUMENT...`.
+"""CMake starts every compile through this script: `launch.py SETTINGS cached COMPILER ARGUMENT...`.
 
-Ninja asks for every object in every build. An object whose inputs have the same contents as before
-is left as it is. Otherwise ccache is asked, and sees the plain command with the work folder's paths
-made relative, so that it hits from any work folder. Only on a miss are the precompiled headers made
-and added, by the `real` step.
+Ninja runs this script for every object in every build. An object whose inputs have the same
+contents as before is left as it is. Otherwise ccache gets the plain command, with the work folder's
+paths made relative, so that the cache hits from any work folder. Only on a miss does the `real`
+step make and add the precompiled headers.
 """
 
 import json
@@ -19,13 +19,13 @@ import inputs
 import precompiled
 from command import Command, Settings
 
-# Huge pages, and fewer trips to the kernel: about a tenth off a compile.
+# Huge pages and fewer system calls make a compile about a tenth faster.
 _FASTER_MALLOC = ":".join(
     f"glibc.malloc.{setting}"
     for setting in ("hugetlb=1", "tcache_count=2000", "top_pad=67108864", "mmap_threshold=33554432")
 )
 # The `real` step ends its messages with the digest of its inputs. ccache stores those messages and
-# repeats them on a hit, which lets us check the hit: ccache doesn't notice a header that shadows.
+# repeats them on a hit, so the hit can be checked. ccache misses a new header that hides another.
 _SIGNATURE = re.compile(rb"rocmbuild-inputs: (\w+)\n")
 
 
@@ -74,7 +74,7 @@ def _is_true_hit(command: Command, settings: Settings, digest: bytes) -> bool:
 
 
 def real(command: Command, settings: Settings) -> int:
-    """The step that ccache runs on a miss."""
+    """Compile for real. ccache runs this step on a miss."""
     if "-E" in command.words or not command.depfile:
         return subprocess.call([*command.words, *_prefix_maps(settings)])
     code, said, digest = _compile(command, settings)
@@ -97,7 +97,7 @@ def _compile(command: Command, settings: Settings) -> tuple[int, bytes, str]:
         headers = precompiled.for_command(command, settings, _prefix_maps(settings))
     result = subprocess.run([*plain, *headers.options], stderr=subprocess.PIPE)
     if result.returncode and headers.options and b"Killed" not in result.stderr:
-        # Whatever is wrong, it must not be for our headers that a build fails.
+        # Compile again without the precompiled headers, so that they can never fail a build.
         result = subprocess.run(plain, stderr=subprocess.PIPE)
     if (code := result.returncode) < 0:
         killed = f"{command.words[0]}: error: Killed by signal {-code}\n"
@@ -117,7 +117,7 @@ def _compile(command: Command, settings: Settings) -> tuple[int, bytes, str]:
 
 
 def _prefix_maps(settings: Settings) -> list[str]:
-    """Asserts put file names into the kernels. These make them the same in every folder."""
+    """Return the flags that make the file names in kernels' asserts the same in every folder."""
     maps = {str(Path.cwd()): ".", f"{Path.cwd()}/": ""}  # The last map that matches is used.
     for folder, name in settings["names"].items():
         maps |= {folder: name, os.path.relpath(folder): name}

@@ -1,6 +1,7 @@
-"""Precompiled torch headers: one for the host and one for each target, made when first needed.
+"""Precompile torch's headers when first needed, for the host and for each target.
 
-Each file in headers/ is a set. A source gets its set only if it includes the first header anyway.
+Each file in headers/ lists a set of headers. A source is compiled with a set only if the source
+includes the set's first header anyway.
 """
 
 import fcntl
@@ -19,7 +20,7 @@ _FOLDER = Path("precompiled")
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*([<"])([^>"]+)', re.MULTILINE)
 _LIBRARIES = ("torch", "ATen", "c10", "hip", "hipblas", "hipcub")
 _WITH_A_VALUE = ("-o", "-MT", "-MF", "-x", "-mllvm")
-# These differ between sources or libraries, and torch's headers don't look at them.
+# These flags differ between sources or libraries, and don't affect torch's headers.
 _NOT_SHARED = re.compile(
     r"-c|-MD|-cuid=.*|--offload-arch=.*|-I.*"
     r"|-D(TORCH_EXTENSION_NAME=|Py_LIMITED_API=|CUTLASS_|VLLM_|\w+_EXPORTS$).*"
@@ -32,7 +33,10 @@ class Headers(NamedTuple):
 
 
 def is_own(name: str) -> bool:
-    """A cache must not look for these: in a new work folder they don't exist yet."""
+    """Return whether the file belongs to our precompiled headers, which ccache must ignore.
+
+    A new work folder has none of those files yet.
+    """
     return name.endswith(".pch") or f"/launcher/{_SETS.name}/" in name
 
 
@@ -73,7 +77,7 @@ def _choose(command: Command) -> Path | None:
 
 
 def _libraries_included(file: Path, folders: list[Path], seen: set[Path]) -> set[str]:
-    """The <headers> that `file` names, itself or through the project's own."""
+    """Return the <headers> that `file` includes, directly or through the project's headers."""
     found = set()
     seen.add(file.resolve())
     for bracket, name in _INCLUDE.findall(file.read_text(errors="replace")):
@@ -102,7 +106,7 @@ def _shadows_a_library(word: str) -> bool:
 
 
 def _make(words: list[str], side: str, header: Path, file: Path) -> None:
-    """A failure is remembered like a success, and leaves no file."""
+    """Precompile one header. A failure leaves no file, and is recorded so that it isn't retried."""
     for old in (file.with_suffix(".stamp"), file):
         old.unlink(missing_ok=True)
     words += ["--cuda-host-only" if side == "host" else "--cuda-device-only", "-fsyntax-only"]

@@ -1,7 +1,7 @@
-"""Each file's hash and the other files that it names.
+"""Hash a source file, and find the files that it includes or embeds.
 
 A HIP source reads thousands of the same headers as the next one, so the launchers of a build
-folder share their results. A result holds while the file's size and both of its times do.
+folder share their results. A result is valid until the file's size, mtime or ctime changes.
 """
 
 import contextlib

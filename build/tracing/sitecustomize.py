@@ -27,7 +27,7 @@ def record(path, script):
             caller = sys._getframe().f_back
             while caller and caller.f_globals.get("__name__") == "shutil":
                 caller = caller.f_back
-            # This is setuptools copying the package into the wheel, which reads nothing into it.
+            # setuptools only copies these files into the wheel, so they affect no other output.
             if not (caller and caller.f_globals.get("__name__", "").endswith(".file_util")):
                 write("open", [os.path.abspath(os.fsdecode(args[0]))])
 

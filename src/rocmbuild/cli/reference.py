@@ -61,7 +61,8 @@ def _commands() -> Iterator[str]:
         if taken:
             yield f"Settings: {'all' if len(taken) == len(shared) else ', '.join(taken)}.\n"
         if own := [key for key in options if key not in (*shared, "config", "json")]:
-            yield _table("Flag,Meaning", ((f"`--{key}`", options[key].help) for key in own))
+            rows = ((f"`{'`, `'.join(options[key].opts)}`", options[key].help) for key in own)
+            yield _table("Flag,Meaning", rows)
 
 
 def _settings() -> Iterator[str]:

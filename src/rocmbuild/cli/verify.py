@@ -21,7 +21,12 @@ from rocmbuild.wheelhouse.environment import WHEEL_LINK
 
 @subcommand("verify", ("venv", "arch", "check-model", "skip-gpu-test", "work-dir", "cache-dir"))
 @click.option(
-    "--rung", "only", type=click.Choice(ladder.NAMES), multiple=True, help="Run only this check."
+    "--check",
+    "--rung",
+    "only",
+    type=click.Choice(ladder.NAMES),
+    multiple=True,
+    help="Run only this check.",
 )
 @choosing.build_option
 def command(call: Call, only: Sequence[str], build: str | None) -> None:

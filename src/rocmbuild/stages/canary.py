@@ -10,7 +10,7 @@ from rocmbuild.sources import trees
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import CanaryResult
 from rocmbuild.verify import devices, gpu
-from rocmbuild.verify import wheel as wheel_rung
+from rocmbuild.verify import wheel as wheel_check
 from rocmbuild.verify.probing import ProbeFailed, Prober
 from rocmbuild.wheels import contents
 
@@ -47,7 +47,7 @@ class Canary(BuildStage[_Inputs, CanaryResult]):
         toolchain.write_launcher_file(job, job.scratch)
         what, env = "The canary, a tiny HIP extension,", toolchain.environment(job)
         wheel = backend.build_wheel(job, what, toolchain.venv, project, env)
-        check = wheel_rung.judge(contents.of_wheel(wheel), archs, None)
+        check = wheel_check.judge(contents.of_wheel(wheel), archs, None)
         if check.status != "ok":
             raise CheckError(f"The canary compiled, but {check.detail}.", _FIX)
         prober = trial.with_wheel(job, toolchain.venv, wheel)

@@ -27,7 +27,7 @@ from rocmbuild.verify.subject import REBUILD, Installed, Subject
 from rocmbuild.wheels import kernels
 from rocmbuild.wheels.label import Label
 
-_RUNGS: dict[str, Callable[[Subject], Check]] = {
+_WITHOUT_A_GPU: dict[str, Callable[[Subject], Check]] = {
     "wheel": wheel.climb,
     "environment": environment.climb,
     "extensions": extensions.climb,
@@ -35,7 +35,7 @@ _RUNGS: dict[str, Callable[[Subject], Check]] = {
     "model": climb_model,
 }
 _ON_THE_GPU = ("gpu", "answer")
-NAMES = (*_RUNGS, *_ON_THE_GPU)
+NAMES = (*_WITHOUT_A_GPU, *_ON_THE_GPU)
 
 
 class LadderFailed(CheckError):
@@ -83,7 +83,7 @@ def climb(
         version = installed.versions.get("vllm")
         if not (version and installed.vllm_folder):
             absent = Check("wheel", "fail", f"vLLM is not installed in {venv}", "Check --venv.")
-            return [absent, *(Check(rung, "skip", "there is no vLLM") for rung in NAMES[1:])]
+            return [absent, *(Check(name, "skip", "there is no vLLM") for name in NAMES[1:])]
         label = Label.of(version)
         if not label:  # An environment made by hand may well depend on these.
             env |= inherited("LD_LIBRARY_PATH", "ROCM_*", "FLASH_ATTENTION_*")
@@ -100,8 +100,8 @@ def climb(
             archs=tuple(archs or (label.archs if label else here)),
             models=models or settings.check_model,
         )
-        rungs = _RUNGS | _on_the_gpu(subject, view, skip, settings.cache_dir)
-        chosen = {name: rungs[name] for name in NAMES if name in (only or NAMES)}
+        functions = _WITHOUT_A_GPU | _on_the_gpu(subject, view, skip, settings.cache_dir)
+        chosen = {name: functions[name] for name in NAMES if name in (only or NAMES)}
         checks = _side_by_side(chosen, subject, resources.job_count(view))
     for check in checks:
         task.log(f"# {check.id}: {check.status}: {check.detail}")
@@ -109,7 +109,7 @@ def climb(
 
 
 def _side_by_side(
-    rungs: Mapping[str, Callable[[Subject], Check]], subject: Subject, at_once: int
+    functions: Mapping[str, Callable[[Subject], Check]], subject: Subject, at_once: int
 ) -> list[Check]:
     """Run the checks that need the GPU one after another, and the others beside them."""
     background, task, found = Background(), subject.prober.task, dict[str, Check]()
@@ -120,21 +120,21 @@ def _side_by_side(
         prober = replace(subject.prober, task=Task(log, task.emit, background.stop))
         try:
             with turns:
-                found[name] = _guarded(name, rungs[name], replace(subject, prober=prober))
+                found[name] = _guarded(name, functions[name], replace(subject, prober=prober))
         finally:
             with logging:
                 task.log(log.getvalue().rstrip("\n"))
 
     with background:
         # The last of these checks takes the longest.
-        for name in reversed([name for name in rungs if name not in _ON_THE_GPU]):
+        for name in reversed([name for name in functions if name not in _ON_THE_GPU]):
             background.start(functools.partial(run_when_free, name))
-        for name in filter(rungs.__contains__, _ON_THE_GPU):
-            found[name] = _guarded(name, rungs[name], subject)
+        for name in filter(functions.__contains__, _ON_THE_GPU):
+            found[name] = _guarded(name, functions[name], subject)
         if at_once > 1:
             turns.release()
         background.wait()
-    return [found[name] for name in rungs]
+    return [found[name] for name in functions]
 
 
 def _on_the_gpu(
@@ -182,8 +182,8 @@ def _with_shared_kernels(prober: Prober, cache: Path) -> Prober:
     return prober.with_env({"TRITON_CACHE_DIR": str(folder)})
 
 
-def _guarded(name: str, rung: Callable[[Subject], Check], subject: Subject) -> Check:
+def _guarded(name: str, function: Callable[[Subject], Check], subject: Subject) -> Check:
     try:
-        return rung(subject)
+        return function(subject)
     except (ProbeFailed, UsageError) as failure:
         return Check(name, "fail", str(failure), REBUILD)

@@ -76,11 +76,11 @@ class Findings:
     """The problems that one check found. The worst problem decides the check's status."""
 
     def __init__(self, rung: str) -> None:
-        self._rung = rung
+        self._name = rung
         self._found: list[Check] = []
 
     def add(self, status: Verdict, detail: str, fix: str = "") -> None:
-        self._found.append(Check(self._rung, status, detail, fix))
+        self._found.append(Check(self._name, status, detail, fix))
 
     def add_known_fault(self, detail: str, patched: bool) -> None:
         """Add a fault that a built-in patch fixes. It is only a warning in an unpatched wheel."""
@@ -92,7 +92,7 @@ class Findings:
     def check(self, if_good: str) -> Check:
         found = sorted(self._found, key=lambda check: check.status != "fail")
         if not found:
-            return Check(self._rung, "ok", if_good)
+            return Check(self._name, "ok", if_good)
         details = [check.detail for check in found]
         more = [f"and {len(details) - 5} more"] if len(details) > 5 else []
-        return Check(self._rung, found[0].status, "; ".join(details[:5] + more), found[0].fix)
+        return Check(self._name, found[0].status, "; ".join(details[:5] + more), found[0].fix)
