@@ -372,3 +372,18 @@ def test_an_images_age_gpu_and_entry_point_are_known(recipe, image, arch, status
     answer = dry(recipe, "--container", image, arch=arch)
     assert answer["checks"]["image"]["status"] == status
     assert (f"{image} serve " in " ".join(answer["argv"])) == runs_vllm
+
+
+def test_a_refusal_is_said_once_and_suggests_only_what_the_build_runs():
+    halo(16)
+    old, new = (dry("gpt-oss-120b", build_of(vllm), arch=None) for vllm in ("0.22.0", "0.36.0"))
+    assert old["said"].count("of weights") == 1 and "minicpm-v-4.6" in old["error"]["fix"]
+    assert "minicpm-v-4.7" not in old["error"]["fix"] and "minicpm-v-4.7" in new["error"]["fix"]
+
+
+def test_the_list_fits_a_terminal_of_80_columns(monkeypatch):
+    halo(16)
+    for name, text in {"FORCE_COLOR": "1", "NO_COLOR": "1", "COLUMNS": "80", "TERM": "vt"}.items():
+        monkeypatch.setenv(name, text)
+    said = ask("serve", "--list", build_of("0.22.0"))["said"]
+    assert max(map(len, said.splitlines())) <= 80 and "openbmb/MiniCPM-V-4.6" in said

@@ -94,3 +94,10 @@ def test_use_restarts_only_the_services_that_serve_the_current_build(tmp_path):
 def test_models_with_the_same_last_name_get_their_own_services():
     assert len({service.named(model) for model in ("a/M", "b/M", "/a/M", "/b/M")}) == 4
     assert service.named("./m/") == service.named(str(Path("m").absolute()))
+
+
+def test_without_systemd_the_error_says_what_to_do_instead(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path / "empty"))
+    answer = install("--port", free_port())
+    assert answer["code"] == 3 and "ExecStart" in answer["error"]["fix"] and not UNIT.exists()
+    assert "linger" not in answer["said"] and "ExecStart=" in install("--dry-run")["unit"]

@@ -211,3 +211,15 @@ def test_a_terminal_gets_the_live_view_within_80_columns(builder, colour):
     assert (b"\x1b[32m" in shown) == colour
     lines = re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", shown.decode()).splitlines()
     assert max(map(len, lines)) <= 80
+
+
+def test_the_reasons_to_run_name_the_flag_and_plan_warns_of_a_full_compile(builder):
+    def notes(*flags):
+        return " ".join(builder.run("plan", "--json", "--name", "try", *flags).json["notes"])
+
+    assert "full compile" in notes("--arch", "gfx1150") and "full" not in notes(
+        *builder.answering(50)
+    )
+    said = builder.build("--lock", builder.out, "--bundle").err
+    assert "running: --lock was given" in said and "running: --bundle was added" in said
+    assert " kB of " not in said and f"{builder.out}/rocmbuild-setup.py" in said

@@ -2,10 +2,12 @@
 
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
 
+from rocmbuild.compile.progress import NinjaProgress
 from rocmbuild.events import Finished, Planned, Progress, Started
 from rocmbuild.ui.countdown import track
 from rocmbuild.ui.live import LiveView
@@ -55,3 +57,12 @@ def test_a_download_beside_the_compile_has_its_own_bar():
     assert "20 of 56 objects about 4 min left" in compiling and "of 100.0 MB" in downloading
     view(Finished("vllm", "failed", 1, ""))
     assert "objects" not in shown_by(view)
+
+
+def test_slow_objects_that_are_never_compiled_do_not_count_at_the_end(monkeypatch):
+    events, clock = [], itertools.count()
+    monkeypatch.setattr("time.monotonic", lambda: next(clock))
+    progress = NinjaProgress(SimpleNamespace(emit=events.append), lambda: {"unused.o": 50})
+    for done in range(1, 20):
+        progress(f"[{done}/20] Building HIP object dir/{done}.o")
+    assert events[-1].seconds_left < 2

@@ -92,7 +92,7 @@ class Store(Struct, frozen=True):
         if not builds:
             raise UsageError(
                 f"There is no finished build in {root}.",
-                "Run rocmbuild all first, or pass the --work-dir that you built in.",
+                "Run rocmbuild all or rocmbuild install to the end, or pass the right --work-dir.",
             )
         known = dict.fromkeys(name for one in builds for name in one.words)
         if word in ("current", "previous"):

@@ -1,13 +1,12 @@
 """`rocmbuild builds`."""
 
 import click
-from rich import filesize
 
 from rocmbuild.builds import records
 from rocmbuild.builds.store import Store
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.engine.workspace import Workspace
-from rocmbuild.ui import listing
+from rocmbuild.ui import listing, messages
 from rocmbuild.ui.messages import say
 
 
@@ -40,6 +39,6 @@ def command(call: Call, remove: tuple[str, ...]) -> None:
         return
     for build, size in zip(builds, sizes, strict=True):
         notes = [*build.roles, *(f"linked from {link}" for link in build.links)]
-        listing.show(build.record, build.names, notes, filesize.decimal(size), build.current)
+        listing.show(build.record, build.names, notes, messages.size(size), build.current)
     if not builds:
-        say(f"There is no build in {store.workspace.root}. rocmbuild all makes one.")
+        say(f"There is no build in {store.workspace.root}. `all` or `install` makes one.")

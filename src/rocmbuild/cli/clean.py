@@ -4,7 +4,6 @@ import contextlib
 from pathlib import Path
 
 import click
-from rich import filesize
 
 from rocmbuild import files
 from rocmbuild.builds import cleaning, earlier
@@ -14,6 +13,7 @@ from rocmbuild.engine.cache import our_folders
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.packages.supply import Supply
 from rocmbuild.process import Task
+from rocmbuild.ui import messages
 from rocmbuild.ui.messages import say
 
 
@@ -54,4 +54,4 @@ def command(call: Call, everything: bool, cache: bool, dry_run: bool) -> None:
         )
     call.answer.update(removed=doomed, in_use=sweep.in_use, bytes=freed, dry_run=dry_run)
     verb, root = "Would free" if dry_run else "Freed", store.workspace.root
-    say(f"{verb} {filesize.decimal(freed)}." if doomed else f"Nothing to clean in {root}.")
+    say(f"{verb} {messages.size(freed)}." if doomed else f"Nothing to clean in {root}.")

@@ -114,7 +114,7 @@ def _verify(call: Call, offer: Offer, venv: Path, changed: bool) -> Path | None:
         messages.say(f"The build {known.id} is installed already, so there is nothing to do.")
         call.answer.update(venv=venv, checks=known.checks)
         return None
-    messages.say("Verifying the environment.")
+    messages.say("Checking the environment. With a GPU, this takes a few minutes.")
     checks, log = verify.climb(call, venv)
     if not ladder.is_usable(checks):
         summary.show_proof(checks)

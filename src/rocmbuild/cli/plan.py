@@ -1,5 +1,9 @@
 """`rocmbuild plan`."""
 
+import click
+from packaging.version import Version
+
+from rocmbuild.builds.store import Store, require_valid_name
 from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
 from rocmbuild.credentials import without_credentials
 from rocmbuild.engine.plan import plan
@@ -11,16 +15,24 @@ from rocmbuild.stages.context import Request
 from rocmbuild.ui.messages import say, show_note
 from rocmbuild.words import counted
 
+_FULL_COMPILE = (
+    "No build here has this vLLM version for these GPUs, so expect a full compile. Only objects"
+    " that are in the compiler cache are quick."
+)
+
 
 @subcommand("plan", BUILD_SETTINGS)
-def command(call: Call) -> None:
+@click.option("--name", metavar="NAME", help="The name that `all` would keep the build under.")
+def command(call: Call, name: str | None) -> None:
     """Show what `all` would do, and why. Uses no network and changes nothing.
 
     \b
     Example:
       rocmbuild plan --arch gfx1151 --rocm 7.2
     """
-    request = Request.of(call.settings, HostView())
+    if name is not None:
+        require_valid_name(name := name.strip())
+    request = Request.of(call.settings, HostView(), name)
     choice, torch, made = request.choice, request.torch, Outcomes()
     steps = plan(flow.stages_of(request, made), made, request.workspace)
     system = choice.stack.compiler == "system"
@@ -43,6 +55,8 @@ def command(call: Call) -> None:
         choice.notes.append(
             Note(f"latest is {request.vllm.version}, unless the index has a newer one.")
         )
+    if any(step.name == "vllm" and step.action == "run" for step in steps) and _is_new(request):
+        choice.notes.append(Note(_FULL_COMPILE))
     notes = [note.text for note in choice.notes]
     call.answer.update(
         stack=stack, stages=steps, jobs=request.jobs(), notes=notes, problems=problems
@@ -62,3 +76,11 @@ def command(call: Call) -> None:
         show_note(note)
     for problem in choice.problems:
         say(f"{problem.message} {problem.fix}", "`all` would stop: ", "bold red")
+
+
+def _is_new(request: Request) -> bool:
+    release, builds = Version(request.vllm.version).release, Store(request.workspace).all()
+    return not any(
+        Version(one.record.vllm).release == release and {*one.record.arch} == {*request.archs}
+        for one in builds
+    )

@@ -1,5 +1,6 @@
 """Run stages for the `all` and `stage` commands."""
 
+import shlex
 from threading import Lock
 
 from msgspec.structs import replace
@@ -20,6 +21,7 @@ from rocmbuild.stages.context import Request
 from rocmbuild.ui import listing, messages, summary, view
 from rocmbuild.verify import gpu
 from rocmbuild.verify.ladder import LadderFailed
+from rocmbuild.wheelhouse.manifest import SETUP_SCRIPT
 
 
 def run_stages(call: Call, last: str, *, force: bool, name: str | None = None) -> None:
@@ -107,6 +109,10 @@ def _report(call: Call, request: Request, result: Result) -> None:
         ),
     )
     summary.show_result(wheel, result.venv, checks, result.build, replaced)
+    if wheel and result.build and request.settings.bundle:
+        script = shlex.quote(str(request.settings.out / SETUP_SCRIPT))
+        messages.say("copy the wheelhouse to another machine, and run there:", "Bundle:    ")
+        messages.say(f"python{result.build.record.settings['python']} {script}", " " * 11)
     if lacking:
         messages.say(f"{', '.join(lacking)}. --rust builds these.", "Left out:  ")
     if request.is_untested:

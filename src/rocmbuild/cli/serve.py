@@ -138,7 +138,7 @@ def command(
     call.answer.update(
         argv=server.argv, env=server.shown_env, reasons=server.reasons, url=plan.url, checks=checks
     )
-    servers.require_passed(plan, checks, listed, force)
+    servers.require_passed(plan, checks, listed, force, setup.target.vllm)
 
     log = log or servers.log_file("trial" if trial else f"serve-{plan.port}")
     if as_service:

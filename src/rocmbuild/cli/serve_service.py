@@ -43,9 +43,11 @@ def install(
     wanted = (*commands.PASSED, *commands.NETWORK, *container.CLIENT, *_OURS)
     variables = process.inherited(*wanted) | plan.secrets | {"PATH": process.search_path()}
     call.answer.update(service=unit.name, unit=text, unit_file=unit.unit_file, log=log)
+    if not (dry_run := click.get_current_context().params["dry_run"]):
+        service.require_systemd()
     if advice := service.lingering_advice(view):
         show_note(Note(advice, warning=True))
-    if click.get_current_context().params["dry_run"]:
+    if dry_run:
         say(f"{unit.variables_file} would get {', '.join(sorted(variables))}.")
         say(f"{unit.unit_file} would be:")
         if not call.as_json:

@@ -41,17 +41,26 @@ def log_file(name: str) -> Path:
 
 
 def require_passed(
-    plan: Plan, checks: Sequence[Check], listed: Mapping[str, Recipe], force: bool
+    plan: Plan,
+    checks: Sequence[Check],
+    listed: Mapping[str, Recipe],
+    force: bool,
+    vllm: str | None = None,
 ) -> None:
-    """Show the plan's warnings and the checks, and raise an error for the first failed check."""
+    """Show the plan's warnings and the checks, and raise an error for the first failed check.
+
+    With the build's `vllm` version, the error suggests only recipes that this version runs.
+    """
     for warning in plan.warnings:
         show_note(Note(warning, warning=True))
-    show_checks(checks)
-    if force or not (failed := next((c for c in checks if c.status == "fail"), None)):
+    failed = None if force else next((c for c in checks if c.status == "fail"), None)
+    show_checks(check for check in checks if check is not failed)
+    if not failed:
         return
     fix = failed.fix
     if failed.id in ("gpu", "format", "memory"):
-        names = preflight.fitting(listed.values(), plan.device, recipes.knowledge())
+        usable = [r for r in listed.values() if not (vllm and preflight.release_needed(r, vllm))]
+        names = preflight.fitting(usable, plan.device, recipes.knowledge())
         verdict = "fit this GPU" if plan.device.memory else "this GPU may run, if it has the memory"
         fix += f" Recipes that {verdict}: {', '.join(names) or 'none'}."
     raise HostError(

@@ -56,7 +56,7 @@ def command(
         media.of_file(video, "video") if video else None,
         max_tokens=max_tokens,
     )
-    say(f"Testing {client.url}. A first request can take minutes.")
+    say(f"Testing {client.url}. A server's first answer can take minutes.")
     try:
         run(smoke, checks)
     finally:

@@ -99,7 +99,7 @@ def command(
         )
     checks = setup.checks(plan)
     call.answer.update(checks=checks, candidates=tried)
-    servers.require_passed(plan, checks, listed, force)
+    servers.require_passed(plan, checks, listed, force, setup.target.vllm)
     if dry_run:
         show_table(("Group", "Candidate"), [(one.group, one.name) for one in tried])
         return

@@ -4,12 +4,11 @@ from pathlib import Path
 
 import click
 from msgspec.structs import replace
-from rich import filesize
 
 from rocmbuild.builds.records import Record
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import UsageError
-from rocmbuild.ui import listing
+from rocmbuild.ui import listing, messages
 from rocmbuild.ui.messages import say
 from rocmbuild.wheelhouse import upkeep
 from rocmbuild.wheelhouse.manifest import Entry, Wheelhouse
@@ -72,7 +71,7 @@ def command(
     if doomed and not dry_run:
         upkeep.remove(house, doomed)
     if prune or remove:
-        say(f"{'Would free' if dry_run else 'Freed'} {filesize.decimal(freed)}.")
+        say(f"{'Would free' if dry_run else 'Freed'} {messages.size(freed)}.")
     call.answer.update(
         wheelhouse=house.root,
         builds=[_describe(house, entry, shown=not call.as_json) for entry in entries],
@@ -104,7 +103,7 @@ def _describe(house: Wheelhouse, entry: Entry, *, shown: bool) -> dict[str, obje
     size = _size(house, house.files_of(entry.name))
     if shown:
         notes += [f"Python {manifest.python}", *["bundled"] * manifest.bundled]
-        listing.show(record, entry.names, notes, filesize.decimal(size), is_default)
+        listing.show(record, entry.names, notes, messages.size(size), is_default)
     return listing.facts(record) | about | {"bundled": manifest.bundled, "size": size}
 
 

@@ -48,6 +48,8 @@ class NinjaProgress:
         heavy, left = self._heavy(), None
         self._weight_done += heavy.pop(step.rpartition("/")[2], 1)
         if step.startswith("Building") and self._weight_done >= _ENOUGH_TO_TELL:
-            weight_left = total - done + sum(weight - 1 for weight in heavy.values())
+            # The last step is a link. The build may also never compile some slow objects.
+            slowest = sorted(heavy.values(), reverse=True)[: max(total - done - 1, 0)]
+            weight_left = total - done + sum(weight - 1 for weight in slowest)
             left = (time.monotonic() - self._started) / self._weight_done * weight_left
         self._task.emit(Progress("compiling", done, total, "objects", left))

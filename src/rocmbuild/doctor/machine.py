@@ -83,5 +83,7 @@ def disk(settings: Settings, view: HostView) -> Check:
     total = sum(free.values())
     if total >= _FIRST_BUILD and min(free.values()) >= _LEAST_DISK:
         return Check("disk", "ok", detail)
-    fix = remark("rocmbuild clean", "or put --work-dir and --cache-dir on a larger disk")
+    fix = remark(
+        "rocmbuild clean", "frees old builds; or put --work-dir and --cache-dir on a larger disk"
+    )
     return Check("disk", "fail" if total < _LEAST_DISK else "warn", detail, fix)

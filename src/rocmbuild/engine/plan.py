@@ -38,6 +38,9 @@ def decide(stage: Stage[Any, R], key: object, workspace: Workspace, force: bool)
     if not (last := records.latest(folder)):
         return "not built yet"
     changed = list(records.changes(last.inputs, records.plain(key)))
+    for start, reason in stage.reasons.items():
+        if any(change.startswith(start) for change in changed):
+            return reason
     more = f", and {len(changed) - 3} more" if len(changed) > 3 else ""
     return "; ".join(changed[:3]) + more or "its record is gone"
 
@@ -59,7 +62,7 @@ def plan(
             steps[stage.name] = Step(stage.name, "skip", reason)
         elif waits:
             new = not records.latest(workspace.records(stage.name))
-            reason = "not built yet" if new else f"if {waits[-1]} changes its inputs"
+            reason = "not built yet" if new else f"only if the result of {waits[-1]} changes"
             steps[stage.name] = Step(stage.name, "run", reason)
         else:
             verdict = decide(stage, key_of(stage.inputs()), workspace, stage.name in force)

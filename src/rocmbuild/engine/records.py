@@ -1,5 +1,6 @@
 """Store each stage's inputs and outcome as readable JSON."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from rocmbuild.engine import watch
 from rocmbuild.engine.stage import Outcome, R
 
 FORMAT = 1
+_DIGEST = re.compile("[0-9a-f]{10,}")
 
 
 class Record(Struct, frozen=True):
@@ -83,9 +85,14 @@ def changes(old: Any, new: Any, path: str = "") -> Iterator[str]:
             else:
                 yield f"{name} was {'added' if key in new else 'removed'}"
     elif old != new:
-        before, after = (
-            ",".join(map(str, value)) if isinstance(value, list) else str(value)
-            for value in (old, new)
-        )
-        short = len(before) + len(after) < 100
+        before, after = (_shown(value) for value in (old, new))
+        short = len(before) + len(after) < 100 and not _DIGEST.fullmatch(before or after)
         yield f"{path} changed" + (f" ({before or 'none'} -> {after or 'none'})" if short else "")
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return "" if value is None else str(value)

@@ -101,7 +101,7 @@ class Runner:
 
     def _await_downloads(self) -> None:
         if self._background.busy:
-            self._emit(Note("Waiting for the last downloads."))
+            self._emit(Note("Waiting for the last downloads of run-time packages."))
         self._background.wait()
 
     def _do(

@@ -121,6 +121,8 @@ class Stage(ABC, Generic[In, R]):
 
     Such stages must not depend on each other.
     """
+    reasons: ClassVar[dict[str, str]] = {}
+    """Plain reasons to run, by how the description of a changed input begins. The first wins."""
     outcome: type[R]
 
     @abstractmethod

@@ -3,6 +3,7 @@
 import getpass
 import os
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -95,7 +96,8 @@ class Service(Struct, frozen=True):
     def remove(self) -> None:
         if not self.unit_file.exists():
             others = ", ".join(service.name for service in installed()) or "none"
-            raise UsageError(f"There is no service {self.name}.", f"Installed: {others}.")
+            fix = f"Name the model as you did with --service. The installed services: {others}."
+            raise UsageError(f"There is no service {self.name}.", fix)
         self._require_ours()
         _systemctl("disable", "--now", self.name)
         for file in (self.unit_file, self.variables_file):
@@ -130,6 +132,14 @@ def restart_followers(work: Path) -> list[str]:
     if running:
         _systemctl("try-restart", *running)
     return running
+
+
+def require_systemd() -> None:
+    if not shutil.which("systemctl", path=process.search_path()):
+        raise HostError(
+            "--service needs systemd, and this machine has no systemctl.",
+            "Add --dry-run to print the unit, and give its ExecStart to your own supervisor.",
+        )
 
 
 def lingering_advice(view: HostView) -> str | None:

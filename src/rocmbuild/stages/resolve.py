@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from importlib.metadata import requires
 from pathlib import Path
+from typing import ClassVar
 from urllib.parse import unquote, urlsplit
 
 from msgspec.structs import replace
@@ -64,6 +65,11 @@ class _FromIndexes(Inputs, frozen=True):
 class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
     name = "resolve"
     needs = ("source",)
+    reasons: ClassVar = {
+        "lock was added": "--lock was given",
+        "lock was removed": "--lock is no longer given",
+        "torch.": "another torch is wanted",
+    }
     outcome = Resolved
 
     def inputs(self) -> _FromLock | _FromIndexes:

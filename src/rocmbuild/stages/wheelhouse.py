@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import ClassVar
 
 import msgspec
 from msgspec.structs import replace
@@ -46,6 +47,12 @@ class _Inputs(Inputs, frozen=True):
 class Seal(BuildStage[_Inputs, Sealed]):
     name = "wheelhouse"
     needs = ("source", "resolve", "torch", "triton", "install", "verify")
+    reasons: ClassVar = {
+        "manifest.id": "this is another build",
+        "manifest.bundle": "--bundle was added or removed",
+        "manifest.checks": "the checks have other results",
+        "manifest.the rest": "the build's settings or sources changed",
+    }
     outcome = Sealed
 
     def inputs(self) -> _Inputs:

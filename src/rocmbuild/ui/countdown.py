@@ -25,7 +25,8 @@ class Countdown:
         estimate, left = self._estimate(progress, now), self.seconds_left(now)
         if estimate is not None and left is not None:
             trust = 1 - math.exp((self.updated - now) / max(_SETTLING * left, 1))
-            self._end = now + left + trust * (estimate - left)
+            # An estimate that has collapsed, as after a run of cache hits, isn't mere noise.
+            self._end = now + min(left + trust * (estimate - left), 3 * estimate)
         elif estimate is not None:
             self._end = now + estimate
         self.progress, self.updated = progress, now

@@ -63,11 +63,14 @@ def show_checks(checks: Iterable[Check]) -> None:
 
 
 def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Print a table. If it is wider than the terminal, its last column gets lines of its own."""
     widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
-    first, *rest = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (headings, *rows))
-    say(label=first)
-    for line in rest:
-        say(label=line, style="")
+    too_wide = is_terminal() and sum(widths) + 2 * len(widths[1:]) > shutil.get_terminal_size()[0]
+    for row in (headings, *rows):
+        line = "  ".join(map(str.ljust, row, widths[:-1] if too_wide else widths)).rstrip()
+        say(label=line, style="bold" if row is headings else "")
+        if too_wide:
+            say(row[-1], "    ")
 
 
 def show_excerpt(excerpt: str) -> None:

@@ -7,6 +7,7 @@ from rocmbuild.ui.countdown import Countdown, track
 from rocmbuild.ui.messages import duration, say, show_note, size
 
 _SECONDS_BETWEEN_DOWNLOAD_LINES = 10
+_LARGE_DOWNLOAD = 50_000_000
 
 
 def amount(progress: Progress) -> str:
@@ -44,7 +45,8 @@ class PlainView:
     def _show_progress(self, progress: Progress, now: float) -> None:
         countdown = track(self._countdowns, progress, now)
         waited = now - self._shown.setdefault(progress.label, now)
-        is_due = countdown.is_finished or waited > _SECONDS_BETWEEN_DOWNLOAD_LINES
+        is_large_and_done = countdown.is_finished and progress.done >= _LARGE_DOWNLOAD
+        is_due = is_large_and_done or waited > _SECONDS_BETWEEN_DOWNLOAD_LINES
         if is_due or progress.unit != "bytes":
             self._shown[progress.label] = now
             parts = filter(None, (amount(progress), time_left(countdown.seconds_left(now))))

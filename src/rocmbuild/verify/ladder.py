@@ -157,7 +157,7 @@ def _on_the_gpu(
 
     def climb_answer(_: Subject) -> Check:
         if "answer" in skip:
-            return Check("answer", "skip", "no model was run: --skip-gpu-test names it")
+            return Check("answer", "skip", "no model was run, because of the setting skip-gpu-test")
         if isinstance(usable := found(), NoDevice):
             return Check("answer", usable.status, f"no model was run: {usable.detail}", usable.fix)
         vllm, patched = subject.installed.versions["vllm"], subject.has_every_fix
