@@ -31,7 +31,7 @@ _JUDGING = ("vllm", "verify", "run")
 # Failures caused by the machine, although a compile or a check reports them.
 _NOT_THE_COMMITS = ("disk-full", "compiler-oom", "device-permissions")
 _RELEASE = r"\d+\.\d"
-_AGAIN = "No verdict was recorded. Run the same bisect again to resume."
+_AGAIN = "No verdict was recorded. Once the cause is fixed, run the bisect again to resume."
 
 
 class Verdict(Struct, frozen=True):
@@ -95,6 +95,7 @@ class Bisection:
 
         If GOOD or BAD isn't what the user believes, every later verdict would mislead.
         """
+        self.emit(Note(f"Confirming that {expected.upper()}, {commit[:12]}, is {expected}."))
         if (found := self._verdict(commit)).verdict == expected:
             return
         self.forget()  # The user will change something and try again.
@@ -141,6 +142,7 @@ class Bisection:
     def _run_command(self, task: Task, venv: Path) -> Literal["good", "skip"]:
         if not self.command:
             return "good"
+        self.emit(Note("Running your --run command in this commit's build."))
         env = {**os.environ, "VIRTUAL_ENV": str(venv), "PATH": f"{venv}/bin:{search_path()}"}
         ran = task.run(["sh", "-c", self.command], env=env)
         if ran.code not in (0, _CANNOT_JUDGE):
@@ -160,7 +162,9 @@ class Bisection:
         failed = failed and error.kind not in machines
         # A commit is untestable if a patch doesn't apply or no stack has its torch version.
         if not (failed or isinstance(error, PatchError | UsageError)):
-            error.fix = f"{error.fix} {_AGAIN} To skip this commit, add --skip {commit[:12]}."
+            error.fix = f"{error.fix}\n{_AGAIN}"
+            if commit not in (self.good, self.bad):
+                error.fix += f" To skip this commit, add --skip {commit[:12]}."
             raise error
         log = error.log and files.copy(error.log, self.folder / f"{commit}.log")
         texts = (error.message.strip(), error.excerpt, error.fix)

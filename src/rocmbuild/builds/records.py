@@ -83,16 +83,18 @@ class Record(Struct, frozen=True, kw_only=True):
             unshared = [
                 f"{name} ({sha256[:8]})" if name in other.patches else name
                 for name, sha256 in one.patches.items()
-                if other.patches.get(name) != sha256
+                if other.patches.get(name) != sha256 and name in one.own_patches
             ]
             versions = {"vLLM": one.release, "ROCm": one.rocm, "torch": one.torch}
             # A setting that only one of the two records has doesn't count as a difference.
             settings = {f"--{k}": v for k, v in one.settings.items() if k in other.settings}
-            return {**settings, "--patch": unshared, **versions}
+            ours = str(len(one.patches) - len(one.own_patches))
+            return {**versions, **settings, "--patch": unshared, "built-in patches": ours}
 
         before, after = facts(old, self), facts(self, old)
-        changed = (name for name in after if before[name] != after[name])
-        return [f"{name}: {_shown(before[name])} -> {_shown(after[name])}" for name in changed]
+        changed = [name for name in after if before[name] != after[name]]
+        phrases = [f"{name}: {_shown(before[name])} -> {_shown(after[name])}" for name in changed]
+        return phrases or ["built-in patches: revised"] * (self.patches != old.patches)
 
 
 _NO_SETTINGS = ("source", "triton_kernels")

@@ -100,7 +100,8 @@ class Store(Struct, frozen=True):
                 f"There is no {word} build in {root}.",
                 f"Choose a build with rocmbuild use. Known: {', '.join(known)}.",
             )
-        raise UsageError(f"There is no build {word} in {root}.", suggest(word, known))
+        fix = f"{suggest(word, known)} rocmbuild builds lists the builds with their names."
+        raise UsageError(f"There is no build {word} in {root}.", fix)
 
     @contextlib.contextmanager
     def switching(self) -> Iterator[None]:

@@ -36,7 +36,7 @@ _IDLE = ("editable", "lock", "upgrade", "upgrade-source", "bundle", "out", "venv
     help="A shell command to run in each build. Exit code 0 means good, and 125 skips the commit.",
 )
 @click.option("--skip", metavar="COMMIT", multiple=True, help="A commit to skip.")
-@click.option("--restart", is_flag=True, help="Discard the verdicts of an earlier run.")
+@click.option("--restart", is_flag=True, help="Discard the verdicts of an interrupted run.")
 def command(
     call: Call, good: str, bad: str, script: str | None, skip: tuple[str, ...], restart: bool
 ) -> None:
@@ -44,7 +44,8 @@ def command(
 
     GOOD and BAD are releases, tags, branches, commits or pr/NUMBER. They are upstream's, unless
     --vllm names another repository or a checkout. The current build stays as it is. After an
-    interruption, the same command resumes where it stopped.
+    interruption, the same command resumes where it stopped. A finished bisect keeps neither its
+    verdicts nor its builds.
 
     \b
     Examples:

@@ -68,7 +68,10 @@ def pinned(request: Request) -> Request:
 
 
 def _untested(request: Request) -> str:
-    return f"vLLM {request.vllm.version} is untested: this rocmbuild's catalogue doesn't have it."
+    return (
+        f"vLLM {request.vllm.version} is untested: it is not a release that rocmbuild knows, so"
+        " only this build's own checks show that it works."
+    )
 
 
 def require_fit_host(call: Call, request: Request) -> None:

@@ -51,6 +51,9 @@ def command(call: Call, name: str) -> None:
     if build.record.settings.get("editable"):
         show_note(Note("This build is editable, so it runs what its folder holds now."))
     summary.show_replaced(build, replaced)
+    if replaced:
+        command = f"rocmbuild wheelhouse --default {build.record.id}"
+        show_note(Note(f"A wheelhouse keeps its default build. To change that too, run: {command}"))
     call.answer["restarted"] = names = (
         service.restart_followers(store.workspace.root) if replaced else []
     )

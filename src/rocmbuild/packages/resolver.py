@@ -108,7 +108,10 @@ def _offer_without(error: FetchError) -> None:
     )
     match = re.search(lacking, said)
     if match and (name := match[1] or match[2]) != "transformers" and not vendor.is_vendors(name):
-        error.fix = f"If you don't need {name}, pass --without {name}. {error.fix}"
+        error.fix = (
+            f"If you don't need {name}, pass --without {name}, or put"
+            f' without = ["{name}"] in rocmbuild.toml. {error.fix}'
+        )
 
 
 def hashed(pin: Pin, supply: Supply) -> Pin:
