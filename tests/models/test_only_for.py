@@ -220,7 +220,7 @@ def test_an_omission_applies_to_any_version_whose_places_are_known_and_says_noth
     tree, notes = Path("tree").absolute(), []
     files.write(tree / "csrc/a.cu", "void run() { old_kernel(); }\n")
     places = {name: (digest,) for name, digest in reach.places(tree, "old", "old_kernel").items()}
-    patch = Patch("omit.patch", "--- /dev/null\n+++ b/omitted\n -0,0 +1 \n+x\n", "==9")
+    patch = Patch("omit.patch", "--- /dev/null\n+++ b/omitted\n@@ -0,0 +1 @@\n+x\n", "==9")
     speed_up = SpeedUp(patch, Omission("it", ".*", "old", "old_kernel", places), is_expected=False)
     assert speedups.apply(Task(emit=notes.append), Path.cwd(), [speed_up], tree) == [speed_up]
     (tree / "omitted").unlink()

@@ -241,7 +241,7 @@ def test_an_upgrade_that_is_killed_can_still_be_undone(user, house, ids):
     install = ("install", house, "--venv", "env")
     user.run(*install, "--build", ids[50][:6])
     with user.start(*install) as child:
-        assert any("Verifying" in line for line in child.stderr)
+        assert any("Checking the environment" in line for line in child.stderr)
         child.kill()
     user.run(*install, "--check-model", "NoSuchModel", expect=7)
     assert user.answer(user.home / "env") == 50
