@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,7 +14,7 @@ import psutil
 
 from rehearsal import models, recipe_twins
 from rehearsal.places import HOME, say
-from rehearsal.servers import SMALL_MODEL, ask, require
+from rehearsal.servers import SMALL_MODEL, ask, free_port, require
 from rocmbuild import files
 from rocmbuild.models import recipes
 from rocmbuild.process import Task
@@ -63,8 +62,7 @@ def service(venv: Path, out: Path) -> None:
     """The root has no systemd, so this starts and stops the unit's command as systemd would."""
     files.write(out / "bin/systemctl", "#!/bin/sh\n")
     (out / "bin/systemctl").chmod(0o755)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     env = {"XDG_CONFIG_HOME": str(out), "PATH": f"{out}/bin:/usr/bin", "VLLM_API_KEY": "s3cret"}
     words = [_PLAIN, "--service", f"--venv={venv}", f"--port={port}", f"--log={out}/server.log"]
     unit = ask("serve", *words, *twin(_PLAIN, venv, out / "twin"), **env)["unit"]

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ from msgspec import Struct
 
 from rehearsal import models, recipe_twins
 from rehearsal.places import HOME
-from rehearsal.servers import ask, require
+from rehearsal.servers import ask, free_port, require
 from rocmbuild import files
 from rocmbuild.models import recipes
 from rocmbuild.process import Task
@@ -51,8 +50,7 @@ MISTAKES = {
 
 
 def provoke(mistake: Mistake, command: list[str], log: Path) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     argv = [*command, "--host=127.0.0.1", f"--port={port}", *mistake.flags]
     with log.open("w") as sink:
         env = os.environ | recipe_twins.ENV | mistake.env

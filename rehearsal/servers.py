@@ -24,6 +24,12 @@ def require(true: object, claim: str) -> None:
     say(f"ok: {claim}")
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port: int = free.getsockname()[1]
+    return port
+
+
 def ask(*arguments: str | Path, **env: str) -> Any:
     """Return the JSON that a rocmbuild command prints."""
     command = [*_ROCMBUILD, arguments[0], "--json", *arguments[1:]]
@@ -35,8 +41,7 @@ def server(
     arguments: Sequence[str], for_vllm: Sequence[str], log: Path, prefix: Sequence[str] = ()
 ) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
     """Yield `rocmbuild serve` and its address, once the command has said that it is ready."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     flags = [*arguments, "--json", f"--port={port}", f"--log={log}", "--", *for_vllm]
     said = log.with_suffix(".stderr")
     with said.open("w") as stream:

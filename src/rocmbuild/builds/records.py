@@ -80,15 +80,16 @@ class Record(Struct, frozen=True, kw_only=True):
         """Return how this build differs from `old`, as one phrase for each setting."""
 
         def facts(one: Record, other: Record) -> dict[str, Value]:
+            own = one.own_patches
             unshared = [
                 f"{name} ({sha256[:8]})" if name in other.patches else name
                 for name, sha256 in one.patches.items()
-                if other.patches.get(name) != sha256 and name in one.own_patches
+                if other.patches.get(name) != sha256 and name in own
             ]
             versions = {"vLLM": one.release, "ROCm": one.rocm, "torch": one.torch}
             # A setting that only one of the two records has doesn't count as a difference.
             settings = {f"--{k}": v for k, v in one.settings.items() if k in other.settings}
-            ours = str(len(one.patches) - len(one.own_patches))
+            ours = str(len(one.patches) - len(own))
             return {**versions, **settings, "--patch": unshared, "built-in patches": ours}
 
         before, after = facts(old, self), facts(self, old)

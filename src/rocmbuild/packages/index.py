@@ -51,9 +51,8 @@ class Index(Struct, frozen=True):
         return found
 
     def _links(self, page: str) -> list[str]:
-        from rocmbuild.packages import (
-            pages,
-        )  # Imported late: a run with nothing to do doesn't need it.
+        # Imported late: a run with nothing to do doesn't need an HTML parser.
+        from rocmbuild.packages import pages
 
         url, text = self._page(without_credentials(self.url) + page)
         return [urljoin(url, target) for target in pages.links(text)]
