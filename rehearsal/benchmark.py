@@ -47,6 +47,7 @@ for schema in torch._C._jit_get_all_schemas():
 
 
 def theirs(build: StockBuild) -> Cost:
+    os.sync()  # No build should wait for the disk to take what the build before it wrote.
     return measure.wait(build.start(), build.folder / "build.log")
 
 
@@ -93,6 +94,7 @@ class Benchmark:
         places = [f"--work-dir={work}", f"--out={work}-wheelhouse"]
         argv = [*program, *words, *places, f"--vllm={self.version}", f"--jobs={JOBS}", *self.flags]
         env = os.environ | {"CCACHE_DIR": str(RUN / f"ccache-{work.name}")}
+        os.sync()
         with (RUN / "ours.log").open("a") as log, (RUN / "ours.json").open("w") as answer:
             child = subprocess.Popen([*argv, "--json"], env=env, stdout=answer, stderr=log)
             return measure.wait(child, RUN / "ours.log")
@@ -232,7 +234,7 @@ def main() -> int:
     result = {**benchmark.rows, **benchmark.facts, "jobs": JOBS}
     name = "benchmark.json" if is_default else f"benchmark-{version}.json"
     files.write(CHECKOUT / name, json.dumps(result, indent=2) + "\n")
-    if is_default and not options.keys:
+    if is_default and {"cold", "noop", *EDITS} <= {*keys}:
         against_stock = {key: row for key, row in benchmark.rows.items() if key != "all"}
         files.write(CHECKOUT / "docs/speed.svg", chart.draw(against_stock))
     return 0 if same else 1
