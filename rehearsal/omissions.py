@@ -40,6 +40,8 @@ _LINEAR_HEADS = {8: 16, 16: 32, 24: 48}
 class Answers(Struct):
     steps: list[dict[str, float]]
     own_attention_launches: int
+    refusal: str = ""
+    """vLLM's reason, if the back end can't run this model."""
 
 
 def build(name: str, flags: Sequence[str]) -> Path:
@@ -72,6 +74,13 @@ def make_twin(recipe: Recipe, venv: Path) -> str:
     return recipe_twins.make(recipe, Prober(Task(), venv, _ENV), folder, heads)[0]
 
 
+def backends_of(version: str) -> list[str]:
+    """Return the attention back ends that `tune` chooses among."""
+    target = recipes.Target("gfx1151", version)
+    tried = (one for one in recipes.knowledge().candidate if one.applies_to(target))
+    return [str(one.flags["attention-backend"]) for one in tried if one.group == "attention"]
+
+
 def answers(recipe: Recipe, twin: str, backend: str, build_name: str, venv: Path) -> Answers:
     with (OUT / recipe.name / f"{backend}-{build_name}.log").open("w") as log:
         return Prober(Task(log), venv, _ENV).ask(
@@ -90,6 +99,11 @@ def compare(recipe: Recipe, backends: Sequence[str], builds: dict[str, Path]) ->
     twin = make_twin(recipe, builds[whole])
     for backend in backends:
         got = {name: answers(recipe, twin, backend, name, venv) for name, venv in builds.items()}
+        # serve's default has to run every model. The others may refuse one, in every build alike.
+        if (refusal := got[whole].refusal) and backend != "TRITON_ATTN":
+            alike = all(one == got[whole] for one in got.values())
+            require(alike, f"{recipe.name} with {backend}: every build refuses, for {refusal}")
+            continue
         numbers = [number for step in got[whole].steps for number in step.values()]
         require(len(set(numbers)) > 10 and all(map(math.isfinite, numbers)), "the twin answers")
         own = f", {got[whole].own_attention_launches} launches" if backend == _OWN_BACKEND else ""
@@ -117,7 +131,7 @@ def main() -> None:
     )
     parser.add_argument("--vllm", default=stock.VERSION, metavar="VERSION", help="a release")
     parser.add_argument("--recipes", nargs="+", choices=known, default=[*known])
-    parser.add_argument("--backends", nargs="+", help="default: those that the build has")
+    parser.add_argument("--backends", nargs="+", help="default: those that tune tries")
     parser.add_argument(
         "--only-for", nargs="*", choices=known, help="the recipes that also get such a build"
     )
@@ -128,8 +142,7 @@ def main() -> None:
     builds = {"default": build("default", flags)}
     alone = {name: build(f"only-{name}", [*flags, f"--only-for={name}"]) for name in own}
     builds = {"all-kernels": build("all-kernels", [*flags, "--all-kernels"]), **builds}
-    has_own = any(builds["default"].glob("lib/*/*/vllm/v1/attention/ops/rocm_rdna_hip.py"))
-    backends = options.backends or ["ROCM_ATTN", "TRITON_ATTN", *[_OWN_BACKEND] * has_own]
+    backends = options.backends or backends_of(options.vllm)
 
     def run(name: str) -> None:
         compare(

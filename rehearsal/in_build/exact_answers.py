@@ -9,6 +9,15 @@ _PROMPT_LENGTHS = ([40], [3, 18, 21])
 
 
 def probe(folder: str, architecture: str, backend: str) -> dict[str, Any]:
+    try:
+        return _answer(folder, architecture, backend)
+    except ValueError as error:
+        if not (reason := str(error).partition("not valid for this configuration. Reason: ")[2]):
+            raise
+        return {"steps": [], "own_attention_launches": 0, "refusal": reason}
+
+
+def _answer(folder: str, architecture: str, backend: str) -> dict[str, Any]:
     from vllm import LLM, ModelRegistry, SamplingParams
 
     stop_tuning()
