@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -35,4 +36,17 @@ extern "C" int ioctl(int file, unsigned long request, ...) noexcept {
   }
   using Handler = int(unsigned long, void*);
   return reinterpret_cast<Handler*>(dlsym(emulator, "emulated_ioctl"))(request, argument);
+}
+
+// vLLM 0.32.0 loads libtorch_cpu.so before it imports torch. That would put the stand-in's empty
+// CUDA run time ahead of ours, so ours is loaded first.
+// clang makes no tail call from a noexcept function such as dlopen, hence the other name.
+extern "C" void* open_library(const char* path, int flags) asm("dlopen");
+extern "C" void* open_library(const char* path, int flags) {
+  const auto real = reinterpret_cast<decltype(&open_library)>(dlsym(RTLD_NEXT, "dlopen"));
+  if (path && (flags & RTLD_GLOBAL) && strstr(path, "/libtorch_cpu.so")) {
+    real("/opt/emulated-gpu/libcuda_runtime.so", RTLD_NOW | RTLD_GLOBAL);
+  }
+  // A tail call, because the search path is that of the library in which the call returns.
+  [[clang::musttail]] return real(path, flags);
 }
