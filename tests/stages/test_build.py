@@ -10,8 +10,14 @@ from pathlib import Path
 
 import pytest
 
+from rehearsal import stock
 from rocmbuild import files
+from rocmbuild.settings import Settings
+from rocmbuild.stacks import catalogue
+from rocmbuild.stacks.releases import is_among
 from rocmbuild.stages.flow import NAMES
+from rocmbuild.stages.outcomes import Resolved
+from rocmbuild.wheels import write
 from tests.user import User
 
 ANSWER = "import vllm._C; print(vllm._C.answer)"
@@ -60,6 +66,33 @@ def test_another_package_compiles_nothing_and_the_run_says_why(builder):
     assert result.ran == ["resolve", "install", "verify", "wheelhouse"]
     assert "requirements.soundfile was added" in result.err
     assert builder.python("import soundfile; print('there')") == "there"
+
+
+def test_a_releases_limit_on_transformers_holds_unless_the_user_names_transformers(user):
+    write.make(user.home / "newer", "transformers", "5.15")
+    user.env["UV_FIND_LINKS"] = str(user.home / "newer")
+
+    def resolved(*flags):
+        result = user.run("stage", "resolve", "--json", *flags)
+        lock = stock.outcome(user.work, "resolve", Resolved).lock
+        return lock.pin("transformers").version, "resolve" in result.ran
+
+    assert resolved() == ("5.15", True)
+    settings = user.home / "rocmbuild.toml"
+    unlimited = settings.read_text()
+    settings.write_text(f'{unlimited}transformers = "<5.16"')
+    assert resolved() == ("5.15", False)
+    settings.write_text(f'{unlimited}transformers = "<5.15"')
+    assert resolved() == ("5.9", True)
+    assert resolved() == ("5.9", False)
+    assert resolved("--with", "Transformers>=5.10") == ("5.15", True)
+    settings.write_text(f'{unlimited}transformers = "5.15"')
+    assert "5.15" in user.run("plan", expect=2).err
+
+
+def test_the_releases_that_cannot_read_gemma_4_with_transformers_5_15_are_limited():
+    for version, release in catalogue.load(Settings()).releases.items():
+        assert is_among("5.15.0", release.transformers) == is_among(version, ">=0.28"), version
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,12 @@
 """What a vLLM source needs, and the catalogue's row for a release."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 Series = Annotated[str, Meta(pattern=r"^\d+\.\d+$")]
@@ -43,6 +46,16 @@ class Release(Facts, frozen=True, kw_only=True):
     wheel_sha256: Sha256 | None = None
     largest_compile_gib: float = 0
     heavy_objects: dict[str, int] = field(default_factory=dict)
+    transformers: str = ""
+    """The versions of transformers that the release works with, if it allows more than those."""
+
+    def __post_init__(self) -> None:
+        SpecifierSet(self.transformers)
+
+    def transformers_limit(self, extras: Sequence[str]) -> str:
+        """Return the versions to resolve among. Any will do if `extras` name transformers."""
+        named = {canonicalize_name(Requirement(text).name) for text in extras}
+        return "" if "transformers" in named else self.transformers
 
 
 def is_among(version: str, versions: str) -> bool:

@@ -26,7 +26,7 @@ from rocmbuild.packages.uv import Python
 from rocmbuild.packages.vendor import Closure
 from rocmbuild.process import Task
 from rocmbuild.stacks.choose import Choice
-from rocmbuild.stacks.releases import Facts
+from rocmbuild.stacks.releases import Facts, is_among
 from rocmbuild.stages import requests
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import Resolved, SourceTree
@@ -80,6 +80,9 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
             )
         runtime, to_build = self._runtime(), self.made[SourceTree].build_requirements
         every = (*runtime, *settings.with_)
+        # The limit is not in the cache key, so that a lock that is within the limit stays valid.
+        if limit := self._transformers_limit():
+            runtime.append(f"transformers{limit}")
         return _FromIndexes(
             torch=Keyed((request.torch, request.choice), self._torch_request()),
             python=settings.python,
@@ -100,6 +103,9 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
         needs_ours = self.request.sdk_family and not self.request.view.which("pkg-config")
         if needs_ours and not (outcome.lock.pin(_FOR_THE_SDK) or self.request.locked_build):
             return "its lock has no pkg-config, and neither has this machine"
+        locked, limit = outcome.lock.pin("transformers"), self._transformers_limit()
+        if locked and limit and not is_among(locked.version, limit):
+            return f"this vLLM doesn't work with its lock's transformers {locked.version}"
         # The lock may name a mirror that is gone.
         return "its downloads failed" if _mark(outcome, _FAILED).exists() else None
 
@@ -182,6 +188,12 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
             # PyTorch's own wheels hold every target, so one lock serves them all.
             "targets": choice.archs if choice.stack.compiler == "sdk" else "any",
         }
+
+    def _transformers_limit(self) -> str:
+        release = self.request.catalogue.matching(self.request.vllm.version)
+        if not release or self.request.locked_build:
+            return ""
+        return release.transformers_limit(self.settings.with_)
 
     def _runtime(self) -> list[str]:
         wanted = {*self.made[SourceTree].requirements}

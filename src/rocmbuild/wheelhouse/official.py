@@ -44,7 +44,8 @@ def resolve(
     for name in ("torch", "torchvision", "amdsmi"):  # vLLM needs these even if it doesn't say so.
         closure.add(Requirement(name))
     resolver = Resolver(closure, release.exclude_newer, ours=vendor.TRITONS)
-    found = resolver.resolve([f"transformers{catalogue.pins.transformers}"], more)
+    limits = (catalogue.pins.transformers, release.transformers_limit(more))
+    found = resolver.resolve([f"transformers{limit}" for limit in limits], more)
     for pin in found:
         if pin.name in vendor.TRITONS and "triton" not in closure.taken:
             return [
