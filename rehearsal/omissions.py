@@ -70,6 +70,10 @@ def make_twin(recipe: Recipe, venv: Path) -> str:
         heads |= {"linear_num_key_heads": 16, "linear_num_value_heads": _LINEAR_HEADS[queries]}
     if recipe.full_attention_heads:
         heads["num_global_key_value_heads"] = recipe.full_attention_heads[2]
+    if recipe.name == "minicpm-v-4.7-35b-a3b-4bit":
+        # With 20 or fewer, vLLM 0.36.0 batches rows by expert, which it never does for the real
+        # model's 256, and then reads an unwritten index for each padding token.
+        heads["num_experts"] = 24
     folder = files.fresh(OUT / recipe.name)
     return recipe_twins.make(recipe, Prober(Task(), venv, _ENV), folder, heads)[0]
 

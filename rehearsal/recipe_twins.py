@@ -20,9 +20,7 @@ _TEXT: dict[str, dict[str, object]] = {
     "gemma-4-31b-4bit": {"enable_moe_block": False, "num_experts": None, "top_k_experts": None},
     "minicpm-v-4.7-35b-a3b-4bit": {
         "model_type": "qwen3_5_moe_text",
-        # With 20 or fewer, vLLM 0.36.0 batches rows by expert, which it never does for the real
-        # model's 256, and then reads an unwritten index for each padding token.
-        "num_experts": 24,
+        "num_experts": 12,
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 128,
         "shared_expert_intermediate_size": 128,
