@@ -46,6 +46,7 @@ LARGE_CARVE_OUT: Changes = {
     f"{CARD}/mem_info_gtt_total": str(15 * GIB),
     "proc/meminfo": "MemTotal: 31457280 kB\nMemAvailable: 30000000 kB",
 }
+FIVE_GIB: Changes = {"proc/meminfo": "MemTotal: 8388608 kB\nMemAvailable: 5242880 kB"}
 SMI = "opt/rocm/lib/cmake/rocm_smi/rocm_smi-config.cmake"
 WANTS_LIBDRM: Changes = {SMI: "find_package(PkgConfig)\npkg_check_modules(DRM REQUIRED libdrm)"}
 
@@ -119,6 +120,9 @@ CASES = {
         "memory", "fail", {"proc/self/cgroup": "0::/a", "sys/fs/cgroup/a/memory.max": str(GIB)},
         "1.0 GiB", "limit"),
     "too many jobs": Case("memory", "warn", {}, "64 jobs", "--jobs 45", {"jobs": 64}),
+    "two jobs that fit": Case("memory", "ok", FIVE_GIB, "room for 2", flags={"jobs": 2}),
+    "two jobs beside a larger source": Case(
+        "memory", "warn", FIVE_GIB, "3.0 GiB", "--jobs 1", {"jobs": 2, "vllm": "0.36.0"}),
     "small disk": Case("disk", "warn", detail="30.0 GiB", facts={"disks": disks(30)}),
     "two small disks": Case("disk", "ok", facts={"disks": disks(30, 30)}),
     "one full disk of two": Case("disk", "warn", facts={"disks": disks(300, 2)}),

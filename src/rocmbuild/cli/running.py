@@ -77,7 +77,8 @@ def _untested(request: Request) -> str:
 def require_fit_host(call: Call, request: Request) -> None:
     for note in request.choice.notes:
         messages.show_note(note)
-    checks = doctor.build_checks(request.settings, request.choice, request.view)
+    largest = request.catalogue.largest_compile(request.vllm.version)
+    checks = doctor.build_checks(request.settings, request.choice, request.view, largest)
     # The notes above already cover the warnings of the `rocm` check.
     messages.show_checks(c for c in checks if c.status == "warn" and c.id != "rocm")
     if failed := [check for check in checks if check.status == "fail"]:

@@ -8,7 +8,10 @@ from rocmbuild.settings import Settings
 from rocmbuild.stacks.choose import Choice
 
 
-def build_checks(settings: Settings, choice: Choice, view: HostView) -> list[Check]:
+def build_checks(
+    settings: Settings, choice: Choice, view: HostView, largest_gib: float = 0
+) -> list[Check]:
+    """`largest_gib` is the memory that the compiler takes for vLLM's largest source."""
     advice = Advice(view)
     return [
         machine.platform(view),
@@ -17,5 +20,5 @@ def build_checks(settings: Settings, choice: Choice, view: HostView) -> list[Che
         tools.libstdcxx(view, advice),
         tools.program("git", ("git",), "Patches are applied with it", view, advice),
         tools.python_headers(settings, view, advice),
-        machine.memory(settings, view),
+        machine.memory(settings, view, largest_gib),
     ]

@@ -27,13 +27,15 @@ def platform(view: HostView) -> Check:
     return Check("platform", "ok", f"{found}, {name or 'unknown distribution'}.")
 
 
-def memory(settings: Settings, view: HostView) -> Check:
+def memory(settings: Settings, view: HostView, largest_gib: float = 0) -> Check:
     total, available = resources.total_memory(view), resources.available_memory(view)
     if not total:
         return Check("memory", "skip", "/proc/meminfo gives no MemTotal.")
     detail = f"{gib(available)} of {gib(total)} is available"
     need = f"a compile job needs {gib(BYTES_PER_JOB)}"
-    jobs = available // BYTES_PER_JOB
+    if (largest := resources.largest_job(largest_gib)) > BYTES_PER_JOB:
+        need += f", or {gib(largest)} for this vLLM's largest source"
+    jobs = resources.jobs_that_fit(available, largest_gib)
     if not jobs:
         hopeless = total + resources.meminfo(view, "SwapTotal") < BYTES_PER_JOB
         if total < resources.meminfo(view, "MemTotal"):

@@ -14,7 +14,9 @@ from rocmbuild.settings import Settings
 from rocmbuild.sources import naming
 from rocmbuild.sources.git import Pins
 from rocmbuild.stacks import catalogue
+from rocmbuild.stacks.catalogue import Catalogue
 from rocmbuild.stacks.choose import Choice, choose
+from rocmbuild.stacks.releases import Facts
 
 
 class Examination(Struct, frozen=True):
@@ -34,22 +36,24 @@ class Examination(Struct, frozen=True):
 
 
 def examine(settings: Settings, view: HostView) -> Examination:
-    gpus = find_gpus(view)
-    choice = _choose(settings, gpus, view)
+    gpus, known = find_gpus(view), catalogue.load(settings)
+    pins = Pins(Workspace(settings.work_dir).git_pins)
+    source = naming.origin(settings, known).as_pinned(pins)
+    guess = naming.guess(source, known)
+    # A source that hasn't been fetched is only guessed at, and a guess must not refuse a ROCm.
+    vllm = guess if settings.rocm == "auto" else source.facts
+    choice = _choose(settings, known, gpus, view, vllm)
     build = [
-        *build_checks(settings, choice, view),
+        *build_checks(settings, choice, view, known.largest_compile(guess.version)),
         machine.disk(settings, view),
         *machine.work_folder(settings),
     ]
     return Examination(choice, gpus, build, serve_checks(settings, choice, view))
 
 
-def _choose(settings: Settings, gpus: list[Gpu], view: HostView) -> Choice:
-    known = catalogue.load(settings)
-    pins = Pins(Workspace(settings.work_dir).git_pins)
-    source = naming.origin(settings, known).as_pinned(pins)
-    # A source that hasn't been fetched is only guessed at, and a guess must not refuse a ROCm.
-    vllm = naming.guess(source, known) if settings.rocm == "auto" else source.facts
+def _choose(
+    settings: Settings, known: Catalogue, gpus: list[Gpu], view: HostView, vllm: Facts | None
+) -> Choice:
     try:
         return choose(settings, known, view, vllm)
     except UsageError as error:

@@ -14,12 +14,20 @@ BYTES_PER_JOB = int(2.5 * GIB)
 
 
 def job_count(view: HostView, largest_gib: float = 0) -> int:
-    """Return how many compile jobs the cores and the available memory allow.
+    """Return how many compile jobs the cores and the available memory allow."""
+    return max(1, min(cores(view), jobs_that_fit(available_memory(view), largest_gib)))
+
+
+def jobs_that_fit(memory: int, largest_gib: float) -> int:
+    """Return how many compile jobs fit in `memory` bytes.
 
     `largest_gib` is the memory of the largest single compile, if it needs more than a usual job.
     """
-    spare = available_memory(view) - max(0, int(largest_gib * GIB) - BYTES_PER_JOB)
-    return max(1, min(cores(view), spare // BYTES_PER_JOB))
+    return max(0, 1 + (memory - largest_job(largest_gib)) // BYTES_PER_JOB)
+
+
+def largest_job(largest_gib: float) -> int:
+    return max(BYTES_PER_JOB, int(largest_gib * GIB))
 
 
 def cores(view: HostView) -> int:

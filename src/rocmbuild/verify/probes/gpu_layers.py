@@ -84,7 +84,13 @@ def moe_top_k() -> Cases:
         # Distinct in bfloat16, so that no two experts tie.
         logits = (torch.rand(5, experts).argsort() - experts / 2) / 32
         weights, (chosen, places) = torch.zeros(5, 8).cuda(), integers(torch.zeros(2, 5, 8))
-        getattr(ops, name)(weights, chosen, places, logits.bfloat16().cuda())
+        try:
+            getattr(ops, name)(weights, chosen, places, logits.bfloat16().cuda())
+        except RuntimeError as error:
+            # --only-for can leave out this scoring and keep the others, which are then tested.
+            if "softplus" in name and "--only-for" in str(error):
+                continue
+            raise
         best = scorings[name](logits).topk(8)
         yield f"{name}, weights of {experts}", weights * 10, best.values * 10
         # Each expert's number as two digits, so that being off by one is beyond the tolerance.
