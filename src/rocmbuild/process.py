@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from threading import Event
+from threading import Event, current_thread, main_thread
 from typing import TextIO
 
 from msgspec import Struct
@@ -35,6 +35,7 @@ NETWORK = (
 GPU = ("HSA_*", "*_VISIBLE_DEVICES")
 
 _MARK = "_ROCMBUILD_RUN"
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _TAIL_LINES = 200
 _GRACE_SECONDS = 3
 _PR_SET_PDEATHSIG = 1
@@ -168,9 +169,41 @@ class Task:
 def _session(
     words: list[str], env: Mapping[str, str], cwd: Path | None, capture: bool, tied: bool
 ) -> Iterator[subprocess.Popen[bytes]]:
+    with contextlib.ExitStack() as ending:
+        with _interrupts_deferred():
+            child = _start(words, env, cwd, capture, tied)
+            for pipe in filter(None, (child.stdout, child.stderr)):
+                ending.enter_context(pipe)
+            ending.callback(_end_session, child)
+        yield child
+
+
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """An exception inside Popen would lose a child that has started, and leave it running."""
+    arrived: list[int] = []
+    # Python runs signal handlers in the main thread alone.
+    numbers = _INTERRUPTS if current_thread() is main_thread() else ()
+    handlers = {
+        number: signal.signal(number, lambda which, frame: arrived.append(which))
+        for number in numbers
+        if callable(signal.getsignal(number))
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for which in arrived:
+            signal.raise_signal(which)
+
+
+def _start(
+    words: list[str], env: Mapping[str, str], cwd: Path | None, capture: bool, tied: bool
+) -> subprocess.Popen[bytes]:
     base = inherited(*_BASE) | {"PATH": search_path(), "LC_ALL": "C.UTF-8", "NO_COLOR": "1"}
     try:
-        child = subprocess.Popen(
+        return subprocess.Popen(
             words,
             env=base | dict(env),
             cwd=cwd,
@@ -185,12 +218,6 @@ def _session(
         raise HostError(
             f"Can't run {words[0]}: {error.strerror}.", "Install it, or put it on PATH."
         ) from None
-    try:
-        yield child
-    finally:
-        _end_session(child)
-        for pipe in filter(None, (child.stdout, child.stderr)):
-            pipe.close()
 
 
 def _ending_with_parent() -> Callable[[], object]:
