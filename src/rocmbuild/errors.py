@@ -1,8 +1,11 @@
 """Every way a command can fail, each with its exit code."""
 
 import difflib
+import signal
 from collections.abc import Iterable
 from pathlib import Path
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class RocmbuildError(Exception):

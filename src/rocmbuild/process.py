@@ -18,7 +18,7 @@ from typing import TextIO
 from msgspec import Struct
 
 from rocmbuild.credentials import redact
-from rocmbuild.errors import HostError, RocmbuildError
+from rocmbuild.errors import STOP_SIGNALS, HostError, RocmbuildError
 from rocmbuild.events import Listener, Note
 
 Argv = Sequence[str | Path]
@@ -35,7 +35,6 @@ NETWORK = (
 GPU = ("HSA_*", "*_VISIBLE_DEVICES")
 
 _MARK = "_ROCMBUILD_RUN"
-_INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _TAIL_LINES = 200
 _GRACE_SECONDS = 3
 _PR_SET_PDEATHSIG = 1
@@ -183,7 +182,7 @@ def _interrupts_deferred() -> Iterator[None]:
     """An exception inside Popen would lose a child that has started, and leave it running."""
     arrived: list[int] = []
     # Python runs signal handlers in the main thread alone.
-    numbers = _INTERRUPTS if current_thread() is main_thread() else ()
+    numbers = STOP_SIGNALS if current_thread() is main_thread() else ()
     handlers = {
         number: signal.signal(number, lambda which, frame: arrived.append(which))
         for number in numbers

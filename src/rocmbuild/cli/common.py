@@ -18,12 +18,11 @@ import msgspec
 
 from rocmbuild import files, settings
 from rocmbuild.credentials import redact
-from rocmbuild.errors import HostError, Interrupted, RocmbuildError
+from rocmbuild.errors import STOP_SIGNALS, HostError, Interrupted, RocmbuildError
 from rocmbuild.settings import Settings
 from rocmbuild.ui import messages
 
 BUILD_SETTINGS = tuple(option.name for option in settings.options())
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Call:
@@ -100,7 +99,7 @@ def _flag(option: settings.Option) -> click.Option:
 
 
 def _guarded(call: Call, work: Callable[[], int | None]) -> int:
-    for number in _STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         # Under nohup, HUP has to stay ignored.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _interrupt)
@@ -152,6 +151,6 @@ def _from_unknown(unknown: Exception) -> RocmbuildError:
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
     # A second Ctrl-C must not interrupt the cleanup that kills the compilers.
-    for other in _STOP_SIGNALS:
+    for other in STOP_SIGNALS:
         signal.signal(other, signal.SIG_IGN)
     raise Interrupted(number)

@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from rocmbuild import diagnose
-from rocmbuild.errors import CheckError, Interrupted
+from rocmbuild.errors import STOP_SIGNALS, CheckError, Interrupted
 from rocmbuild.process import Completed, Task
 from rocmbuild.serving import secrets
 from rocmbuild.serving.command import Command
@@ -199,7 +199,7 @@ def _passing_signals() -> Iterator[list[int]]:
             signal.signal(other, signal.SIG_IGN)
         raise Interrupted(number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
+    numbers = (*STOP_SIGNALS, signal.SIGALRM)
     before = {n: old for n in numbers if (old := signal.getsignal(n)) != signal.SIG_IGN}
     for number in before:
         signal.signal(number, handle)
