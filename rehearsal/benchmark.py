@@ -178,12 +178,15 @@ class Benchmark:
         return same
 
     def against_first_release(self) -> None:
-        """Time `all` from an empty work folder, less its `vllm` stage, with warm downloads."""
+        """Time `all` from an empty work folder, less its `vllm` stage, with warm caches."""
         if not (program := released.command(RUN / "released")):
             raise SystemExit(f"The key all needs the commit {released.COMMIT} in this checkout.")
         costs = []
+        # The first release's compile is not what is timed, so its cache outlives the run.
+        (kept := HOME / "benchmark/ccache-released").mkdir(exist_ok=True)
+        (RUN / "ccache-released").symlink_to(kept)
         for name, command in (("released", program), ("work", ("rocmbuild",))):
-            self.ours(RUN / "warming" / name, "stage", "resolve", program=command)
+            self.ours(RUN / "warming" / name, "stage", "vllm", program=command)
             whole = self.ours(RUN / "empty" / name, "all", program=command)
             stages = json.loads((RUN / "ours.json").read_bytes())["stages"]
             compiling = next(one["seconds"] for one in stages if one["name"] == "vllm")

@@ -1,5 +1,6 @@
 """The run-time packages come while vLLM compiles."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -111,3 +112,13 @@ def test_a_stage_runs_beside_the_canary_and_its_failure_ends_the_canarys_compile
     assert (result.json["error"]["stage"], statuses["triton"]) == ("triton", "failed")
     assert "[canary] running" in result.err and "vllm" not in statuses
     assert list(statuses)[-3:] == ["triton", "amdsmi", "canary"] and statuses["canary"] == "skipped"
+
+
+def test_a_wheel_is_downloaded_once_from_an_index_that_sends_no_caching_headers(cold):
+    cold.released.set()
+    cold.run("stage", "resolve")
+    cold.server.requests.clear()
+    cold.run("stage", "install")
+    assert [path for path, _ in cold.server.requests if re.search(WHEEL, path)] == []
+    cold.run("stage", "install", "--force")
+    assert any(re.search(WHEEL, path) for path, _ in cold.server.requests)

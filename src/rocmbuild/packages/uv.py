@@ -1,5 +1,6 @@
 """Run uv to find Pythons, resolve and install, with the user's mirror and proxy settings."""
 
+import contextlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -141,7 +142,13 @@ class Uv(Struct, frozen=True):
 
         With `again`, even the packages that are there are installed anew.
         """
-        self._from_lock(python, venv, wanted, "sync", *["--reinstall"] * again)
+        if not (again or self.offline):
+            # If an index sends no caching headers, uv downloads every file again. A hash pins
+            # each file, so the cached copy is as good.
+            with contextlib.suppress(FetchError):
+                return self._from_lock(python, venv, wanted, "sync", "--offline")
+            self.task.log("# uv's cache wasn't enough, so uv now uses the network.")
+        return self._from_lock(python, venv, wanted, "sync", *["--reinstall"] * again)
 
     def add_uncached(self, python: Python, venv: Path, wanted: Sequence[Pin]) -> None:
         """Install local wheels, and leave no copy of them in uv's cache."""

@@ -38,10 +38,13 @@ class Install(BuildStage[_Inputs, Environment]):
 
     @staticmethod
     def run(inputs: _Inputs, job: Job) -> Environment:
-        packages = inputs.packages.value
+        packages, workspace = inputs.packages.value, job.means.workspace
         build_id = environment.id_of(inputs.python.version, packages)
-        venv = environment.place(job.means.workspace, build_id)
+        venv = environment.place(workspace, build_id)
         marker = environment.make(job.supply, inputs.python, venv, packages, again=job.force)
+        if not job.force:
+            for other in (workspace.current_link, *workspace.envs.glob("build-*")):
+                environment.share_bytecode(other, venv)
         vllm = venv.glob("lib/*/site-packages/vllm/*.so")
         return Environment(
             summary=f"{len(packages)} packages, as the build {build_id}",

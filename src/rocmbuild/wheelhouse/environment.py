@@ -67,6 +67,24 @@ def make(
     return venv / MARKER
 
 
+def share_bytecode(other: Path, venv: Path) -> None:
+    """Link the bytecode of the environment `other` into `venv`, for the modules that both have.
+
+    Compiling modules is most of the first import of torch and vLLM. A module counts only if uv
+    linked the very same file into both environments.
+    """
+    for folder, _, names in os.walk(other / "lib"):
+        if (theirs := Path(folder)).name != "__pycache__":
+            continue
+        ours = venv / theirs.relative_to(other)
+        for name in names:
+            module = name.partition(".")[0] + ".py"
+            with contextlib.suppress(OSError):
+                if (theirs.parent / module).samefile(ours.parent / module):
+                    ours.mkdir(exist_ok=True)
+                    os.link(theirs / name, ours / name)
+
+
 def marker_of(venv: Path) -> Marker | None:
     try:
         return msgspec.json.decode((venv / MARKER).read_bytes(), type=Marker)

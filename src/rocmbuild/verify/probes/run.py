@@ -1,5 +1,6 @@
 """Call one probe, and print its answer or its exception as one line of JSON."""
 
+import gc
 import importlib
 import json
 import os
@@ -11,6 +12,8 @@ def main(name: str, arguments: str) -> None:
     # torch, vLLM and their libraries print as they like, so stdout is kept for the answer alone.
     reply = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    # Their imports make millions of objects that stay, and each collection walks through those.
+    gc.set_threshold(200_000)
     try:
         body = {"answer": importlib.import_module(name).probe(**json.loads(arguments))}
     except Exception as error:
