@@ -50,11 +50,14 @@ def plan(
     outcomes: Outcomes,
     workspace: Workspace,
     force: Collection[str] = (),
+    keys: dict[str, object] | None = None,
 ) -> list[Step]:
     """Return whether each stage would run or be skipped, and why. Writes nothing.
 
-    A stage that depends on a stage that will run can't know its inputs yet.
+    A stage that depends on a stage that will run can't know its inputs yet. The cache keys of the
+    other stages are added to `keys`.
     """
+    keys = {} if keys is None else keys
     steps: dict[str, Step] = {}
     for stage in stages:
         waits = [name for name in stage.needs if steps[name].action == "run"]
@@ -65,7 +68,8 @@ def plan(
             reason = "not built yet" if new else f"only if the result of {waits[-1]} changes"
             steps[stage.name] = Step(stage.name, "run", reason)
         else:
-            verdict = decide(stage, key_of(stage.inputs()), workspace, stage.name in force)
+            keys[stage.name] = key_of(stage.inputs())
+            verdict = decide(stage, keys[stage.name], workspace, stage.name in force)
             if isinstance(verdict, str):
                 steps[stage.name] = Step(stage.name, "run", verdict)
             else:

@@ -30,6 +30,7 @@ class Runner:
     def __init__(self, workspace: Workspace, emit: Listener, signatures: Tables = ()) -> None:
         self._workspace, self._emit, self._signatures = workspace, emit, signatures
         self._background = Background()
+        self._planned_keys: dict[str, object] = {}
 
     def run(
         self,
@@ -38,7 +39,7 @@ class Runner:
         means: Means,
         force: Collection[str] = (),
     ) -> None:
-        steps = plan(stages, outcomes, self._workspace, force)
+        steps = plan(stages, outcomes, self._workspace, force, self._planned_keys)
         due = [stage for stage, step in zip(stages, steps, strict=True) if step.action == "run"]
         require_disk(self._workspace.root, sum(stage.disk() for stage in due), "this build")
         for stage in due:
@@ -73,10 +74,10 @@ class Runner:
         if reason := stage.off():
             self._emit(Finished(stage.name, "skipped", 0, reason))
             return
-        inputs = stage.inputs()
-        key = key_of(inputs)
+        # If no stage has to run, the plan has already found every key and loaded every outcome.
+        inputs = stage.inputs() if due else None
+        key = key_of(inputs) if due else self._planned_keys[stage.name]
         file = records.file_for(self._workspace.records(stage.name), key)
-        # If no stage has to run, the plan has already loaded every outcome.
         verdict = decide(stage, key, self._workspace, forced) if due else outcomes[stage.outcome]
         if not isinstance(verdict, str) and any(stage.name in one.needs for one in due):
             verdict = stage.damage(verdict) or verdict

@@ -1,5 +1,6 @@
 """`torch`: install ROCm's torch, and check that it matches the compiler."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from rocmbuild import files
@@ -67,18 +68,20 @@ class Torch(BuildStage[_Inputs, Compilers]):
         venv, env = inputs.venv.value, {"ROCM_SDK_TARGET_FAMILY": inputs.sdk_family or ""}
         _install(inputs, job)
         rocm = inputs.rocm or _unpack_sdk(job, venv, env)
-        try:
-            torch = Prober(job.task, venv, env).ask("torch_build", TorchBuild)
-        except ProbeFailed as failure:
-            raise CheckError(
-                f"torch doesn't import: {failure}.", _OTHER_TORCH, output=failure.output
-            ) from None
+        with ThreadPoolExecutor(1) as pool:
+            hashing = pool.submit(programs.fingerprint, job.task, rocm, inputs.host_programs)
+            try:
+                torch = Prober(job.task, venv, env).ask("torch_build", TorchBuild)
+            except ProbeFailed as failure:
+                raise CheckError(
+                    f"torch doesn't import: {failure}.", _OTHER_TORCH, output=failure.output
+                ) from None
         misfits = _misfits(torch, rocm, installed=bool(inputs.rocm))
         if faults := [*torch_faults(torch, inputs.targets), *misfits]:
             raise CheckError(f"{'; '.join(faults)}.", _OTHER_TORCH)
         clang, cxx = rocm.clang or Path(), inputs.host_programs["g++"]
         hip_version, host_version = (programs.version_of(job.task, one) for one in (clang, cxx))
-        digest, read = programs.fingerprint(job.task, rocm, inputs.host_programs)
+        digest, read = hashing.result()
         job.watch(read)
         return Compilers(
             summary=f"{torch.version}, HIP {torch.hip}",
