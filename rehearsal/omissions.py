@@ -17,10 +17,11 @@ from rehearsal import recipe_twins, stock
 from rehearsal.places import CACHE, CHECKOUT, HOME
 from rehearsal.servers import ask, require
 from rocmbuild import files
-from rocmbuild.models import recipes
+from rocmbuild.models import families, named, recipes
 from rocmbuild.models.recipes import Recipe
 from rocmbuild.process import Task
 from rocmbuild.serving.preflight import release_needed
+from rocmbuild.settings import Settings
 from rocmbuild.verify import twins
 from rocmbuild.verify.probing import Prober
 
@@ -44,10 +45,27 @@ class Answers(Struct):
     """vLLM's reason, if the back end can't run this model."""
 
 
-def build(name: str, flags: Sequence[str]) -> Path:
-    answer = ask("all", f"--name={name}", "--skip-gpu-test=*", f"--out={OUT}/wheelhouse", *flags)
+def build(name: str, flags: Sequence[str], skip: str = "*") -> Path:
+    out = f"--out={OUT}/wheelhouse"
+    answer = ask("all", f"--name={name}", f"--skip-gpu-test={skip}", out, *flags)
     require(answer["ok"], f"the build {name} is made")
     return Path(answer["venv"])
+
+
+def only_for_builds(names: Sequence[str], flags: Sequence[str]) -> dict[str, Path]:
+    """Return each recipe's --only-for build. Recipes that need the same families share a build.
+
+    These builds run the `gpu` check too, which calls the kept kernels that no twin reaches.
+    """
+    groups: dict[object, list[str]] = {}
+    for name in names:
+        models = named.read([name], Settings(), ["gfx1151"], OUT)
+        groups.setdefault(tuple(families.unused_by(models)), []).append(name)
+    found: dict[str, Path] = {}
+    for group in groups.values():
+        only_for = [f"--only-for={name}" for name in group]
+        found |= dict.fromkeys(group, build(f"only-{group[0]}", [*flags, *only_for], "answer"))
+    return found
 
 
 def distinct_recipes() -> dict[str, Recipe]:
@@ -144,7 +162,7 @@ def main() -> None:
     flags = [f"--vllm={options.vllm}", *stock.needed_flags(options.vllm), *more]
     own = options.recipes if options.only_for is None else options.only_for
     builds = {"default": build("default", flags)}
-    alone = {name: build(f"only-{name}", [*flags, f"--only-for={name}"]) for name in own}
+    alone = only_for_builds(own, flags)
     builds = {"all-kernels": build("all-kernels", [*flags, "--all-kernels"]), **builds}
     backends = options.backends or backends_of(options.vllm)
 
