@@ -64,7 +64,9 @@ def only_for_builds(names: Sequence[str], flags: Sequence[str]) -> dict[str, Pat
     found: dict[str, Path] = {}
     for group in groups.values():
         only_for = [f"--only-for={name}" for name in group]
-        found |= dict.fromkeys(group, build(f"only-{group[0]}", [*flags, *only_for], "answer"))
+        # The emulator can't capture a graph, and the twins take the place of `answer`.
+        venv = build(f"only-{group[0]}", [*flags, *only_for], skip="graph,answer")
+        found |= dict.fromkeys(group, venv)
     return found
 
 
