@@ -61,12 +61,12 @@ def only_for_builds(names: Sequence[str], flags: Sequence[str]) -> dict[str, Pat
     for name in names:
         models = named.read([name], Settings(), ["gfx1151"], OUT)
         groups.setdefault(tuple(families.unused_by(models)), []).append(name)
+    # The twins take the place of `answer`. The variable names the tests that can't be emulated.
+    skip = f"{os.environ['ROCMBUILD_SKIP_GPU_TEST']},answer"
     found: dict[str, Path] = {}
     for group in groups.values():
         only_for = [f"--only-for={name}" for name in group]
-        # The emulator can't capture a graph, and the twins take the place of `answer`.
-        venv = build(f"only-{group[0]}", [*flags, *only_for], skip="graph,answer")
-        found |= dict.fromkeys(group, venv)
+        found |= dict.fromkeys(group, build(f"only-{group[0]}", [*flags, *only_for], skip))
     return found
 
 
