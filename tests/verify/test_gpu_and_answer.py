@@ -14,8 +14,9 @@ from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
 from rocmbuild.models import recipes
 from rocmbuild.process import Task
-from rocmbuild.verify import answer, devices, gpu, ladder, twins
+from rocmbuild.verify import answer, devices, faults, gpu, ladder, twins
 from rocmbuild.verify.probing import Prober
+from rocmbuild.verify.subject import Findings
 from rocmbuild.wheels.kernels import LEFT_OUT
 
 PLATFORM = {
@@ -68,11 +69,13 @@ def find(host, step="", change="", targets=("gfx1151",), **platform):
 
 
 def kernels(host, *change, skip=(), patched=True, seconds=60):
-    return gpu.climb(*find(host, *change), skip=skip, patched=patched, seconds=seconds)
+    findings = Findings("gpu", () if patched else faults.of_release("0.22.0"))
+    return gpu.climb(*find(host, *change), findings, skip=skip, seconds=seconds)
 
 
 def answers(host, *change, models=(MINICPM,), vllm="0.22.0+rocm7.2", patched=True):
-    return answer.climb(*find(host, *change), models, vllm=vllm, patched=patched)
+    findings = Findings("answer", () if patched else faults.of_release(vllm))
+    return answer.climb(*find(host, *change), findings, models)
 
 
 def test_kernels_that_match_pass(host):
@@ -97,6 +100,14 @@ def test_a_kernel_that_is_wrong_or_crashes_fails_by_name(host, change, said):
     check = kernels(host, "rms_norm", change, patched=False)
     assert check.status == "fail" and check.detail.startswith("rms_norm on gfx1151")
     assert said in check.detail
+
+
+@pytest.mark.parametrize(
+    "change", ["os.kill(os.getpid(), 9)", "sys.exit('torch.OutOfMemoryError: HIP out of memory.')"]
+)
+def test_a_check_that_ran_out_of_memory_is_skipped(host, change):
+    for check in (kernels(host, "rms_norm", change), answers(host, "image", change)):
+        assert check.status == "skip" and "want of memory" in check.detail
 
 
 def test_a_hang_is_stopped(host):

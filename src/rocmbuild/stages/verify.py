@@ -25,6 +25,7 @@ class _Inputs(Inputs, frozen=True):
     targets: tuple[str, ...]
     models: tuple[str, ...]
     skipped: list[str]
+    stock: bool
     gpu: Keyed[HostView]
     catalogue: Keyed[Catalogue]
     rocmbuild: str
@@ -47,6 +48,7 @@ class Verify(BuildStage[_Inputs, Proof]):
             targets=request.archs,
             models=request.checked_models,
             skipped=sorted(gpu.skipped(self.settings.skip_gpu_test)),
+            stock=self.settings.stock,
             gpu=Keyed(request.view, obstacle or f"usable, on Linux {platform.release()}"),
             catalogue=Keyed(request.catalogue, files.digest(release)),
             rocmbuild=version("rocmbuild"),
@@ -67,6 +69,7 @@ class Verify(BuildStage[_Inputs, Proof]):
             archs=inputs.targets,
             wheel_file=inputs.wheel,
             models=inputs.models,
+            stock=inputs.stock,
         )
         if not ladder.is_usable(checks):
             raise ladder.LadderFailed(checks, "This build was not made the current one.")

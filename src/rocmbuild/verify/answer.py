@@ -4,14 +4,12 @@ A twin is a tiny model with the architecture of a real one.
 """
 
 import math
-import re
 from collections.abc import Sequence
 
 import msgspec
 from msgspec import Struct
 
 from rocmbuild.checks import Check
-from rocmbuild.stacks.releases import is_among
 from rocmbuild.verify import twins
 from rocmbuild.verify.devices import DOCTOR, Device, fix_for
 from rocmbuild.verify.probing import Prober
@@ -26,13 +24,6 @@ _ENGINE = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # So that an error of the engine's reaches the probe.
     "TORCHDYNAMO_DISABLE": "1",  # Even in eager mode, vLLM would spend long on torch.compile.
 }
-# How each fault that the built-in patches fix shows, and the releases that have the fault.
-_KNOWN_FAULTS = (
-    (r"MiniCPMV4_6.*, given video: (vLLM's prompt of|.* tokens to \d+ placeholders)", "==0.22.*"),
-    (r"_triton_mrope_forward", ">=0.22,<0.27"),
-    (r"no module or parameter named '[qkv]_proj' in MiniCPMV4_6ViTWindow", ">=0.27,<0.30"),
-    (r"no module or parameter named '\S*qkqkv_proj", ">=0.25,<0.27"),
-)
 
 
 class Comparison(Struct):
@@ -61,17 +52,17 @@ class Comparison(Struct):
 
 
 def climb(
-    prober: Prober, devices: Sequence[Device], models: Sequence[str], *, vllm: str, patched: bool
+    prober: Prober, devices: Sequence[Device], findings: Findings, models: Sequence[str]
 ) -> Check:
     known = twins.load()
     missing = [model for model in models if model not in known]
     lacking = f"there is no twin of {', '.join(missing)}"
     if len(missing) == len(models):
         return Check("answer", "skip", f"no model was run: {lacking}")
-    findings, summaries = Findings("answer"), []
+    summaries = []
     for twin in (known[model] for model in models if model in known):
         for device in devices:
-            error = _ask(prober, twin, device, findings, vllm, patched)
+            error = _ask(prober, twin, device, findings)
             summaries.append(
                 f"a twin of {twin.architecture} on {device} answers {', '.join(twin.requests)}"
                 f" within {error:.2f} of transformers' log-probabilities"
@@ -79,9 +70,7 @@ def climb(
     return findings.check("; ".join(summaries + [lacking] * bool(missing)))
 
 
-def _ask(
-    prober: Prober, twin: Twin, device: Device, findings: Findings, vllm: str, patched: bool
-) -> float:
+def _ask(prober: Prober, twin: Twin, device: Device, findings: Findings) -> float:
     """Add what is wrong with the twin's answers to `findings`, and return their largest error."""
     answers, failure = prober.with_env(device.env | _ENGINE).collect(
         "twin_answer",
@@ -94,11 +83,9 @@ def _ask(
     problems = {kind: one.problem for kind, one in zip(twin.requests, answers, strict=False)}
     if failure:
         problems[twin.requests[min(len(answers), len(twin.requests) - 1)]] = str(failure)
-    signs = [sign for sign, versions in _KNOWN_FAULTS if is_among(vllm, versions)]
     for kind, problem in problems.items():
-        detail = f"a twin of {twin.architecture} on {device.arch}, given {kind}: {problem}"
-        if any(re.search(sign, detail) for sign in signs):
-            findings.add_known_fault(detail, patched)
-        elif problem:
-            findings.add("fail", detail, fix_for(failure.output) if failure else DOCTOR)
+        if problem:
+            detail = f"a twin of {twin.architecture} on {device.arch}, given {kind}: {problem}"
+            fix = fix_for(failure.output) if failure else DOCTOR
+            findings.add_problem(twin.architecture, detail, fix)
     return max((one.error for one in answers), default=math.nan)

@@ -1,7 +1,6 @@
 """The `gpu` check: kernels on the GPU give what the CPU gives."""
 
 import math
-import re
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
@@ -31,15 +30,6 @@ _MODULES = (
     ("gpu_torch", "graph"),
 )
 TESTS = {name: module for module, names in _MODULES for name in names.split()}
-# How each fault that the built-in patches fix shows in a test.
-_KNOWN_FAULTS = {
-    "gptq_gemm": r"qzeros shape mismatch|Zero points (dtype )?must",
-    "awq_gemm": r"out_dtype=bfloat16 is unsupported",
-    "hybrid_attention": r"^decoding: .* as nan for",
-    "long_row_gemm": r"^(6144|512) inputs: ",
-    "gguf_dequantize": r"^IQ3_S: ",
-    "multimodal_rotary": r"^it crashed .* fault",
-}
 
 
 class _Case(Struct):
@@ -66,12 +56,12 @@ def skipped(patterns: Sequence[str]) -> set[str]:
 def climb(
     prober: Prober,
     devices: Sequence[Device],
+    findings: Findings,
     *,
     skip: Collection[str],
-    patched: bool,
     seconds: int = SECONDS,
 ) -> Check:
-    findings, summaries = Findings("gpu"), []
+    summaries = []
     for device in devices:
         names = [name for name in TESTS if name not in skip and _applies(name, device.arch)]
         results, failure = prober.with_env(device.env).collect(
@@ -84,12 +74,13 @@ def climb(
         )
         if failure:  # A GPU that crashed or hung isn't asked again.
             culprit = names[min(len(results), len(names) - 1)]
-            _add(findings, culprit, device, str(failure), fix_for(failure.output), patched)
+            detail = f"{culprit} on {device.arch}: {failure}"
+            findings.add_problem(culprit, detail, fix_for(failure.output))
         by_name = dict(zip(names, results, strict=False))
         left_out = [name for name, one in by_name.items() if LEFT_OUT in one.error]
         absent = [name for name, one in by_name.items() if one == _Result()]
         for name in (name for name in by_name if name not in left_out):
-            _judge(findings, name, by_name[name], device, patched)
+            _judge(findings, name, by_name[name], device)
         ran = len(names) - len(absent) - len(left_out)
         summaries.append(f"{ran} tests on {device} match the CPU")
         summaries += [f"this vLLM has no kernels for {', '.join(absent)}"] if absent else []
@@ -118,18 +109,9 @@ def _applies(test: str, arch: str) -> bool:
     return tuned or test not in ("skinny_gemm", "long_row_gemm")
 
 
-def _judge(findings: Findings, name: str, result: _Result, device: Device, patched: bool) -> None:
+def _judge(findings: Findings, name: str, result: _Result, device: Device) -> None:
     differences = ((case.label, mismatch(case.got, case.expected)) for case in result.cases)
     problems = [f"{label}: {difference}" for label, difference in differences if difference]
     for problem in filter(None, [result.error, *problems]):
-        _add(findings, name, device, problem, fix_for(problem) if result.error else DOCTOR, patched)
-
-
-def _add(
-    findings: Findings, name: str, device: Device, problem: str, fix: str, patched: bool
-) -> None:
-    detail = f"{name} on {device.arch}: {problem}"
-    if name in _KNOWN_FAULTS and re.search(_KNOWN_FAULTS[name], problem):
-        findings.add_known_fault(detail, patched)
-    else:
-        findings.add("fail", detail, fix)
+        fix = fix_for(problem) if result.error else DOCTOR
+        findings.add_problem(name, f"{name} on {device.arch}: {problem}", fix)

@@ -9,7 +9,7 @@ from threading import Lock, Semaphore
 
 from msgspec.structs import replace
 
-from rocmbuild.checks import Check
+from rocmbuild.checks import Check, Verdict
 from rocmbuild.engine.background import Background
 from rocmbuild.engine.cache import claim_cache
 from rocmbuild.errors import CheckError, UsageError
@@ -19,11 +19,11 @@ from rocmbuild.host.view import HostView
 from rocmbuild.process import Task, inherited
 from rocmbuild.settings import Settings
 from rocmbuild.stacks.catalogue import Catalogue
-from rocmbuild.verify import answer, devices, environment, extensions, gpu, wheel
+from rocmbuild.verify import answer, devices, environment, extensions, faults, gpu, wheel
 from rocmbuild.verify.devices import Device, NoDevice
 from rocmbuild.verify.models import climb_model, climb_registry
 from rocmbuild.verify.probing import ProbeFailed, Prober
-from rocmbuild.verify.subject import REBUILD, Installed, Subject
+from rocmbuild.verify.subject import REBUILD, Findings, Installed, Subject
 from rocmbuild.wheels import kernels
 from rocmbuild.wheels.label import Label
 
@@ -65,11 +65,13 @@ def climb(
     wheel_file: Path | None = None,
     only: Sequence[str] = (),
     models: tuple[str, ...] = (),
+    stock: bool = False,
 ) -> list[Check]:
     """Run the checks on `venv`, and return their results.
 
     `archs` defaults to the targets in a rocmbuild wheel's version, or else this machine's GPUs.
     `models` defaults to --check-model if it was given, or else the build's --only-for.
+    `stock` says that the build was made with --stock, which a git ref's version doesn't show.
     """
     if not (venv / "bin/python").exists():
         raise UsageError(f"{venv} has no bin/python.", "Point --venv at a virtual environment.")
@@ -90,6 +92,7 @@ def climb(
         here = sorted({found.arch for found in find_gpus(view)} & set(catalogue.pins.targets))
         if not models and installed.vllm_info and "check-model" not in settings.given:
             models = kernels.architectures(kernels.installed(installed.vllm_info).only_for)
+        tolerant = stock or _is_without_fixes(installed, label)
         subject = Subject(
             prober=Prober(task, venv, env),
             installed=installed,
@@ -99,6 +102,7 @@ def climb(
             release=catalogue.matching(version),
             archs=tuple(archs or (label.archs if label else here)),
             models=models or settings.check_model,
+            tolerated=faults.of_release(version) if tolerant else frozenset(),
         )
         functions = _WITHOUT_A_GPU | _on_the_gpu(subject, view, skip, settings.cache_dir)
         chosen = {name: functions[name] for name in NAMES if name in (only or NAMES)}
@@ -106,6 +110,13 @@ def climb(
     for check in checks:
         task.log(f"# {check.id}: {check.status}: {check.detail}")
     return checks
+
+
+def _is_without_fixes(installed: Installed, label: Label | None) -> bool:
+    """Return whether vLLM is someone else's build, a --stock release or an --editable build."""
+    info, package = installed.vllm_info, installed.vllm_folder
+    is_editable = bool(info and package and info.parent.resolve() != package.parent.resolve())
+    return not label or label.flavour == "stock" or is_editable
 
 
 def _side_by_side(
@@ -151,18 +162,18 @@ def _on_the_gpu(
             return Check("gpu", "skip", "no kernel was run: --skip-gpu-test names every test")
         if isinstance(usable := found(), NoDevice):
             prefix = "no kernel was run: " if usable.status == "skip" else ""
-            return Check("gpu", usable.status, prefix + usable.detail, usable.fix)
+            return _only_problem("gpu", usable.status, prefix + usable.detail, usable.fix)
         prober = _with_shared_kernels(subject.prober, cache)
-        return gpu.climb(prober, usable, skip=skip, patched=subject.has_every_fix)
+        return gpu.climb(prober, usable, Findings("gpu", subject.tolerated), skip=skip)
 
     def climb_answer(_: Subject) -> Check:
         if "answer" in skip:
             return Check("answer", "skip", "no model was run, because of the setting skip-gpu-test")
         if isinstance(usable := found(), NoDevice):
-            return Check("answer", usable.status, f"no model was run: {usable.detail}", usable.fix)
-        vllm, patched = subject.installed.versions["vllm"], subject.has_every_fix
+            detail = f"no model was run: {usable.detail}"
+            return _only_problem("answer", usable.status, detail, usable.fix)
         prober = _with_shared_kernels(subject.prober, cache)
-        return answer.climb(prober, usable, subject.models, vllm=vllm, patched=patched)
+        return answer.climb(prober, usable, Findings("answer", subject.tolerated), subject.models)
 
     return {"gpu": climb_gpu, "answer": climb_answer}
 
@@ -186,4 +197,10 @@ def _guarded(name: str, function: Callable[[Subject], Check], subject: Subject) 
     try:
         return function(subject)
     except (ProbeFailed, UsageError) as failure:
-        return Check(name, "fail", str(failure), REBUILD)
+        return _only_problem(name, "fail", str(failure), REBUILD)
+
+
+def _only_problem(name: str, status: Verdict, detail: str, fix: str) -> Check:
+    findings = Findings(name)
+    findings.add(status, detail, fix)
+    return findings.check("")

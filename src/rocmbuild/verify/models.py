@@ -17,12 +17,13 @@ def climb_registry(subject: Subject) -> Check:
         if model not in listed:
             close = difflib.get_close_matches(model, listed, n=1, cutoff=0.9)
             fix = f"Did you mean {close[0]}? Otherwise it" if close else "It"
-            findings.add("fail", f"ModelRegistry has no {model}", f"{fix} needs a newer --vllm.")
+            fix += " needs a newer --vllm."
+            findings.add_problem(model, f"ModelRegistry has no {model}", fix)
     return findings.check(f"ModelRegistry lists {', '.join(subject.models)}")
 
 
 def climb_model(subject: Subject) -> Check:
-    findings, compared = Findings("model"), 0
+    findings, compared = Findings("model", subject.tolerated), 0
     for model in subject.models:
         try:
             counts = subject.prober.ask(
@@ -34,8 +35,8 @@ def climb_model(subject: Subject) -> Check:
             )
         except ProbeFailed as failure:
             version = subject.installed.versions.get("transformers", "none")
-            findings.add(
-                "fail",
+            findings.add_problem(
+                model,
                 f"{model} doesn't load with transformers {version}: {failure}",
                 "MiniCPM-V 4.6 needs transformers 5.7. One that is much newer than vLLM can break"
                 " it too: build with --exclude-newer and a date soon after that vLLM's.",
@@ -44,11 +45,11 @@ def climb_model(subject: Subject) -> Check:
         compared += len(counts)
         for width, height, placeholders, embeddings in counts:
             if placeholders != embeddings:
-                findings.add(
-                    "fail" if subject.patched else "warn",
+                findings.add_problem(
+                    model,
                     f"a {width}x{height} image gets {placeholders} placeholders for"
                     f" {embeddings} embeddings",
-                    "vLLM 0.22.0 swaps width and height. rocmbuild all patches that.",
+                    "Build with --exclude-newer and a date soon after this vLLM's.",
                 )
     sizes = f"; token counts agree for {compared} image sizes" if compared else ""
     return findings.check(f"{', '.join(subject.models)} imports{sizes}")

@@ -20,7 +20,7 @@ _PROBES = Path(__file__).with_name("probes")
 # The first import of torch and vLLM compiles thousands of modules, perhaps on a slow disk.
 LONGEST = 600
 # A GPU's run time prints a line such as "Memory access fault by GPU node-1" before it aborts.
-_LAST_WORDS = re.compile(r"(?m)^(?!Fatal Python).*\b(?:fault|HSA_STATUS_ERROR\w*)\b.*")
+_LAST_WORDS = re.compile(r"(?m)^(?!Fatal Python).*\b(?:fault|HSA_STATUS_ERROR\w*|bad_alloc)\b.*")
 _QUIET = {
     "HF_HUB_OFFLINE": "1",
     "VLLM_NO_USAGE_STATS": "1",

@@ -6,14 +6,15 @@ from pathlib import Path
 from msgspec import Struct
 
 from rocmbuild.checks import Check, Verdict
-from rocmbuild.sources import patches
 from rocmbuild.stacks.releases import Release
+from rocmbuild.verify import faults
 from rocmbuild.verify.probing import Prober
 from rocmbuild.wheels import modules
 from rocmbuild.wheels.label import Label
 from rocmbuild.wheels.modules import Modules
 
 REBUILD = "Build again with rocmbuild all, which replaces what is damaged."
+_FREE_MEMORY = "Stop what holds the memory, and run rocmbuild verify."
 
 
 class Installed(Struct, frozen=True):
@@ -42,23 +43,12 @@ class Subject(Struct, frozen=True):
     release: Release | None
     archs: tuple[str, ...]
     models: tuple[str, ...]
+    tolerated: frozenset[str] = frozenset()
+    """The known faults that don't fail this environment."""
 
     @property
     def listed_modules(self) -> Modules | None:
         return modules.installed(self.installed.vllm_info or self.package)
-
-    @property
-    def patched(self) -> bool:
-        """Whether this is a release that rocmbuild built with its built-in patches."""
-        return bool(self.label and not self.label.flavour)
-
-    @property
-    def has_every_fix(self) -> bool:
-        """Whether the wheel has all current patches. An older rocmbuild's wheel may lack some."""
-        listing = (self.installed.vllm_info or self.package) / patches.LIST_IN_WHEEL
-        held = listing.read_text().splitlines() if listing.exists() else []
-        version = self.installed.versions["vllm"]
-        return self.patched and all(p.name in held for p in patches.built_in() if p.fits(version))
 
 
 def required_modules(
@@ -73,26 +63,57 @@ def required_modules(
 
 
 class Findings:
-    """The problems that one check found. The worst problem decides the check's status."""
+    """The problems that one check found. The worst problem decides the check's status.
 
-    def __init__(self, rung: str) -> None:
-        self._name = rung
+    A failure that comes from a lack of memory is no finding about the build, and makes the check
+    `skip`. A known fault that is among `tolerated` makes it `warn`.
+    """
+
+    def __init__(self, name: str, tolerated: Collection[str] = ()) -> None:
+        self._name, self._tolerated = name, tolerated
         self._found: list[Check] = []
 
     def add(self, status: Verdict, detail: str, fix: str = "") -> None:
-        self._found.append(Check(self._name, status, detail, fix))
-
-    def add_known_fault(self, detail: str, patched: bool) -> None:
-        """Add a fault that a built-in patch fixes. It is only a warning in an unpatched wheel."""
-        if patched:
-            self.add("fail", detail, REBUILD)
+        """Add a problem of the check as a whole."""
+        if status == "fail" and faults.is_lack_of_memory(detail):
+            self.add_lack_of_memory(detail)
         else:
-            self.add("warn", detail, "This fault is vLLM's own. rocmbuild all patches it.")
+            self._found.append(Check(self._name, status, detail, fix))
+
+    def add_problem(self, test: str, detail: str, fix: str = "") -> None:
+        """Add one problem of `test`, which is a kernel test's name or a model's architecture."""
+        fault = faults.behind(test, detail)
+        if fault and fault.name in self._tolerated:
+            fix = "A built-in patch fixes this fault of vLLM's. serve refuses the models it spoils."
+            detail = f"{detail} (the known fault {fault.name})"
+            self._found.append(Check(self._name, "warn", detail, fix, faults=(fault.name,)))
+        elif faults.is_lack_of_memory(detail):
+            self.add_lack_of_memory(detail)
+        else:
+            if fault:
+                fix = (
+                    f"This looks like vLLM's fault {fault.name}, which the built-in patch"
+                    f" {' or '.join(fault.patches)} fixes. Build again with rocmbuild all. If that"
+                    " patch doesn't fit your source, adapt it and pass it with --patch."
+                )
+            self._found.append(Check(self._name, "fail", detail, fix, failed=(test,)))
+
+    def add_lack_of_memory(self, detail: str) -> None:
+        """Add a test that could not run for want of the GPU's or the host's memory."""
+        detail = f"not run for want of memory: {detail}"
+        self._found.append(Check(self._name, "skip", detail, _FREE_MEMORY))
 
     def check(self, if_good: str) -> Check:
-        found = sorted(self._found, key=lambda check: check.status != "fail")
+        found = sorted(self._found, key=lambda check: ("fail", "skip", "warn").index(check.status))
         if not found:
             return Check(self._name, "ok", if_good)
         details = [check.detail for check in found]
         more = [f"and {len(details) - 5} more"] if len(details) > 5 else []
-        return Check(self._name, found[0].status, "; ".join(details[:5] + more), found[0].fix)
+        return Check(
+            self._name,
+            found[0].status,
+            "; ".join(details[:5] + more),
+            found[0].fix,
+            failed=tuple(dict.fromkeys(test for check in found for test in check.failed)),
+            faults=tuple(dict.fromkeys(name for check in found for name in check.faults)),
+        )
