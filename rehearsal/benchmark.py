@@ -230,7 +230,7 @@ def main() -> int:
     if unknown := sorted({*keys} - {*known}):
         parser.error(f"{version} has no key {', '.join(unknown)}; it has {', '.join(known)}")
     files.fresh(RUN)
-    benchmark = Benchmark(version, [*stock.needed_flags(version), *flags], keys)
+    benchmark = Benchmark(version, flags, keys)
     same = keys == ["all"] or benchmark.against_stock()
     if "all" in keys:
         benchmark.against_first_release()

@@ -161,7 +161,7 @@ def main() -> None:
     )
     options, more = parser.parse_known_args()
     options.recipes = [n for n in options.recipes if not release_needed(known[n], options.vllm)]
-    flags = [f"--vllm={options.vllm}", *stock.needed_flags(options.vllm), *more]
+    flags = [f"--vllm={options.vllm}", *more]
     own = options.recipes if options.only_for is None else options.only_for
     builds = {"default": build("default", flags)}
     alone = only_for_builds(own, flags)

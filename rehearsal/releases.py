@@ -24,7 +24,6 @@ from rocmbuild.stages.outcomes import Resolved, SourceTree
 
 KNOWN = catalogue.load(Settings())
 WORK = Path(os.environ.get("ROCMBUILD_WORK_DIR", ""))
-NEWEST = stock.needed_flags(KNOWN.newest.version)
 
 
 def resolve() -> None:
@@ -33,7 +32,7 @@ def resolve() -> None:
     for version in os.environ.get("REHEARSAL_RELEASES", "").split() or KNOWN.releases:
         row = KNOWN.releases[version]
         env = kernels if "/ROCm/" in (row.triton_kernels or "") else {}
-        answer = ask("stage", "resolve", "--vllm", version, *stock.needed_flags(version), **env)
+        answer = ask("stage", "resolve", "--vllm", version, **env)
         require(answer["ok"], f"{version} is patched and resolves")
         source = stock.outcome(WORK, "source", SourceTree)
         torch = stock.outcome(WORK, "resolve", Resolved).lock.pin("torch")
@@ -52,7 +51,7 @@ def resolve() -> None:
 
 def configure() -> None:
     """Take the newest release as far as its first compiled object."""
-    words = ["rocmbuild", "stage", "vllm", "--vllm", KNOWN.newest.version, *NEWEST]
+    words = ["rocmbuild", "stage", "vllm", "--vllm", KNOWN.newest.version]
     env = os.environ | {"TRITON_KERNELS_SRC_DIR": str(standin_github.triton_kernels())}
     with subprocess.Popen(words, env=env, stderr=subprocess.PIPE, text=True) as build:
         compiling = None
@@ -74,9 +73,7 @@ def unlisted() -> None:
     rows = copy / "rocmbuild/build/catalogue/releases.toml"
     files.write(rows, rows.read_text().rpartition("[[release]]")[0])
     kernels = str(standin_github.triton_kernels())
-    answer = ask(
-        "all", "--vllm=latest", *NEWEST, PYTHONPATH=str(copy), TRITON_KERNELS_SRC_DIR=kernels
-    )
+    answer = ask("all", "--vllm=latest", PYTHONPATH=str(copy), TRITON_KERNELS_SRC_DIR=kernels)
     require(answer["ok"] and answer["untested"], "a release with no row builds, and is untested")
     require(
         f"vllm-{KNOWN.newest.version}+" in answer["wheel"], "it is the release that was removed"
@@ -87,7 +84,7 @@ def refs() -> None:
     """Build main and a pull request of the stand-in repository."""
     standin_github.vllm()
     for ref, modules in (("main", ["on_main"]), ("pr/1", ["in_pull_request", "on_main"])):
-        answer = ask("all", "--vllm", ref, *NEWEST)
+        answer = ask("all", "--vllm", ref)
         require(answer["ok"], f"--vllm {ref} builds and passes its checks")
         found = {file.stem for file in Path(answer["venv"]).glob("lib/*/site-packages/vllm/*.py")}
         require(found & {"on_main", "in_pull_request"} == set(modules), "it has that ref's files")

@@ -16,16 +16,9 @@ from rocmbuild.process import Task
 from rocmbuild.settings import Settings
 from rocmbuild.sources import patches, trees
 from rocmbuild.stacks import catalogue
-from rocmbuild.stacks.releases import is_among
 from rocmbuild.stages.outcomes import BuildVenv, Compilers, SourceTree
 
 VERSION = "0.22.0"
-
-
-def needed_flags(version: str) -> list[str]:
-    """Return the flags without which a release doesn't resolve on every package index."""
-    lacking = is_among(version, ">=0.34,<0.37")
-    return ["--without=runai-model-streamer-azure"] if lacking else []
 
 
 def outcome(work: Path, stage: str, kind: type[R]) -> R:

@@ -147,8 +147,6 @@ def test_without_leaves_out_a_requirement_or_an_extra_and_the_lock_repeats_that(
     worlds.write_pages(index)
     with (folder / "requirements/rocm.txt").open("a") as file:
         file.write("streamer[azure]==1  # Optional\nsoundfile\n")
-    said = user.build("--vllm", folder, expect=4).err
-    assert "pass --without streamer-azure" in said
     built = user.build("--vllm", folder, "--without", "Streamer_Azure, soundfile")
     with zipfile.ZipFile(built.json["wheel"]) as wheel:
         about = wheel.read(next(n for n in wheel.namelist() if n.endswith("/METADATA"))).decode()

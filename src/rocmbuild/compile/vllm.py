@@ -63,7 +63,7 @@ class Compilation(Struct, frozen=True):
     def pack(self, state: State, inputs: object, extras: dict[str, bytes]) -> Path:
         """Pack the backend's wheel with the current modules, named by its inputs' and files' hash.
 
-        `extras` are more files for its dist-info folder.
+        `extras` are files that are added to its dist-info folder, or that replace files there.
         """
         site = write.members_of(self.tree.site)
         made = trees.hashes(self.tree.site, site.keys() - state.packaged)
@@ -77,7 +77,8 @@ class Compilation(Struct, frozen=True):
                 content = text.replace(old.encode(), new.encode())
             members[name.replace(old, new)] = content
         info = next(self.tree.site.glob("*.dist-info")).name.replace(old, new)
-        members |= {f"{info}/{name}": content for name, content in extras.items()}
+        for name, text in extras.items():
+            members[f"{info}/{name}"] = text.replace(old.encode(), new.encode())
         name = write.filename(self.tree.site).replace(old, new)
         return write.pack(self.job.out / name, members)
 

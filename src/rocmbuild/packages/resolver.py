@@ -1,7 +1,8 @@
 """Resolve and pin the public packages, given a set of packages from the vendor's index."""
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from rocmbuild.errors import FetchError
 from rocmbuild.packages import pins, vendor
 from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.uv import Unresolvable
 from rocmbuild.packages.vendor import Closure
 from rocmbuild.wheels import write
 
@@ -33,7 +35,21 @@ def refuse_cuda(found: Sequence[Pin]) -> None:
         )
 
 
-class Resolver(Struct, frozen=True):
+def without_extras(text: str, extras: Collection[str]) -> str:
+    """Return the requirement `text` less the `extras`, which are written `package[extra]`."""
+    requirement = Requirement(text)
+    kept = {extra for extra in requirement.extras if _spelt(requirement, extra) not in extras}
+    if kept == requirement.extras:
+        return text
+    requirement.extras = kept
+    return str(requirement)
+
+
+def _spelt(requirement: Requirement, extra: str) -> str:
+    return f"{canonicalize_name(requirement.name)}[{canonicalize_name(extra)}]"
+
+
+class Resolver(Struct, dict=True):
     closure: Closure
     as_of: str | None
     """Packages uploaded after this date are left out."""
@@ -44,6 +60,10 @@ class Resolver(Struct, frozen=True):
     without: Sequence[str] = ()
     """Packages to leave out, whatever requires them."""
 
+    @functools.cached_property
+    def _vendor_names(self) -> set[str]:
+        return {*vendor.KNOWN_NAMES, *filter(self.closure.owns, self.closure.index.projects())}
+
     def resolve(self, requirements: Sequence[str], undated: Sequence[str] = ()) -> list[Pin]:
         """Return the pins for `requirements` and `undated`. `as_of` doesn't apply to `undated`."""
         closure = self.closure
@@ -53,9 +73,8 @@ class Resolver(Struct, frozen=True):
                 closure.add(requirement)
             # Vendor packages too, so that uv checks each version and follows each extra.
             public.append(str(requirement))
-        known = {*vendor.KNOWN_NAMES, *filter(closure.owns, closure.index.projects())}
         while True:
-            found = self._compile(public, known - closure.taken.keys(), undated)
+            found = self._compile(public, undated)
             reached = {pin.name for pin in found if closure.owns(pin.name)}
             if not (missing := reached - {*self.ours, *vendor.TRITONS}):
                 break
@@ -65,8 +84,48 @@ class Resolver(Struct, frozen=True):
         chosen = [hashed(pin, closure.supply) for pin in found if pin.name not in reached]
         return sorted([*chosen, *(t.pin for t in closure.taken.values())], key=lambda p: p.name)
 
-    def _compile(self, public: list[str], barred: set[str], undated: Sequence[str]) -> list[Pin]:
+    def resolve_available(
+        self, requirements: Sequence[str], undated: Sequence[str], essential: Collection[str]
+    ) -> tuple[list[Pin], list[str]]:
+        """Return the pins as `resolve` does, and the extras of `requirements` that had to go.
+
+        An extra goes only if it isn't `essential`, and the index can't supply it even on its own.
+        A conflict between packages, or a request that fails, is therefore still an error.
+        """
+        optional = {
+            _spelt(requirement, extra)
+            for requirement in map(Requirement, requirements)
+            for extra in requirement.extras
+            if not self.closure.owns(requirement.name)
+        }.difference(essential)
+
+        def resolve_without(extras: Collection[str]) -> list[Pin]:
+            return self.resolve([without_extras(text, extras) for text in requirements], undated)
+
+        try:
+            return resolve_without(()), []
+        except Unresolvable:
+            if not optional:
+                raise
+        versions = {pin.name: pin.version for pin in resolve_without(optional)}
+        lacking = [
+            extra
+            for extra in sorted(optional)
+            if (version := versions.get(extra.partition("[")[0]))
+            and not self._resolves(f"{extra}=={version}", undated)
+        ]
+        return resolve_without(lacking), lacking
+
+    def _resolves(self, requirement: str, undated: Sequence[str]) -> bool:
+        try:
+            self._compile([requirement], undated)
+        except Unresolvable:
+            return False
+        return True
+
+    def _compile(self, public: list[str], undated: Sequence[str]) -> list[Pin]:
         closure, uv = self.closure, self.closure.supply.uv
+        barred = self._vendor_names - closure.taken.keys()
         # An empty wheel overrides each vendor name that we don't have yet. If one turns up in the
         # result it is needed, and uv never got to ask the public index for it.
         overrides = uv.scratch / "overrides.txt"
@@ -89,7 +148,8 @@ class Resolver(Struct, frozen=True):
                 f"Your index gives no upload dates, so packages newer than {self.as_of} are used.",
                 warning=True,
             )
-            lock = uv.resolve(closure.python, wanted, options, self.prefer)
+            self.as_of = None
+            return self._compile(public, undated)
         return pins.from_pylock(lock, closure.python.version, ignore=closure.taken)
 
 

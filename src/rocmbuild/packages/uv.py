@@ -25,6 +25,10 @@ _ASK_PYTHON = (
 NETWORK_FIX = "Check the network and uv's index settings (UV_DEFAULT_INDEX, uv.toml)."
 
 
+class Unresolvable(FetchError):
+    """The index answered, but has no packages that meet the requirements."""
+
+
 class Python(Struct, frozen=True):
     path: Path
     version: str
@@ -112,14 +116,17 @@ class Uv(Struct, frozen=True):
         listed, lock = self.scratch / "requirements.in", self.scratch / "pylock.toml"
         listed.write_text("".join(f"{line}\n" for line in requirements))
         lock.write_text(pins.to_pylock(prefer, python.version))  # uv keeps what its output has.
-        self.run(
+        result = self.run(
             *("pip", "compile", listed, "--quiet", "--python", python.path, "--no-sources"),
             *("--format", "pylock.toml", "--output-file", lock, *options),
-            or_raise=FetchError(
+        )
+        if not result.ok:
+            # uv exits with 1 when it finds no solution, and with 2 when a request fails.
+            raise (Unresolvable if result.code == 1 else FetchError)(
                 "uv couldn't resolve the packages.",
                 f"If --with or --exclude-newer caused a conflict, loosen it. {NETWORK_FIX}",
-            ),
-        )
+                output=result.tail,
+            )
         return lock
 
     def locate(self, python: Python, name: str, version: str, sha256: str, kind: str) -> str:

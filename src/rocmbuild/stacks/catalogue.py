@@ -71,6 +71,7 @@ class Pins(Entry, frozen=True):
     targets: tuple[str, ...]
     matrix_targets: tuple[str, ...]
     transformers: str
+    essential_extras: tuple[str, ...]
     triton_git: dict[str, str]
     flash_attn: Sdist
 

@@ -46,6 +46,8 @@ class SourceTree(Outcome, frozen=True):
 class Resolved(Outcome, frozen=True):
     python: Python
     lock: Lock
+    only_cache_asked: bool = False
+    """Whether the lock's lacking extras were only looked for in the cache, under --offline."""
 
 
 class BuildVenv(Outcome, frozen=True):

@@ -56,6 +56,8 @@ class _FromIndexes(Inputs, frozen=True):
     """The lock whose pins --upgrade-source keeps. The result is then the lock for these inputs."""
     vllm: Keyed[Facts]
     """Not in the cache key: only used to reject a Python that the source doesn't support."""
+    essential_extras: Keyed[tuple[str, ...]]
+    """Not in the cache key: only makes an extra that the index lacks an error."""
     torchvision: str = "0.26"
     without: tuple[str, ...] = ()
     local_files: dict[str, str] | None = None
@@ -91,6 +93,7 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
             build_requirements=Keyed(to_build, dict.fromkeys((*to_build, *_tools()), True)),
             keep=Keyed(self._lock_to_keep()),
             vllm=Keyed(request.vllm),
+            essential_extras=Keyed(request.catalogue.pins.essential_extras),
             torchvision=request.torch.torchvision,
             without=settings.without,
             local_files=_local_files((*every, *to_build)) or None,
@@ -99,6 +102,8 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
     def stale(self, outcome: Resolved) -> str | None:
         if self.settings.upgrade:
             return "--upgrade was given"
+        if outcome.only_cache_asked and not self.settings.offline:
+            return "the index may have the extras that were left out under --offline"
         # Older locks have no pkgconf. They stay valid if the machine has a pkg-config.
         needs_ours = self.request.sdk_family and not self.request.view.which("pkg-config")
         if needs_ours and not (outcome.lock.pin(_FOR_THE_SDK) or self.request.locked_build):
@@ -108,6 +113,12 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
             return f"this vLLM doesn't work with its lock's transformers {locked.version}"
         # The lock may name a mirror that is gone.
         return "its downloads failed" if _mark(outcome, _FAILED).exists() else None
+
+    def warnings(self, outcome: Resolved) -> list[str]:
+        if not (extras := outcome.lock.lacking_extras):
+            return []
+        where = "the cache" if outcome.only_cache_asked else "the package index"
+        return [f"Left out as optional, because {where} lacks what it needs: {', '.join(extras)}."]
 
     def disk(self) -> int:
         return GIB
@@ -145,12 +156,16 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
             files.write(job.out / _TO_DOWNLOAD, "")
         files.write(job.out / "pylock.build.toml", pins.to_pylock(lock.build, python.version))
         files.write(job.out / "pylock.toml", pins.to_pylock(lock.runtime, python.version))
-        torch = lock.pin("torch")
+        torch, from_cache = (
+            lock.pin("torch"),
+            job.means.offline and isinstance(inputs, _FromIndexes),
+        )
         return Resolved(
             summary=f"{len(lock.runtime)} packages, torch {torch and torch.version}",
             files=(job.out / "pylock.toml", python.path),
             python=python,
             lock=lock,
+            only_cache_asked=from_cache and bool(lock.lacking_extras),
         )
 
     def has_downloads(self, outcome: Resolved) -> bool:
@@ -217,7 +232,9 @@ def _resolve(inputs: _FromIndexes, supply: Supply, python: Python) -> Lock:
         return Resolver(closure, inputs.as_of, ("amdsmi", *vendor.TRITONS), prefer, without)
 
     run = resolver(keep.runtime if keep else (), inputs.without, "libraries")
-    runtime = run.resolve(*inputs.requirements.value)
+    runtime, lacking = run.resolve_available(
+        *inputs.requirements.value, inputs.essential_extras.value
+    )
     tools = resolver(keep.build if keep else (), (), "libraries", "devel")
     build = tools.resolve(
         inputs.build_requirements.value,
@@ -227,6 +244,7 @@ def _resolve(inputs: _FromIndexes, supply: Supply, python: Python) -> Lock:
         *_triton_of(run.closure),
         build=tuple(pin for pin in build if pin.name not in vendor.TRITONS),
         runtime=tuple(runtime),
+        lacking_extras=tuple(lacking),
     )
 
 

@@ -1,5 +1,6 @@
 """`vllm`: compile the HIP kernels through vLLM's own build backend, and make the wheel."""
 
+import re
 from pathlib import Path
 
 from rocmbuild import files
@@ -10,6 +11,7 @@ from rocmbuild.compile.vllm import PLACEHOLDER, Compilation
 from rocmbuild.engine.stage import Inputs, Job, Keyed, key_of
 from rocmbuild.host.resources import GIB
 from rocmbuild.packages.pins import Pin
+from rocmbuild.packages.resolver import without_extras
 from rocmbuild.process import Task
 from rocmbuild.sources import patches, project
 from rocmbuild.stages.context import BuildStage
@@ -40,6 +42,7 @@ class _Inputs(Inputs, frozen=True):
     optional_modules: tuple[str, ...]
     without: tuple[str, ...] = ()
     """The packages that were left out although another package may require them."""
+    lacking_extras: tuple[str, ...] = ()
     rust: Keyed[dict[str, Path]] | None = None
     kernels: Keyed[Kernels] | None = None
 
@@ -74,6 +77,7 @@ class Vllm(BuildStage[_Inputs, VllmWheel]):
             modules=Modules(facts.hip_modules, facts.host_modules),
             optional_modules=facts.optional_modules,
             without=source.without_unknown,
+            lacking_extras=self.made[Resolved].lock.lacking_extras,
             rust=Keyed(cargo, rust.identity(cargo)) if cargo else None,
             kernels=Keyed(source.kernels, files.digest(source.kernels)) if source.kernels else None,
         )
@@ -105,7 +109,9 @@ class Vllm(BuildStage[_Inputs, VllmWheel]):
             libraries = sorted(inputs.editable.glob("vllm/*.so"))
         else:
             key = key_of(inputs)
-            settings = files.digest(key | dict.fromkeys(("source", "fixes", "without", "kernels")))
+            compiled = key | dict.fromkeys(("source", "fixes", "without", "kernels"))
+            compiled.pop("lacking extras", None)  # These only change the wheel's metadata.
+            settings = files.digest(compiled)
             state = compilation.copy_of(source.tree, source.hashes(), inputs.requires, settings)
             portable = key | {"toolchain": toolchain.portable}
             extras = _extra_files(inputs, tree)
@@ -131,6 +137,12 @@ def _extra_files(inputs: _Inputs, tree: CompileTree) -> dict[str, bytes]:
         found[patches.LIST_IN_WHEEL] = "".join(f"{name}\n" for name in inputs.fixes).encode()
     if inputs.kernels:
         found[kernels.FILE_IN_WHEEL] = files.to_json(inputs.kernels.value)
+    if inputs.lacking_extras:  # So that pip can install the wheel from the same index.
+        found["METADATA"] = re.sub(
+            r"(?m)(?<=^Requires-Dist: ).+",
+            lambda line: without_extras(line[0], inputs.lacking_extras),
+            next(tree.site.glob("*.dist-info/METADATA")).read_text(encoding="utf-8"),
+        ).encode()
     return found
 
 

@@ -40,13 +40,15 @@ LockedSettings = TypedDict(
 REPEATED = tuple(name for name in LockedSettings.__annotations__ if name not in PINNED)
 
 
-class Lock(Struct, frozen=True):
+class Lock(Struct, frozen=True, omit_defaults=True):
     """The packages that come from an index. Wheels that rocmbuild builds are not included."""
 
     triton_name: str
     triton_version: str
     build: tuple[Pin, ...]
     runtime: tuple[Pin, ...]
+    lacking_extras: tuple[str, ...] = ()
+    """The optional extras of vLLM's requirements that the index lacked, as `package[extra]`."""
 
     def pin(self, name: str) -> Pin | None:
         return next((pin for pin in (*self.runtime, *self.build) if pin.name == name), None)
