@@ -101,3 +101,9 @@ def test_without_systemd_the_error_says_what_to_do_instead(tmp_path, monkeypatch
     answer = install("--port", free_port())
     assert answer["code"] == 3 and "ExecStart" in answer["error"]["fix"] and not UNIT.exists()
     assert "linger" not in answer["said"] and "ExecStart=" in install("--dry-run")["unit"]
+
+
+def test_a_rocmbuild_that_runs_from_a_cache_is_warned_of(tmp_path, monkeypatch):
+    assert "cache is cleared" not in install("--dry-run")["said"]
+    monkeypatch.setattr("sys.prefix", str(tmp_path / "home/.cache/uv/archive"))
+    assert "cache is cleared" in install("--dry-run")["said"]

@@ -45,7 +45,9 @@ def install(
     call.answer.update(service=unit.name, unit=text, unit_file=unit.unit_file, log=log)
     if not (dry_run := click.get_current_context().params["dry_run"]):
         service.require_systemd()
-    if advice := service.lingering_advice(view):
+    for advice in filter(
+        None, (service.lingering_advice(view), service.cache_advice(Path(sys.prefix)))
+    ):
         show_note(Note(advice, warning=True))
     if dry_run:
         say(f"{unit.variables_file} would get {', '.join(sorted(variables))}.")

@@ -152,6 +152,16 @@ def lingering_advice(view: HostView) -> str | None:
     )
 
 
+def cache_advice(environment: Path) -> str | None:
+    """Return a warning if rocmbuild's `environment` lies in the user's cache, as under uvx."""
+    if not environment.resolve().is_relative_to(platformdirs.user_cache_path().resolve()):
+        return None
+    return (
+        f"The service runs rocmbuild from {environment}, and stops working when that cache is"
+        " cleared. Install it with scripts/rocmbuild, or after uv tool install."
+    )
+
+
 def _units() -> Path:
     return platformdirs.user_config_path("systemd") / "user"
 
