@@ -24,7 +24,6 @@ _VARIABLES = {
     "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",  # So that each tensor has bounds of its own.
     "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",  # That launcher needs CUDA's driver.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
-    "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1",  # Saves compiling an add-on that nothing here uses.
     "OMP_WAIT_POLICY": "passive",  # Spinning threads would take the emulator's cores.
 }
 

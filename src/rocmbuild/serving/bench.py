@@ -104,6 +104,7 @@ def warm_up(client: Client, model: Model, load: Load) -> None:
 
 def measure(venv: Path, client: Client, model: Model, load: Load, concurrency: int) -> Run:
     env = process.inherited(*command.HUB, *command.NETWORK, *process.GPU)
+    env["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"  # Importing vLLM would try to compile an add-on.
     if client.key:
         env["OPENAI_API_KEY"] = client.key
     if client.is_local:

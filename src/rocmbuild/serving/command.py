@@ -19,7 +19,10 @@ PASSED = (
     *HUB,
     *("VLLM_*", "TORCH*", "PYTORCH_*ALLOC*", "PYTORCH_TUNABLEOP_*", "TRITON_*", "MIOPEN_*"),
     *("NCCL_*", "RCCL_*", "HIP_*", "AMD_*", "ROCBLAS_*", "OMP_*", "DO_NOT_TRACK"),
-    *("GLOO_*", "TIKTOKEN_*"),
+    *("GPU_*", "ROC_*", "ROCR_*", "DEBUG_CLR_*", "DEBUG_HIP_*", "ROCPROFILER_*", "ROCP_*"),
+    *("HIPBLAS*", "TENSILE_*", "FLASH_ATTENTION_*", "AITER_*", "FLA_*", "TVM_FFI_*"),
+    *("PYTORCH_NO_*", "PYTORCH_MIOPEN_*", "CUDA_LAUNCH_BLOCKING"),
+    *("GLOO_*", "TIKTOKEN_*", "TOKENIZERS_*", "SAFETENSORS_*", "RUNAI_STREAMER_*"),
     *process.GPU,
 )
 NETWORK = ("*_PROXY", "*_proxy", "SSL_*", "*_CA_BUNDLE")
