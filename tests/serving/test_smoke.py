@@ -92,6 +92,59 @@ def test_each_fault_shows_in_its_own_check(fault, unusual):
     assert answer["code"] == (7 if "fail" in unusual.values() else 0)
 
 
+OWN = "Qwen/Qwen3.5-4B"
+
+
+def serving(root):
+    return {"models": {"data": [{"id": OWN, "root": root}]}, "off": says("42")}
+
+
+@pytest.mark.parametrize(
+    ("root", "status"),
+    [
+        (OWN, "fail"),
+        (OWN.lower(), "fail"),
+        ("/root/.cache/huggingface/hub/models--Qwen--Qwen3.5-4B/snapshots/0a1b", "fail"),
+        ("mine/model", "fail"),
+        ("/twins/Qwen/Qwen3.5-4B", "warn"),
+        ("/hub/models--Qwen--Qwen3.5-4B-Base/snapshots/0a1b", "warn"),
+        ("someone/other", "warn"),
+        (None, "warn"),
+    ],
+)
+def test_a_wrong_answer_fails_only_with_a_recipes_own_weights(root, status):
+    Path("rocmbuild.toml").write_text('[[recipe]]\nname = "mine"\nmodel = "mine/model"\n')
+    answer = smoke(**serving(root), chat=says("Lyon"))
+    assert (answer["unusual"], answer["code"]) == ({"chat": status}, 7 * (status == "fail"))
+
+
+def given(tokens, text, short):
+    """Return a reply that says `text` if it may have that many tokens, and else is `short`."""
+    return lambda body, headers: says(text) if body["max_tokens"] >= tokens else short
+
+
+@pytest.mark.parametrize(
+    ("fault", "unusual"),
+    [
+        ({}, {}),
+        ({"image": says("Blue.")}, {"image": "fail"}),
+        ({"video": says("Blue.")}, {"video": "fail"}),
+        ({"stream": streams("Ly", "on")}, {"stream": "fail"}),
+        ({"off": says("41")}, {"thinking": "fail"}),
+        ({"on": says("41", "Add.", 3)}, {"thinking": "fail"}),
+        ({"auto": calls(arguments='{"city": "Tokyo"}')}, {"tools": "fail"}),
+        ({"chat": says("of of of", finish="length")}, {"chat": "fail"}),
+        ({"chat": says(None, "of of of", finish="length")}, {"chat": "fail"}),
+        ({"chat": says(None, "It is Paris, but", finish="length")}, {"chat": "warn"}),
+        ({"chat": given(9, "It is Paris.", says("It is", finish="length"))}, {}),
+        ({"chat": given(500, "Paris.", says(None, "Hm.", finish="length"))}, {}),
+        ({"on": says(None, "Add.", 3, finish="length")}, {}),
+    ],
+)
+def test_own_weights_fail_for_each_wrong_answer_and_never_for_a_token_limit(fault, unusual):
+    assert smoke("--max-tokens=2", **serving(OWN) | fault)["unusual"] == unusual
+
+
 def test_a_slow_first_request_is_waited_out_and_not_timed():
     delays = [0, 0.3]
     answer = smoke(completions=lambda *_: time.sleep(delays.pop()) or says("Hello"))

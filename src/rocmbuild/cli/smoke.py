@@ -7,6 +7,7 @@ import click
 from rocmbuild.checks import Check
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import CheckError
+from rocmbuild.models import recipes
 from rocmbuild.serving import media
 from rocmbuild.serving.client import DEFAULT_URL, Client
 from rocmbuild.serving.smoke import Smoke
@@ -39,7 +40,8 @@ def command(
 ) -> None:
     """Test a running server: text, chat, image, video, thinking, streaming and a tool call.
 
-    Features that the model lacks are skipped. An API key is taken from VLLM_API_KEY.
+    Features that the model lacks are skipped. A wrong answer fails if the server has a recipe's own
+    weights. An API key is taken from VLLM_API_KEY.
 
     \b
     Examples:
@@ -55,6 +57,7 @@ def command(
         media.of_file(image, "image") if image else None,
         media.of_file(video, "video") if video else None,
         max_tokens=max_tokens,
+        recipes=recipes.load(call.settings.recipe).values(),
     )
     say(f"Testing {client.url}. A server's first answer can take minutes.")
     try:

@@ -1,9 +1,11 @@
 """Send a running server one request of each kind, and check the answers."""
 
 import contextlib
+import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -11,6 +13,7 @@ from msgspec import Meta, Struct
 
 from rocmbuild.checks import Check, Verdict
 from rocmbuild.errors import CheckError
+from rocmbuild.models.recipes import Recipe
 from rocmbuild.serving import media
 from rocmbuild.serving.client import Client, NoAnswer, Refused
 
@@ -36,6 +39,12 @@ _WEATHER: Body = {
 }
 _PARSER_FIX = "Check that the server's --tool-call-parser is the one for this model."
 _EXPLAIN = "Run rocmbuild explain on the server's log."
+_WRONG_FIX = (
+    "This model should know that, so suspect the build or a flag. Run rocmbuild verify, and serve"
+    " with --untuned and none of your own flags."
+)
+# The token limits for a second try, when an answer or the thinking before it was cut off.
+_TO_ANSWER, _TO_THINK = 128, 1024
 _NAN_FIX = (
     "Serve with -- --dtype bfloat16 --mm-encoder-attn-backend TRITON_ATTN and no FP8 KV cache;"
     " then try --enforce-eager."
@@ -86,8 +95,34 @@ class _Reply(Struct, frozen=True):
 class _Answer(Struct, frozen=True):
     text: str
     thought: str
-    usage: _Usage
-    seconds: float
+    is_cut_off: bool
+    usage: _Usage = _Usage()
+    seconds: float = 0
+    pieces: int = 0
+    """The number of pieces in which a streamed answer came."""
+
+    def mentions(self, word: str) -> bool:
+        """Return whether `word` is in the answer, or in the thinking if no answer has begun."""
+        return bool(re.search(rf"\b{word}\b", self.text or self.thought, re.IGNORECASE))
+
+
+def shows_nan(text: str) -> bool:
+    """Return whether `text` has a run of "!". That is usually token 0, which NaN logits pick."""
+    return bool(re.search(r"(!\s*){8}|^!{2,}$", text))
+
+
+def has_own_weights(recipe: Recipe, root: str) -> bool:
+    """Return whether `root`, the place from which a server loaded its model, is the recipe's model.
+
+    The served name says nothing, because `serve --model` keeps the recipe's name for other weights.
+    """
+    # With HF_HUB_OFFLINE, vLLM reports the model's folder in the hub's cache.
+    snapshot = f"/models--{recipe.model.replace('/', '--')}/snapshots/"
+    return (
+        root.lower() == recipe.model.lower()
+        or snapshot.lower() in root.lower()
+        or root == os.path.normpath(Path(recipe.model).expanduser().absolute())
+    )
 
 
 def completion_body(model: str, tokens: int) -> Body:
@@ -124,6 +159,7 @@ class Smoke:
     """Smoke tests of one server. `image` and `video` are the user's files, as data URLs.
 
     `max_tokens` shortens the answers. Without `judge`, any reply that isn't an error passes.
+    A wrong answer fails if the server has the own weights of one of `recipes`, and else only warns.
     """
 
     def __init__(
@@ -135,10 +171,12 @@ class Smoke:
         *,
         max_tokens: int | None = None,
         judge: bool = True,
+        recipes: Iterable[Recipe] = (),
     ) -> None:
         self._client, self._model = client, model or ""
         self._own = {"image": image, "video": video}
         self._max_tokens, self._judges = max_tokens, judge
+        self._recipes, self._must_be_right, self._context = recipes, False, 0
         self.tokens_per_second: float | None = None
 
     def checks(self) -> Iterator[Check]:
@@ -170,13 +208,18 @@ class Smoke:
                     yield Check(name, "fail", error.message, error.fix)
 
     def _models(self) -> Outcome:
-        self._model = self._client.model(self._model).id
+        served = self._client.model(self._model)
+        self._model, self._context = served.id, served.max_model_len or 0
+        for recipe in self._recipes:
+            if has_own_weights(recipe, served.root or ""):
+                self._must_be_right = True
+                return "ok", f"It serves {self._model}, with the weights of {recipe.name}.", ""
         return "ok", f"It serves {self._model}.", ""
 
     def _completion(self) -> Outcome:
         # The first request tunes kernels, so only the second is timed.
-        first = self._ask("completions", completion_body(self._model, 16))
-        answer = self._ask("completions", completion_body(self._model, 64))
+        first = self._ask("completions", self._shortened(completion_body(self._model, 16)))
+        answer = self._ask("completions", self._shortened(completion_body(self._model, 64)))
         if not (tokens := answer.usage.completion_tokens):
             return "warn", f"No count of tokens came with {_quote(answer.text)}", ""
         self.tokens_per_second = round(tokens / answer.seconds, 1)
@@ -184,17 +227,21 @@ class Smoke:
         return "ok", f"{speed}; the first request took {first.seconds:.1f} s.", ""
 
     def _chat(self) -> Outcome:
-        return _judge(self._say(chat_body(self._model, _FRANCE)), "Paris")
+        return self._expect("Paris", chat_body(self._model, _FRANCE), self._chat_answer)
 
     def _media(self, kind: str, make: Callable[[], str]) -> Outcome:
         if own := self._own[kind]:
             body = media_body(self._model, kind, own, f"Describe this {kind} in one sentence.")
-            return _judge(self._say(body))
+            return self._judge(self._say(body))
         question = f"What colour is the square in this {kind}?"
-        return _judge(self._say(media_body(self._model, kind, make(), question)), media.COLOUR)
+        body = media_body(self._model, kind, make(), question)
+        return self._expect(media.COLOUR, body, self._chat_answer)
 
     def _thinking(self) -> Outcome:
         on, off = (self._say(chat_body(self._model, _SUM, thinking=t)) for t in (True, False))
+        for answer in (on, off):
+            if self._must_be_right and not answer.is_cut_off and not answer.mentions("42"):
+                return self._judge(answer, "42")
         # A chat template that supports enable_thinking renders a different prompt when it is on.
         has_switch = on.usage.prompt_tokens != off.usage.prompt_tokens
         if on.thought and not off.thought:
@@ -210,21 +257,42 @@ class Smoke:
         return "skip", "The model has no thinking mode.", ""
 
     def _stream(self) -> Outcome:
-        body = self._shortened(chat_body(self._model, _FRANCE))
+        return self._expect("Paris", chat_body(self._model, _FRANCE), self._streamed_answer)
+
+    def _streamed_answer(self, body: Body) -> _Answer:
         chunks = self._client.stream("chat/completions", _Chunk, body)
         pieces = [choice for chunk in chunks for choice in chunk.choices]
         if not (end := next((one.finish_reason for one in pieces if one.finish_reason), None)):
             raise CheckError("The streamed answer stops with no finish_reason.", _EXPLAIN)
         text = "".join(one.delta.content or "" for one in pieces)
         thought = "".join(one.delta.thought for one in pieces)
-        answer = _Answer(*self._parts(text, thought, end), _Usage(), 0)
-        status, detail, fix = _judge(answer, "Paris")
-        return status, f"In {len(pieces)} pieces: {detail}", fix
+        return _Answer(*self._parts(text, thought, end), end == "length", pieces=len(pieces))
+
+    def _expect(self, word: str, body: Body, send: Callable[[Body], _Answer]) -> Outcome:
+        answer = send(self._shortened(body))
+        # A token limit must neither fail a right answer nor hide a wrong one.
+        if self._must_be_right and answer.is_cut_off and not answer.mentions(word):
+            limit = _TO_ANSWER if answer.text else _TO_THINK
+            answer = send(body | {"max_tokens": min(limit, self._context // 2 or limit)})
+        status, detail, fix = self._judge(answer, word)
+        return status, f"In {answer.pieces} pieces: {detail}" if answer.pieces else detail, fix
+
+    def _judge(self, answer: _Answer, expected: str = "") -> Outcome:
+        is_wrong = expected and not answer.mentions(expected)
+        detail = f"Expected {expected} in {_quote(answer.text or answer.thought)}"
+        if is_wrong and self._must_be_right:
+            return "fail", detail, _WRONG_FIX
+        if not answer.text:
+            return "warn", f"It was still thinking at the token limit: {_quote(answer.thought)}", ""
+        if is_wrong:
+            fix = "A tiny model may just be wrong. In a large one, suspect a kernel."
+            return "warn", detail, fix
+        return "ok", _quote(answer.text), ""
 
     def tools(self) -> Outcome:
         chosen = self._tool_message(self._shortened(tool_body(self._model, forced=False)))
         if chosen.tool_calls:
-            return _judge_call(chosen.tool_calls[0].function, "ok", "It calls {}.", "")
+            return self._judge_call(chosen.tool_calls[0].function, "ok", "It calls {}.", "")
         if self._judges and _TOOL_NAME in (chosen.content or "") and "<" in str(chosen.content):
             return "fail", f"The call came back as text: {_quote(str(chosen.content))}", _PARSER_FIX
         body = tool_body(self._model, forced=True)
@@ -233,7 +301,17 @@ class Smoke:
             return "fail", "No call came back, although tool_choice demands one.", _PARSER_FIX
         detail = "It calls {} only when tool_choice demands a call."
         fix = f"A tiny model may just not think of it. Otherwise: {_PARSER_FIX}"
-        return _judge_call(forced.tool_calls[0].function, "warn", detail, fix)
+        return self._judge_call(forced.tool_calls[0].function, "warn", detail, fix)
+
+    def _judge_call(self, call: _Function, status: Verdict, detail: str, fix: str) -> Outcome:
+        shown = _quote(f"{call.name}({call.arguments})")
+        with contextlib.suppress(msgspec.DecodeError):
+            arguments = msgspec.json.decode(call.arguments, type=dict[str, object])
+            if call.name == _TOOL_NAME and (city := arguments.get("city")):
+                if self._must_be_right and "paris" not in str(city).lower():
+                    return "fail", f"Expected Paris in {shown}", _WRONG_FIX
+                return status, detail.format(shown), fix
+        return "fail", f"The call doesn't fit the tool: {shown}", _PARSER_FIX
 
     def _tool_message(self, body: Body) -> _Message:
         return self._client.ask("chat/completions", _Reply, body).choices[0].message
@@ -243,15 +321,18 @@ class Smoke:
         return body | {"max_tokens": min(usual, self._max_tokens or usual)}
 
     def _say(self, body: Body) -> _Answer:
+        return self._chat_answer(self._shortened(body))
+
+    def _chat_answer(self, body: Body) -> _Answer:
         return self._ask("chat/completions", body)
 
     def _ask(self, route: str, body: Body) -> _Answer:
         started = time.monotonic()
-        reply = self._client.ask(route, _Reply, self._shortened(body))
+        reply = self._client.ask(route, _Reply, body)
         seconds, choice = time.monotonic() - started, reply.choices[0]
         text = choice.text or choice.message.content or ""
         parts = self._parts(text, choice.message.thought, choice.finish_reason)
-        return _Answer(*parts, reply.usage or _Usage(), seconds)
+        return _Answer(*parts, choice.finish_reason == "length", reply.usage or _Usage(), seconds)
 
     def _parts(self, text: str, thought: str, finish_reason: str | None) -> tuple[str, str]:
         """Return the answer and the thinking, and fail if they are empty or show NaN."""
@@ -260,31 +341,12 @@ class Smoke:
         text, thought = text.strip(), thought.strip()
         if not self._judges:
             return text, thought
-        # NaN in the logits picks token 0, which is "!" in most vocabularies.
-        if any(re.search(r"(!\s*){8}|^!{2,}$", part) for part in (text, thought)):
+        if shows_nan(text) or shows_nan(thought):
             said = _quote(thought + text)
             raise CheckError(f"The answer has a run of '!', the sign of NaN: {said}", _NAN_FIX)
         if not (text or (thought and finish_reason == "length")):
             raise CheckError("The answer is empty.", _EXPLAIN)
         return text, thought
-
-
-def _judge_call(call: _Function, status: Verdict, detail: str, fix: str) -> Outcome:
-    shown = _quote(f"{call.name}({call.arguments})")
-    with contextlib.suppress(msgspec.DecodeError):
-        arguments = msgspec.json.decode(call.arguments, type=dict[str, object])
-        if call.name == _TOOL_NAME and arguments.get("city"):
-            return status, detail.format(shown), fix
-    return "fail", f"The call doesn't fit the tool: {shown}", _PARSER_FIX
-
-
-def _judge(answer: _Answer, expected: str = "") -> Outcome:
-    if not answer.text:
-        return "warn", f"It was still thinking at the token limit: {_quote(answer.thought)}", ""
-    if expected and not re.search(rf"\b{expected}\b", answer.text, re.IGNORECASE):
-        detail = f"Expected {expected} in {_quote(answer.text)}"
-        return "warn", detail, "A tiny model may just be wrong. In a large one, suspect a kernel."
-    return "ok", _quote(answer.text), ""
 
 
 def _quote(text: str) -> str:
