@@ -9,11 +9,12 @@ from xml.etree import ElementTree
 
 import pytest
 
+from rocmbuild import files
 from rocmbuild.models.recipes import Layer, Recipe
 from rocmbuild.serving import flags, setup
 from rocmbuild.serving.device import Device
 from rocmbuild.tuning import search
-from rocmbuild.tuning.measuring import difference
+from rocmbuild.tuning.comparing import difference
 from rocmbuild.tuning.results import Measurement, Token
 from tests.serving import standin_server
 from tests.serving.kit import alone, ask, checkpoint, dry, value  # noqa: F401
@@ -23,12 +24,14 @@ SETUP = setup.by_recipe(Recipe(name="m", model="a/b"), {}, Device("gfx1151"), No
 
 
 @pytest.fixture
-def model():
+def model(monkeypatch):
+    monkeypatch.setattr("rocmbuild.serving.launch._DYING_SECONDS", 0)
     return checkpoint("m", {"architectures": ["Model"], "mtp_num_hidden_layers": 1})
 
 
 def tune(model, faults, *more):
-    return ask("tune", model, "--arch=gfx1151", standin_server.install(faults), *more)
+    venv = standin_server.install(faults)
+    return ask("tune", model, "--arch=gfx1151", venv, "--output-len=8", *more)
 
 
 def test_failures_are_dropped_and_serve_uses_the_winner_for_that_build_and_gpu_only(model):
@@ -58,7 +61,7 @@ def test_failures_are_dropped_and_serve_uses_the_winner_for_that_build_and_gpu_o
 
 
 def test_a_stopped_run_goes_on_where_it_was(model):
-    words = [model, "--arch=gfx1151", "--only=rocm-attention,eager"]
+    words = [model, "--arch=gfx1151", "--only=rocm-attention,eager", "--output-len=8"]
     venv = standin_server.install({"eager": "stops tune", "ROCM_ATTN": 8})
     stopped = subprocess.run([sys.executable, "-m", "rocmbuild", "tune", *words, venv])
     assert (stopped.returncode, len(standin_server.starts())) == (130, 4)
@@ -67,6 +70,47 @@ def test_a_stopped_run_goes_on_where_it_was(model):
     assert len(standin_server.starts()) == 1 and answer["winners"][0]["name"] == "rocm-attention"
     ask("tune", *words, standin_server.install({}), "--again")
     assert len(standin_server.starts()) == 4
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("is wrong under load", "answers differ"),
+        ("is wrong for long prompts", "answers differ"),
+        ("loops at length", "answers differ"),
+        ("has NaN", "run of '!'"),
+        ("says nothing", "empty answer"),
+        ("has no logprobs", "no log-probabilities"),
+    ],
+)
+def test_a_fast_candidate_is_dropped_for_its_answers_to_the_timed_load(model, fault, said):
+    load = ("--repeats=3", "--concurrency=2", f"--output-len={208 if 'length' in fault else 8}")
+    answer = tune(model, {"eager": fault}, "--only=eager", *load)
+    verdict = answer["rows"][1]["verdict"]
+    assert answer["winners"] == [] and verdict.startswith("dropped") and said in verdict
+
+
+def test_a_sound_candidate_wins_through_noise_unless_the_tolerance_forbids_it(model):
+    words = (model, {"noise": 0.15, "eager": 8}, "--only=eager", "--output-len=64")
+    assert [one["name"] for one in tune(*words)["winners"]] == ["eager"]
+    assert "Two starts" in tune(*words, "--tolerance=0.01")["error"]["message"]
+
+
+def test_an_untuned_server_that_answers_nonsense_is_an_error(model):
+    assert "run of '!'" in tune(model, {"serve": "has NaN"})["error"]["message"]
+
+
+def test_a_result_of_an_earlier_release_is_used_and_its_short_answers_are_not(model):
+    file = Path(tune(model, {"eager": 8}, "--only=eager", "--output-len=4")["file"])
+    # As 759aee6 stored it: each measurement has its three answers in this file.
+    stored, token = json.loads(file.read_text()), {"chosen": "a", "likeliest": {"a": -0.1}}
+    for measurement in stored["measured"].values():
+        measurement["answers"] = [[token]] * 3
+    file.write_text(json.dumps(stored))
+    files.remove(file.with_suffix(".answers"))
+    assert dry(model, "--venv=v")["tuned"] == ["eager"]
+    answer = tune(model, {"eager": "is wrong"}, "--only=eager", "--output-len=4")
+    assert (answer["winners"], len(standin_server.starts())) == ([], 3)
 
 
 def test_a_server_that_fails_untuned_stores_nothing(model):
@@ -127,7 +171,7 @@ def test_noise_alone_hardly_ever_wins_and_a_real_lead_always_does():
     ids=["the same", "a near tie", "another token", "the same token but less likely"],
 )
 def test_answers_may_part_only_at_a_near_tie(tokens, apart):
-    assert difference(Measurement((), SAME), Measurement((), (tokens,))) == pytest.approx(apart)
+    assert difference(SAME, (tokens,)).worst == pytest.approx(apart)
 
 
 def test_a_candidate_that_turns_a_default_off_is_a_change():

@@ -4,7 +4,6 @@ import contextlib
 from pathlib import Path
 
 import click
-from msgspec.structs import replace
 
 from rocmbuild import files
 from rocmbuild.builds.records import now
@@ -40,9 +39,9 @@ _COUNT = click.IntRange(min=1)
 @click.option(
     "--tolerance",
     type=click.FloatRange(0),
-    default=0.5,
     metavar="X",
-    help="The largest allowed change in an answer's log-probabilities. Default: 0.5.",
+    help="The largest allowed change in an answer's log-probabilities. Default: taken from the"
+    " noise between two untuned starts.",
 )
 @click.option(
     "--timeout",
@@ -61,7 +60,7 @@ def command(
     words: tuple[str, ...],
     model: str | None,
     only: tuple[str, ...],
-    tolerance: float,
+    tolerance: float | None,
     timeout: float,
     picture: Path | None,
     again: bool,
@@ -107,9 +106,12 @@ def command(
     claim_cache(settings.cache_dir)
     file = results.file_for(settings.work_dir, setup)
     with _alone(file.with_name(".lock")):
-        session = _Session(call, setup, load, timeout, file, again)
+        store = results.Store(settings.work_dir, setup)
+        if again:
+            store.forget_measurements()
+        session = _Session(call, setup, load, timeout, store)
         winners, rows = search.run(setup, tried, session.measure, tolerance)
-        session.save(choice=Choice(now(), tuple(winners), tuple(rows)))
+        store.choose(Choice(now(), tuple(winners), tuple(rows)))
     picture = picture or file.with_suffix(".svg")
     files.write(picture, plot.draw(f"{recipe.model} on {setup.device.arch}", rows))
     call.answer.update(winners=winners, rows=rows, file=file, plot=picture)
@@ -156,21 +158,14 @@ class _Session:
     """Starts the servers, and stores each measurement as soon as it is made."""
 
     def __init__(
-        self, call: Call, setup: Setup, load: Load, timeout: float, file: Path, again: bool
+        self, call: Call, setup: Setup, load: Load, timeout: float, store: results.Store
     ) -> None:
         self._settings, self._setup, self._load = call.settings, setup, load
-        self._timeout, self._file = timeout, file
-        self._results = results.read(call.settings.work_dir, setup)
-        if again:
-            self.save(measured={})
-
-    def save(self, **changes: object) -> None:
-        self._results = replace(self._results, **changes)
-        files.write_json(self._file, self._results)
+        self._timeout, self._store = timeout, store
 
     def measure(self, name: str, plan: Plan) -> Measurement:
         key = files.digest([name, search.settings_of(plan), self._load])
-        if kept := self._results.measured.get(key):
+        if kept := self._store.measurement(key):
             say(f"{name}, from the earlier run", "measured: ")
             return kept
         log = servers.log_file(f"tune-{key}")
@@ -182,7 +177,7 @@ class _Session:
                 raise
             say(f"{error.message} {error.excerpt}".strip(), "dropped: ", "yellow")
             found = Measurement(failure=error.message)
-        self.save(measured=self._results.measured | {key: found})
+        self._store.add(key, found)
         return found
 
     def _start_and_measure(self, plan: Plan, log: Path) -> Measurement:

@@ -7,11 +7,11 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from rocmbuild.errors import CheckError
 from rocmbuild.serving.client import Client
-from rocmbuild.tuning.results import Load, Measurement, Token
+from rocmbuild.serving.smoke import shows_nan
+from rocmbuild.tuning.results import LIKELIEST, Answer, Load, Measurement, Token
 
-_BEGINNINGS = ("The three largest planets are", "def is_prime(n):\n", "In 1969, the crew of")
-_ANSWER_TOKENS = 32
 # Speculative decoding gains only on text that can be predicted, so the prompts are real text.
 _NOTES = (
     "The lighthouse was built of granite from a quarry on the mainland. Its keepers wrote down the"
@@ -19,20 +19,30 @@ _NOTES = (
     " they lived on fish and biscuits. An electric lamp replaced the oil burner after a storm had"
     " broken the lens. Today the cottage is a museum, and seabirds nest on the roof of the store."
 )
+_HEROES = ("a widow", "a smuggler", "an old dog", "two sisters", "a map maker", "a robot", "a king")
 _TOKENS_PER_WORD = 1.25
+_FIX = "Run rocmbuild smoke on this server, and rocmbuild verify."
+
+
+class _Logprob(Struct):
+    token: str
+    logprob: float
+    top_logprobs: "list[_Logprob]" = []
 
 
 class _Logprobs(Struct):
-    tokens: list[str]
-    top_logprobs: list[dict[str, float]]
+    content: list[_Logprob] | None = None
+
+
+class _Message(Struct):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
 
 class _Choice(Struct):
-    logprobs: _Logprobs
-
-
-class _Completion(Struct):
-    choices: Annotated[list[_Choice], Meta(min_length=1)]
+    message: _Message
+    logprobs: _Logprobs | None = None
 
 
 class _Usage(Struct):
@@ -40,62 +50,68 @@ class _Usage(Struct):
 
 
 class _Chat(Struct):
+    choices: Annotated[list[_Choice], Meta(min_length=1)]
     usage: _Usage
 
 
 def measure(client: Client, load: Load) -> Measurement:
+    """Time the load, and return the speeds with the answers to those very requests."""
     model = client.model(None).id
-    tokens = min(_ANSWER_TOKENS, load.output_len)
-    answers = tuple(_greedy_answer(client, model, text, tokens) for text in _BEGINNINGS)
+    speeds: list[float] = []
+    answers: list[Answer] = []
+    for repeat in range(load.repeats + 1):
+        numbers = range(repeat * load.concurrency, (repeat + 1) * load.concurrency)
+        bodies = [_request(model, load, number) for number in numbers]
+        started = time.monotonic()
+        replies = _ask_at_once(client, bodies)
+        seconds = time.monotonic() - started
+        speeds.append(sum(reply.usage.completion_tokens for reply in replies) / seconds)
+        answers += map(_answer_of, replies)
     # The first requests of a size compile and tune kernels, so their time doesn't count.
-    _, *speeds = (_speed(client, model, load, repeat) for repeat in range(load.repeats + 1))
-    return Measurement(tuple(speeds), answers)
+    return Measurement(tuple(speeds[1:]), tuple(answers))
 
 
-def difference(first: Measurement, second: Measurement) -> float:
-    """Return the largest difference between two servers' greedy answers, as a log-probability.
-
-    Two answers may diverge at a near tie, after which they can't be compared. At that token, the
-    difference is how much less likely each server finds the other's token than its own.
-    """
-    largest = 0.0
-    for answers in zip(first.answers, second.answers, strict=True):
-        for one, other in zip(*answers, strict=True):
-            if one.chosen != other.chosen:
-                largest = max(largest, _shortfall(one, other), _shortfall(other, one))
-                break
-            largest = max(largest, abs(one.likeliest[one.chosen] - other.likeliest[one.chosen]))
-    return largest
-
-
-def _shortfall(own: Token, other: Token) -> float:
-    return own.likeliest[own.chosen] - own.likeliest.get(other.chosen, float("-inf"))
-
-
-def _greedy_answer(client: Client, model: str, text: str, tokens: int) -> tuple[Token, ...]:
-    body = {"model": model, "prompt": text, "max_tokens": tokens, "temperature": 0, "logprobs": 10}
-    body |= {"ignore_eos": True, "return_tokens_as_token_ids": True}
-    listed = client.ask("completions", _Completion, body).choices[0].logprobs
-    return tuple(map(Token, listed.tokens, listed.top_logprobs))
+def _request(model: str, load: Load, number: int) -> dict[str, object]:
+    # The prompts differ throughout, so that none comes from the prefix cache, and so that a request
+    # which reads another's cache gives another answer.
+    words, start = itertools.cycle(_NOTES.split()), 11 * number % len(_NOTES.split())
+    notes = itertools.islice(words, start, start + round(load.input_len / _TOKENS_PER_WORD))
+    hero = _HEROES[number % len(_HEROES)]
+    question = f"{number}: Write a very long story about {hero} in this place.\n{' '.join(notes)}"
+    return {
+        "model": model,
+        "messages": [{"role": "user", "content": question}],
+        "max_tokens": load.output_len,
+        "temperature": 0,
+        "repetition_penalty": 1,  # Under a model's own penalty, the likeliest token might lose.
+        "logprobs": True,
+        "top_logprobs": LIKELIEST,
+        "return_tokens_as_token_ids": True,
+    }
 
 
-def _speed(client: Client, model: str, load: Load, repeat: int) -> float:
-    notes = itertools.cycle(_NOTES.split())
-    text = " ".join(itertools.islice(notes, round(load.input_len / _TOKENS_PER_WORD)))
-
-    def ask(number: int) -> int:
-        # Each prompt starts differently, so that none comes from the prefix cache.
-        question = f"{repeat}.{number}: {text}\nWrite a very long story about this place."
-        body: dict[str, object] = {
-            "model": model,
-            "messages": [{"role": "user", "content": question}],
-        }
-        body |= {"max_tokens": load.output_len, "temperature": 0}
-        return client.ask("chat/completions", _Chat, body).usage.completion_tokens
-
-    started = time.monotonic()
-    pool = ThreadPoolExecutor(load.concurrency)
+def _ask_at_once(client: Client, bodies: list[dict[str, object]]) -> list[_Chat]:
+    pool = ThreadPoolExecutor(len(bodies))
     try:
-        return sum(pool.map(ask, range(load.concurrency))) / (time.monotonic() - started)
+        return list(pool.map(lambda body: client.ask("chat/completions", _Chat, body), bodies))
     finally:
         pool.shutdown(wait=False)  # After Ctrl-C, the requests end when the server is stopped.
+
+
+def _answer_of(reply: _Chat) -> Answer:
+    choice, said = reply.choices[0], reply.choices[0].message
+    if reply.usage.completion_tokens < 1:
+        raise CheckError("The server gave an empty answer.", _FIX)
+    if any(
+        shows_nan(text or "") for text in (said.content, said.reasoning, said.reasoning_content)
+    ):
+        raise CheckError("The server answered with a run of '!', the sign of NaN.", _FIX)
+    if not (choice.logprobs and choice.logprobs.content):
+        raise CheckError(
+            "The server gave no log-probabilities, so its answers can't be compared.",
+            "Leave out any flag that turns them off, such as --max-logprobs.",
+        )
+    return tuple(
+        Token(token.token, {one.token: one.logprob for one in (*token.top_logprobs, token)})
+        for token in choice.logprobs.content
+    )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rocmbuild import files
 from rocmbuild.errors import UsageError
@@ -12,6 +13,8 @@ from rocmbuild.models.recipes import Candidate
 from rocmbuild.serving.setup import Setup, installed
 
 FORMAT = 1
+LIKELIEST = 10
+"""The number of likeliest tokens that a server lists at each place in an answer."""
 
 
 class Load(Struct, frozen=True):
@@ -28,12 +31,15 @@ class Token(Struct, frozen=True):
     likeliest: dict[str, float]
 
 
+Answer = tuple[Token, ...]
+
+
 class Measurement(Struct, frozen=True):
     """The measurements from one start of a server."""
 
     speeds: tuple[float, ...] = ()
     """Output tokens a second, in each repeat."""
-    answers: tuple[tuple[Token, ...], ...] = ()
+    answers: tuple[Answer, ...] = ()
     failure: str | None = None
 
 
@@ -65,7 +71,49 @@ class Results(Struct, frozen=True, kw_only=True):
     choice: Choice | None = None
     """The choice of the last finished run. It stays in use while a later run is under way."""
     measured: dict[str, Measurement] = {}
-    """Measurements by a hash of the server's settings and the load, so that a run can resume."""
+    """Measurements by a hash of the server's settings and the load, so that a run can resume.
+
+    Their answers can take megabytes, and `serve` doesn't need them, so `Store` keeps those apart.
+    """
+
+
+class _Answers(Struct, frozen=True):
+    format: int
+    answers: tuple[Answer, ...]
+
+
+class Store:
+    """The stored results for one GPU, build and model. Each change is written at once."""
+
+    def __init__(self, work: Path, setup: Setup) -> None:
+        self._file, self._results = file_for(work, setup), read(work, setup)
+        self._folder = self._file.with_suffix(".answers")
+
+    def measurement(self, key: str) -> Measurement | None:
+        """Return an earlier measurement, or None if there is none or its answers are lost."""
+        found = self._results.measured.get(key)
+        if not found or found.failure:
+            return found
+        try:
+            kept = msgspec.json.decode((self._folder / f"{key}.json").read_bytes(), type=_Answers)
+        except (OSError, msgspec.DecodeError):
+            return None
+        return replace(found, answers=kept.answers) if kept.format == FORMAT else None
+
+    def add(self, key: str, found: Measurement) -> None:
+        files.write(self._folder / f"{key}.json", files.to_json(_Answers(FORMAT, found.answers)))
+        self._save(measured=self._results.measured | {key: replace(found, answers=())})
+
+    def forget_measurements(self) -> None:
+        self._save(measured={})
+        files.remove(self._folder)
+
+    def choose(self, choice: Choice) -> None:
+        self._save(choice=choice)
+
+    def _save(self, **changes: object) -> None:
+        self._results = replace(self._results, **changes)
+        files.write_json(self._file, self._results)
 
 
 def file_for(work: Path, setup: Setup) -> Path:

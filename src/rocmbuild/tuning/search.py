@@ -1,16 +1,14 @@
 """Choose among the candidates, one group at a time. Each is tried on top of the winners so far."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from rocmbuild.errors import CheckError
 from rocmbuild.models.recipes import Candidate
 from rocmbuild.serving import flags
 from rocmbuild.serving.plan import Plan
 from rocmbuild.serving.setup import Setup
-from rocmbuild.tuning.measuring import difference
+from rocmbuild.tuning.comparing import Reference
 from rocmbuild.tuning.results import Measurement, Row
 
 BASELINE = "untuned"
@@ -39,16 +37,19 @@ def settings_of(plan: Plan) -> tuple[list[tuple[str, ...]], dict[str, str]]:
 
 
 def run(
-    setup: Setup, tried: Sequence[Candidate], measure: Measure, tolerance: float
+    setup: Setup, tried: Sequence[Candidate], measure: Measure, tolerance: float | None
 ) -> tuple[list[Candidate], list[Row]]:
     """Measure the candidates. Return the winners, and rows for the baseline and each candidate."""
-    baseline, best = _baseline(setup.plan(), measure, tolerance)
+    # Two untuned starts, since both speed and answers vary more between starts than repeats.
+    first, second = (measure(name, setup.plan()) for name in (BASELINE, f"{BASELINE}, again"))
+    reference = Reference(first.answers, second.answers, tolerance)
+    best = Row(BASELINE, first.speeds + second.speeds, "what serve uses without tuning")
     winners: list[Candidate] = []
     rows = {BASELINE: best}
     for group in dict.fromkeys(one.group for one in tried):
         before, leader = setup.plan(winners), None
         for one, plan in _changing(setup, winners, before, [c for c in tried if c.group == group]):
-            row = _judged(one.name, measure(one.name, plan), baseline, best, tolerance)
+            row = _judged(one.name, measure(one.name, plan), reference, best)
             rows[one.name] = row
             if row.won:
                 if leader:
@@ -56,18 +57,6 @@ def run(
                 leader, best = one, row
         winners += [leader] if leader else []
     return winners, list(rows.values())
-
-
-def _baseline(plan: Plan, measure: Measure, tolerance: float) -> tuple[Measurement, Row]:
-    """Measure the untuned server twice, since speed varies more between starts than repeats."""
-    first, second = measure(BASELINE, plan), measure(f"{BASELINE}, again", plan)
-    if (apart := difference(first, second)) > tolerance:
-        raise CheckError(
-            f"Two starts with the same settings give answers that differ by {apart:.2f}, so no"
-            f" candidate can be held to {tolerance:g}.",
-            "Run rocmbuild verify, or raise --tolerance.",
-        )
-    return first, Row(BASELINE, first.speeds + second.speeds, "what serve uses without tuning")
 
 
 def _changing(
@@ -82,12 +71,11 @@ def _changing(
             yield one, plan
 
 
-def _judged(name: str, got: Measurement, baseline: Measurement, best: Row, tolerance: float) -> Row:
+def _judged(name: str, got: Measurement, reference: Reference, best: Row) -> Row:
     if got.failure:
         return Row(name, (), f"dropped: {got.failure}")
-    if (apart := difference(baseline, got)) > tolerance:
-        how = "altogether" if math.isinf(apart) else f"by {apart:.2f}"
-        return Row(name, got.speeds, f"dropped: its answers differ {how}")
+    if fault := reference.fault_in(got.answers):
+        return Row(name, got.speeds, f"dropped: {fault}")
     lead = Row(name, got.speeds, "").median / best.median - 1
     change = f"{lead:+.0%} on {best.name}"
     if lead >= LEAST_LEAD and min(got.speeds) > max(best.speeds):
