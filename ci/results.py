@@ -38,7 +38,7 @@ def table(results: dict[str, Result]) -> str:
         error = result.get("error") or {}
         for check in result.get("checks", ()):
             label = check["id"] + ("" if check["status"] == "ok" else f" ({check['status']})")
-            (proven if check["status"] in ("ok", "warn") else unproven).append(label)
+            (proven if check["status"] == "ok" else unproven).append(label)
         failed = f"failed in {error['stage']}" if error.get("stage") else "failed"
         seconds = sum(stage["seconds"] for stage in result.get("stages", ()))
         texts = [

@@ -36,9 +36,9 @@ def test_each_fault_shows_in_a_test_that_exists():
 
 def test_only_a_tolerated_fault_is_listed_as_one():
     check = judged(GPTQ)
-    assert (check.status, check.faults, check.failed) == ("warn", ("gptq-zero-points",), ())
+    assert (check.status, check.faults, check.failed) == ("warn", {"gptq-zero-points": GPTQ[0]}, ())
     check = judged(GPTQ, tolerated=("awq-bfloat16",))
-    assert (check.status, check.faults, check.failed) == ("fail", (), ("gptq_gemm",))
+    assert (check.status, check.faults, check.failed) == ("fail", {}, ("gptq_gemm",))
     assert "0006-gptq-zero-points.patch" in check.fix
 
 

@@ -169,8 +169,8 @@ def test_a_build_whose_checks_passed_is_preferred(user, house, ids):
     fail_the_gpu_check(house, ids[52])
     said = user.run("install", house).err
     assert user.answer() == 51 and f"The newer build {ids[52]} is skipped" in said
-    said = user.run("install", house, "--build", ids[52]).err
-    assert user.answer() == 52 and f"warning: The build {ids[52]} failed these checks" in said
+    said = user.run("install", house, "--build", ids[52], expect=7).err
+    assert user.answer() == 51 and f"warning: The build {ids[52]} failed these checks" in said
 
 
 def test_a_damaged_build_blocks_no_other_and_is_pruned(user, house, ids):

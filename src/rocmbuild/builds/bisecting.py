@@ -1,5 +1,6 @@
 """Find the first bad commit: git chooses the commits, and a build of each gives the verdict."""
 
+import dataclasses
 import io
 import os
 import re
@@ -13,8 +14,15 @@ from msgspec.structs import replace
 
 from rocmbuild import diagnose, files
 from rocmbuild.builds import making, records
-from rocmbuild.checks import passed
-from rocmbuild.errors import CheckError, CompileError, PatchError, RocmbuildError, UsageError
+from rocmbuild.checks import Check, known_faults, passed
+from rocmbuild.errors import (
+    CheckError,
+    CompileError,
+    HostError,
+    PatchError,
+    RocmbuildError,
+    UsageError,
+)
 from rocmbuild.events import Listener, Note
 from rocmbuild.host.view import HostView
 from rocmbuild.process import Task, search_path
@@ -22,6 +30,7 @@ from rocmbuild.settings import Settings
 from rocmbuild.sources.git import Git, GitRef
 from rocmbuild.sources.searching import Search
 from rocmbuild.stages.context import Request
+from rocmbuild.verify import faults
 from rocmbuild.verify.ladder import LadderFailed
 
 # As for `git bisect run`, the exit code by which a command says that it can't judge a commit.
@@ -43,6 +52,10 @@ class Verdict(Struct, frozen=True):
     kind: str | None = None
     stage: str | None = None
     log: Path | None = None
+    faults: tuple[str, ...] = ()
+    """The known faults that a good commit has."""
+    checked: tuple[str, ...] = ()
+    """The checks that ran on a good commit."""
 
 
 @dataclass(frozen=True)
@@ -111,21 +124,30 @@ class Bisection:
     def _verdict(self, commit: str) -> Verdict:
         file = self.folder / f"{commit}.json"
         if file.exists():
-            return msgspec.json.decode(file.read_bytes(), type=Verdict, dec_hook=files.decode_path)
+            found = msgspec.json.decode(file.read_bytes(), type=Verdict, dec_hook=files.decode_path)
+            # An earlier rocmbuild listed no checks, and called a commit with any known fault good.
+            if found.verdict != "good" or found.checked:
+                return found
         try:
-            found = Verdict(commit, self._try(commit))
+            found = self._try(commit)
         except RocmbuildError as error:
             found = self._judged(commit, error)
         files.write_json(file, found)
         self.emit(Note(f"{commit[:12]} is {found.verdict}. {found.message}".strip()))
         return found
 
-    def _try(self, commit: str) -> Literal["good", "skip"]:
-        """Build and test a commit. Raise an error if either fails."""
+    def _try(self, commit: str) -> Verdict:
+        """Build and test a commit. Raise an error if either fails.
+
+        GOOD may have the known faults of its release, and every other commit only those of GOOD.
+        """
+        good = None if commit == self.good else self._verdict(self.good)
         request = Request.of(replace(self.settings, vllm=f"{self.url}@{commit}"), HostView())
         request = making.pin(request, self.emit)
         for problem in request.choice.problems:
             raise problem
+        tolerated = good.faults if good else sorted(faults.of_release(request.vllm.version))
+        request = dataclasses.replace(request, tolerated=tuple(tolerated))
         result, workspace = making.build(request, self.emit, last="verify"), request.workspace
         assert result.venv
         try:
@@ -133,8 +155,17 @@ class Bisection:
                 failure = LadderFailed(result.checks, "")
                 failure.stage, failure.log = "verify", workspace.log("verify")
                 raise failure
+            _require_checked(result.checks, good.checked if good else ())
             with making.holding(request, self.emit) as runner, runner.logged("run") as task:
-                return self._run_command(task, result.venv)
+                verdict = self._run_command(task, result.venv)
+            known = known_faults(result.checks)
+            return Verdict(
+                commit,
+                verdict,
+                f"It has the known faults {', '.join(known)}." if known else "",
+                faults=known,
+                checked=tuple(check.id for check in result.checks if check.status != "skip"),
+            )
         finally:
             if not (records.read(result.venv) or workspace.is_needed(result.venv)):
                 files.remove(result.venv)
@@ -169,6 +200,13 @@ class Bisection:
         log = error.log and files.copy(error.log, self.folder / f"{commit}.log")
         texts = (error.message.strip(), error.excerpt, error.fix)
         return Verdict(commit, "bad" if failed else "skip", *texts, error.kind, error.stage, log)
+
+
+def _require_checked(checks: tuple[Check, ...], needed: tuple[str, ...]) -> None:
+    """Raise an error if a check ran out of memory, or was skipped although it ran on GOOD."""
+    for check in checks:
+        if check.lacked_memory or (check.status == "skip" and check.id in needed):
+            raise HostError(f"The {check.id} check didn't run: {check.detail}.", check.fix)
 
 
 def ref_in(url: str, named: str) -> GitRef:

@@ -25,8 +25,8 @@ class Sweep:
 def in_workspace(workspace: Workspace, *, everything: bool) -> Sweep:
     """Return the paths to delete from the work folder.
 
-    Unless `everything` is set, keep the builds that a link points at, the locks, and the output of
-    each stage's last run, so that the next run has nothing to do.
+    Unless `everything` is set, keep the builds that a link points at, the last good build, the
+    locks, and the output of each stage's last run, so that the next run has nothing to do.
     """
     root = workspace.root
     everywhere = (*(name for name in FOLDERS if name != "builds"), "builds/names", "builds/links")
@@ -43,8 +43,11 @@ def in_workspace(workspace: Workspace, *, everything: bool) -> Sweep:
         kept = [Path(name) for record in latest for name in record.stamps]
         kept += [*filter(workspace.is_pointed_at, workspace.envs.glob("run-*"))]
         kept += root.glob("out/resolve-*")
+        store = Store(workspace)
+        if any(build.failed for build in store.all()) and (good := store.last_good()):
+            kept.append(good.venv)
         found = [entry for entry in found if not any(k.is_relative_to(entry) for k in kept)]
-        builds = {build.venv: environment.marker_of(build.venv) for build in Store(workspace).all()}
+        builds = {build.venv: environment.marker_of(build.venv) for build in store.all()}
         unknown = [e for e in found if (marker := builds.get(e)) and not marker.recorded]
     in_use = [entry for entry in found if entry.parent == workspace.envs and users_of(entry)]
     # Keep a running build's names and recorded links, so that a later `clean` keeps it too.

@@ -20,6 +20,8 @@ from rocmbuild.wheelhouse.manifest import Manifest
 
 def record_of(workspace: Workspace, venv: Path) -> Record | None:
     """Reconstruct the build record of an environment that has none. Writes nothing."""
+    if venv.parent != workspace.envs.resolve():
+        return None
     marker, wheel = environment.marker_of(venv), venv / environment.WHEEL_LINK
     finished = workspace.is_pointed_at(venv) or (
         marker and not marker.recorded and (wheel.is_symlink() or _sealed_files(workspace, venv))

@@ -44,13 +44,15 @@ class Offer:
         return bool(record.id == self.record.id if record else same)
 
 
-def from_wheelhouse(settings: Settings, supply: Supply, location: str, name: str | None) -> Offer:
+def from_wheelhouse(
+    settings: Settings, supply: Supply, location: str, name: str | None, *, force: bool = False
+) -> Offer:
     task = supply.uv.task
     house = open_wheelhouse(location, task, settings)
     asked = supply.uv.find_python(settings.python) if "python" in settings.given else None
     gpus = settings.arch or [found.arch for found in find_gpus(HostView())]
     machine = choose.Machine(gpus, asked.version if asked else None)
-    manifest, packages = choose.build_for(house, machine, name, task)
+    manifest, packages = choose.build_for(house, machine, name, task, force=force)
     record, python = Record.of_manifest(manifest), asked or supply.uv.find_python(manifest.python)
     task.note(f"Using the build {record.id}: vLLM {record.release}.")
     had = manifest.inputs.get("with", [])
@@ -89,6 +91,11 @@ def place_in(store: Store, offer: Offer) -> Path:
             environment.follow_move(build.venv)
             return build.venv
     return environment.place(store.workspace, offer.record.id)
+
+
+def displaces_another(offer: Offer, venv: Path) -> bool:
+    """Return whether `installed` has set another build aside, which an error would restore."""
+    return environment.is_set_aside(venv) and not offer.is_in(environment.set_aside_in(venv))
 
 
 @contextlib.contextmanager

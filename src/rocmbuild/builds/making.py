@@ -8,10 +8,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rocmbuild import files
-from rocmbuild.builds import earlier, records
+from rocmbuild.builds import checking, earlier, records
 from rocmbuild.builds.records import Record, Value
 from rocmbuild.builds.store import Build, Store
-from rocmbuild.checks import Check
+from rocmbuild.checks import Check, passed
 from rocmbuild.credentials import redact, without_credentials
 from rocmbuild.engine.cache import claim_cache
 from rocmbuild.engine.plan import up_to
@@ -22,7 +22,9 @@ from rocmbuild.settings import options
 from rocmbuild.stages import flow
 from rocmbuild.stages.context import Request
 from rocmbuild.stages.outcomes import Environment, Proof, Sealed
-from rocmbuild.wheelhouse import environment
+from rocmbuild.stages.wheelhouse import Seal
+from rocmbuild.verify.ladder import LadderFailed
+from rocmbuild.wheelhouse import environment, history
 
 _FOR_ONE_RUN = ("upgrade", "upgrade-source", "offline", "jobs")
 
@@ -54,7 +56,10 @@ def pin(request: Request, emit: Listener) -> Request:
 def build(
     request: Request, emit: Listener, *, last: str = flow.NAMES[-1], force: bool = False
 ) -> Result:
-    """Run the stage `last` and its dependencies. With `force`, always rerun `last`."""
+    """Run the stage `last` and its dependencies. With `force`, always rerun `last`.
+
+    A build that fails a check is kept and returned. The result's `checks` show the failure.
+    """
     settings, made = request.settings, Outcomes()
     if settings.venv and last == flow.NAMES[-1]:
         environment.require_free_for_link(settings.venv)
@@ -63,10 +68,18 @@ def build(
         emit(Note("--upgrade-source has no effect: --vllm is not a git ref.", warning=True))
     with holding(request, emit) as runner:
         stages = up_to(flow.stages_of(request, made), last)
-        runner.run(stages, made, request.means, [last] if force else [])
-        if Sealed in made:
+        try:
+            runner.run(stages, made, request.means, [last] if force else [])
+        except LadderFailed as failure:  # Such a build isn't published.
+            made.add(Proof(summary="", checks=tuple(failure.checks)))
+        if Proof not in made:
+            return Result()
+        if last == flow.NAMES[-1]:
             return _finish(request, made, [stage.name for stage in stages if not stage.off()])
-    return Result(made[Environment].venv, made[Proof].checks) if Proof in made else Result()
+        venv, checks = made[Environment].venv, made[Proof].checks
+        if request.tolerated is None and checking.record_of(venv):
+            checking.remember(venv, checks)
+    return Result(venv, checks)
 
 
 @contextlib.contextmanager
@@ -82,9 +95,16 @@ def holding(request: Request, emit: Listener) -> Iterator[Runner]:
 
 
 def _finish(request: Request, made: Outcomes, stages: list[str]) -> Result:
-    store, venv, sealed = Store(request.workspace), made[Environment].venv, made[Sealed]
-    if sealed.wheel and (venv / environment.WHEEL_LINK).resolve() != sealed.wheel.resolve():
-        files.point(venv / environment.WHEEL_LINK, sealed.wheel)
+    store, venv = Store(request.workspace), made[Environment].venv
+    if Sealed in made:
+        manifest, wheel = made[Sealed].manifest, made[Sealed].wheel
+    else:
+        manifest, wheel = Seal(request, made).inputs().manifest.value, None
+        stages = [stage for stage in stages if stage not in ("verify", "wheelhouse")]
+        files.copy(request.workspace.log("verify"), venv / records.LOGS / "verify.log")
+    before = checking.stored(venv)
+    if wheel and (venv / environment.WHEEL_LINK).resolve() != wheel.resolve():
+        files.point(venv / environment.WHEEL_LINK, wheel)
     for stage in stages:
         log = (request.workspace.records(stage) / "latest").resolve().with_suffix(".log")
         copy = venv / records.LOGS / f"{stage}.log"
@@ -92,17 +112,18 @@ def _finish(request: Request, made: Outcomes, stages: list[str]) -> Result:
             copy.parent.mkdir(exist_ok=True)
             copy.unlink(missing_ok=True)
             files.link_or_copy(log, copy)
-    record = Record.of_manifest(sealed.manifest)
-    settings = record.settings | _as_typed(request)
-    record = replace(record, settings=settings, flags=_flags(request), checks=made[Proof].checks)
-    records.write(venv, record)
+    record, checks = Record.of_manifest(manifest), history.standing(before, made[Proof].checks)
+    record = replace(record, settings=record.settings | _as_typed(request), flags=_flags(request))
+    records.write(venv, replace(record, checks=history.updated(before, checks)))
+    is_accepted, replaced = passed(checks) or request.force, None
     with store.switching():
-        if request.settings.venv:
+        if is_accepted and request.settings.venv:
             store.link(venv, request.settings.venv)
         if request.name:
-            store.give_name(venv, request.name)
-        replaced = None if request.name else store.make_current(venv)
-    return Result(venv, made[Proof].checks, sealed.wheel, store.at(venv), replaced)
+            store.give_name(venv, request.name, failed=not is_accepted)
+        elif is_accepted:
+            replaced = store.make_current(venv)
+    return Result(venv, checks, wheel, store.at(venv), replaced)
 
 
 def _as_typed(request: Request) -> dict[str, Value]:

@@ -13,11 +13,12 @@ from rocmbuild import files
 from rocmbuild.checks import Check
 from rocmbuild.errors import UsageError
 from rocmbuild.shipped import shipped
+from rocmbuild.wheelhouse import environment, history
 from rocmbuild.wheelhouse.manifest import Manifest
 from rocmbuild.wheels.label import Label
 
 FORMAT = 1
-FILE = "rocmbuild-build.json"
+FILE = environment.RECORD
 LOGS = "rocmbuild-logs"
 Value = str | bool | list[str] | None
 
@@ -55,7 +56,7 @@ class Record(Struct, frozen=True, kw_only=True):
             arch=manifest.archs,
             patches=manifest.patches,
             settings=msgspec.convert(msgspec.to_builtins(settings), dict[str, Value]),
-            checks=manifest.checks,
+            checks=manifest.judged_checks,
         )
 
     @classmethod
@@ -69,6 +70,10 @@ class Record(Struct, frozen=True, kw_only=True):
     def release(self) -> str:
         """Return vLLM's version, with its commit if the source was git."""
         return Version(self.vllm).public + (f" (commit {self.commit[:12]})" if self.commit else "")
+
+    @property
+    def is_without_fixes(self) -> bool:
+        return environment.is_without_fixes(self.vllm, self.settings)
 
     @property
     def own_patches(self) -> list[str]:
@@ -112,7 +117,8 @@ def read(venv: Path) -> Record | None:
         return None
     if record.format != FORMAT:
         raise UsageError(f"{venv / FILE} has format {record.format}.", "Upgrade rocmbuild.")
-    return record
+    checks = history.migrated(record.checks, without_fixes=record.is_without_fixes)
+    return msgspec.structs.replace(record, checks=checks)
 
 
 def write(venv: Path, record: Record) -> None:

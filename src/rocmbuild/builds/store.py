@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rocmbuild import files
 from rocmbuild.builds import earlier, records
 from rocmbuild.builds.records import Record
+from rocmbuild.checks import passed
 from rocmbuild.engine.workspace import Workspace, users_of
 from rocmbuild.errors import BusyError, UsageError, suggest
+from rocmbuild.verify import recorded
 from rocmbuild.wheelhouse import environment
 from rocmbuild.wheelhouse.manifest import matching_one_id
 
@@ -28,6 +31,10 @@ class Build(Struct, frozen=True):
     @property
     def title(self) -> str:
         return self.record.id + (f" ({', '.join(self.names)})" if self.names else "")
+
+    @property
+    def failed(self) -> bool:
+        return not passed(self.record.checks)
 
     @property
     def roles(self) -> list[str]:
@@ -72,7 +79,7 @@ class Store(Struct, frozen=True):
             return None
         return Build(
             venv,
-            record,
+            replace(record, checks=recorded.read_outside(venv) or record.checks),
             sorted(link.name for link in workspace.names.glob("*") if link.resolve() == venv),
             workspace.current_link.resolve() == venv,
             workspace.previous_link.resolve() == venv,
@@ -124,8 +131,17 @@ class Store(Struct, frozen=True):
         files.point(workspace.current_link, venv)
         return replaced
 
-    def give_name(self, venv: Path, name: str) -> None:
-        files.point(self.workspace.names / name, venv)
+    def give_name(self, venv: Path, name: str, *, failed: bool = False) -> None:
+        """Give the build a name. A `failed` build takes no name from one that hasn't failed."""
+        holder = self.at(self.workspace.names / name) if failed else None
+        if not holder or holder.failed:
+            files.point(self.workspace.names / name, venv)
+
+    def last_good(self) -> Build | None:
+        """Return the build to go back to from a failed one: the current, previous or newest."""
+        good = [build for build in self.all() if not build.failed]
+        ranked = sorted(good, key=lambda one: (not one.current, not one.previous, bool(one.names)))
+        return next(iter(ranked), None)
 
     def link(self, venv: Path, link: Path) -> None:
         """Point the user's `link` at `venv`. Record the link first, so `clean` never misses it."""

@@ -9,7 +9,8 @@ from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
 @click.option(
     "--name", metavar="NAME", help="Keep the build under this name, and don't make it current."
 )
-def command(call: Call, name: str | None) -> None:
+@click.option("--force", is_flag=True, help="Make the build current even if it fails a check.")
+def command(call: Call, name: str | None, force: bool) -> None:
     """Build vLLM, check it, and write a wheelhouse. Stages that are up to date are skipped.
 
     \b
@@ -21,4 +22,4 @@ def command(call: Call, name: str | None) -> None:
     """
     from rocmbuild.cli.running import run_stages  # Imported late, so that --help is quick.
 
-    run_stages(call, "wheelhouse", force=False, name=name)
+    run_stages(call, "wheelhouse", force=False, name=name, despite_failure=force)

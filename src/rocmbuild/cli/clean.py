@@ -24,8 +24,9 @@ from rocmbuild.ui.messages import say
 def command(call: Call, everything: bool, cache: bool, dry_run: bool) -> None:
     """Free disk space: delete compile trees, and the builds that no link points at.
 
-    It keeps the current build, the previous one, named builds, and builds that a --venv link points
-    to. A wheelhouse is never touched, nor an environment that a process is running from.
+    It keeps the current build, the previous one, the last good one, named builds, and builds that
+    a --venv link points to. A wheelhouse is never touched, nor an environment that a process is
+    running from.
     """
     store, sweep = Store(Workspace(call.settings.work_dir)), cleaning.Sweep([], [], [])
     with contextlib.ExitStack() as held:

@@ -8,24 +8,25 @@ import click
 from msgspec.structs import replace
 
 from rocmbuild import files
-from rocmbuild.builds import earlier, installing, records
+from rocmbuild.builds import checking, earlier, installing, records
 from rocmbuild.builds.installing import Offer
 from rocmbuild.builds.store import Store
-from rocmbuild.checks import passed
+from rocmbuild.checks import Check, passed
 from rocmbuild.cli import verify
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.engine.cache import claim_cache
 from rocmbuild.engine.runner import Runner
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
+from rocmbuild.host import identity
 from rocmbuild.host.view import HostView
 from rocmbuild.packages.supply import Supply
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.choose import require_known_targets
 from rocmbuild.stages import requests
 from rocmbuild.ui import listing, messages, summary, view
-from rocmbuild.verify import devices, gpu, ladder
-from rocmbuild.wheelhouse import environment
+from rocmbuild.verify import devices, gpu
+from rocmbuild.wheelhouse import environment, history
 
 _SETTINGS = (
     *("venv", "arch", "python", "check-model", "skip-gpu-test", "offline", "torch-index"),
@@ -37,12 +38,15 @@ _SETTINGS = (
 @click.argument("wheelhouse", required=False)
 @click.option("--build", "name", metavar="NAME", help="Default: the best build for this machine.")
 @click.option("--official", "published", is_flag=True, help="vLLM's own ROCm wheel, unpatched.")
-def command(call: Call, wheelhouse: str | None, name: str | None, published: bool) -> None:
+@click.option("--force", is_flag=True, help="Use the build even if it fails a check.")
+def command(
+    call: Call, wheelhouse: str | None, name: str | None, published: bool, force: bool
+) -> None:
     """Make an environment from WHEELHOUSE, and verify it. Needs no ROCm compiler.
 
     WHEELHOUSE is a folder, a .tar file, or the http(s) address of either. The environment becomes
     the current build, unless --venv names a folder for it. An earlier install in that folder is
-    upgraded or repaired.
+    upgraded or repaired. A build that fails a check replaces no other build.
 
     \b
     Examples:
@@ -75,29 +79,30 @@ def command(call: Call, wheelhouse: str | None, name: str | None, published: boo
         ):
             supply = Supply(task, settings, scratch)
             if wheelhouse:
-                offer = installing.from_wheelhouse(settings, supply, wheelhouse, name)
+                offer = installing.from_wheelhouse(settings, supply, wheelhouse, name, force=force)
             else:
                 offer = installing.from_vllm(settings, supply)
             for flag, why in _idle_flags(call, offer, published, name):
                 task.note(f"{flag} has no effect: {why}.", warning=True)
             venv = own_folder or installing.place_in(store, offer)
+            before = checking.stored(venv) if offer.is_in(venv) else ()
             changed = undo.enter_context(installing.installed(offer, venv))
-        log = _verify(call, offer, venv, changed)
+        checks, log = _verify(call, offer, venv, before, changed=changed, force=force)
         if changed:
             files.copy(workspace.log("install"), venv / records.LOGS / "install.log")
-        replaced = None
+        is_accepted, replaced = passed(checks) or force, None
         with store.switching():
-            if link and not own_folder:
+            if is_accepted and link and not own_folder:
                 store.link(venv, link)
-            elif not link:
+            elif is_accepted and not link:
                 replaced = store.make_current(venv)
     build = store.at(venv)
     assert build
     call.answer.update(
         build=listing.as_json(build), changed=changed, replaced=replaced and replaced.record.id
     )
-    summary.show_result(None, venv, build.record.checks, build, replaced)
-    verify.require_passed(build.record.checks, log)
+    summary.show_result(None, venv, checks, build, replaced, force)
+    verify.require_passed(checks, log, summary.fate(build, force))
 
 
 def _leads_to_a_build(link: Path) -> bool:
@@ -105,22 +110,38 @@ def _leads_to_a_build(link: Path) -> bool:
     return link.is_symlink() and Workspace(target.parent.parent).marker.exists()
 
 
-def _verify(call: Call, offer: Offer, venv: Path, changed: bool) -> Path | None:
-    """Check the environment and write its record, unless it already passed the same checks."""
-    settings, known = call.settings, records.read(venv)
-    obstacle = devices.obstacle(HostView(), settings.arch or offer.record.arch)
-    asked = files.digest([settings.check_model, settings.skip_gpu_test, settings.arch, obstacle])
-    if known and known.checked_with == asked and passed(known.checks) and not changed:
+def _verify(
+    call: Call, offer: Offer, venv: Path, before: tuple[Check, ...], *, changed: bool, force: bool
+) -> tuple[tuple[Check, ...], Path | None]:
+    """Check the environment and write its record, unless it already passed the same checks.
+
+    `before` holds what was recorded on this machine for the build. Return the results and the log.
+    """
+    settings, known, view = call.settings, records.read(venv), HostView()
+    targets = settings.arch or offer.record.arch
+    host = devices.obstacle(view, targets) or identity.describe(view, targets)
+    asked = files.digest([settings.check_model, settings.skip_gpu_test, settings.arch, host])
+    is_settled = passed(before) and not any(check.lacked_memory for check in before)
+    if known and known.checked_with == asked and is_settled and not changed:
         messages.say(f"The build {known.id} is installed already, so there is nothing to do.")
-        call.answer.update(venv=venv, checks=known.checks)
-        return None
+        call.answer.update(venv=venv, checks=before)
+        return before, None
     messages.say("Checking the environment. With a GPU, this takes a few minutes.")
-    checks, log = verify.climb(call, venv)
-    if not ladder.is_usable(checks):
+    # Of the results from the machine that made the build, only what went wrong counts here.
+    theirs = tuple(one for one in offer.record.checks if one.status == "fail" or one.faults)
+    archs = settings.arch if "arch" in settings.given else ()
+    about = replace(offer.record, checks=before or offer.record.checks)
+    found, log = checking.run(venv, about, settings, view, archs=archs)
+    checks = history.standing(before or theirs, found)
+    call.answer.update(venv=venv, checks=checks)
+    if not (passed(checks) or force) and installing.displaces_another(offer, venv):
         summary.show_proof(checks)
-        verify.require_passed(checks, log)
-    records.write(venv, replace(known or offer.record, checks=tuple(checks), checked_with=asked))
-    return log
+        verify.require_passed(checks, log, f"{venv} keeps its earlier build. --force replaces it.")
+    stored = history.updated(before, checks)
+    if [check.status for check in stored] != [check.status for check in checks]:
+        asked = ""  # The record doesn't show what this run found.
+    records.write(venv, replace(known or offer.record, checks=stored, checked_with=asked))
+    return checks, log
 
 
 def _idle_flags(

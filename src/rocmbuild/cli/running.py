@@ -1,5 +1,6 @@
 """Run stages for the `all` and `stage` commands."""
 
+import dataclasses
 import shlex
 from threading import Lock
 
@@ -24,7 +25,9 @@ from rocmbuild.verify.ladder import LadderFailed
 from rocmbuild.wheelhouse.manifest import SETUP_SCRIPT
 
 
-def run_stages(call: Call, last: str, *, force: bool, name: str | None = None) -> None:
+def run_stages(
+    call: Call, last: str, *, force: bool, name: str | None = None, despite_failure: bool = False
+) -> None:
     stages: list[dict[str, object]] = []
     call.answer.update(wheelhouse=None, wheel=None, venv=None, stages=stages, checks=[])
     if name is not None:
@@ -34,7 +37,7 @@ def run_stages(call: Call, last: str, *, force: bool, name: str | None = None) -
     request = Request.of(call.settings, HostView(), name)
     request.workspace.require_plain_path()
     gpu.skipped(request.settings.skip_gpu_test)  # A misspelt name fails now, and not at the end.
-    request = pinned(request)
+    request = dataclasses.replace(pinned(request), force=despite_failure)
     require_fit_host(call, request)
     with view.watching() as show:
         one_at_a_time = Lock()  # Some stages run in parallel.
@@ -47,11 +50,7 @@ def run_stages(call: Call, last: str, *, force: bool, name: str | None = None) -
                     stages.sort(key=lambda one: flow.NAMES.index(str(one["name"])))
                 show(event)
 
-        try:
-            result = build(request, emit, last=last, force=force)
-        except LadderFailed as failure:
-            call.answer["checks"] = failure.checks
-            raise
+        result = build(request, emit, last=last, force=force)
     _report(call, request, result)
 
 
@@ -112,7 +111,9 @@ def _report(call: Call, request: Request, result: Result) -> None:
             lacking := [] if request.settings.rust else rust.features(request.vllm.version)
         ),
     )
-    summary.show_result(wheel, result.venv, checks, result.build, replaced)
+    summary.show_result(wheel, result.venv, checks, result.build, replaced, request.force)
+    if not (passed(checks) or request.force):
+        raise _failure(request, result)
     if wheel and result.build and request.settings.bundle:
         script = shlex.quote(str(request.settings.out / SETUP_SCRIPT))
         messages.say("copy the wheelhouse to another machine, and run there:", "Bundle:    ")
@@ -125,6 +126,11 @@ def _report(call: Call, request: Request, result: Result) -> None:
         newest = request.catalogue.newest.version
         messages.say(f"--vllm latest builds the newest vLLM, {newest} or later.", "Newer:     ")
     if not passed(checks):
-        failure = LadderFailed(checks, "The build is kept, since the fault is often the driver's.")
-        failure.log = request.workspace.log("verify")
-        raise failure
+        raise _failure(request, result)
+
+
+def _failure(request: Request, result: Result) -> LadderFailed:
+    build = result.build
+    failure = LadderFailed(result.checks, summary.fate(build, request.force) if build else "")
+    failure.stage, failure.log = "verify", request.workspace.log("verify")
+    return failure

@@ -3,6 +3,7 @@
 import click
 
 from rocmbuild.builds.store import Store
+from rocmbuild.checks import failures
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import CheckError
@@ -14,7 +15,8 @@ from rocmbuild.ui.messages import say, show_note
 
 @subcommand("use", ("work-dir",))
 @click.argument("name")
-def command(call: Call, name: str) -> None:
+@click.option("--force", is_flag=True, help="Switch even to a build that failed a check.")
+def command(call: Call, name: str, force: bool) -> None:
     """Make a build the current one. NAME is its name, its id, or `previous`.
 
     Nothing is installed or downloaded. A service that serves the current build is restarted. Any
@@ -34,6 +36,12 @@ def command(call: Call, name: str) -> None:
                 f"The build {build.title} is missing its Python, {build.venv / 'bin/python'}.",
                 "Build or install it again.",
             )
+        if build.failed and not force:
+            raise CheckError(
+                f"The build {build.title} failed these checks: {failures(build.record.checks)}.",
+                f"rocmbuild verify --build {build.record.id} checks it again. --force switches to"
+                " it anyway.",
+            )
         replaced = store.make_current(build.venv)
     call.answer.update(
         build=listing.as_json(store.find("current")),
@@ -41,8 +49,10 @@ def command(call: Call, name: str) -> None:
         venv=build.venv,
     )
     say(f"{build.title}, with vLLM {build.record.release}", "Current:   ")
-    if failed := ", ".join(check.id for check in build.record.checks if check.status == "fail"):
-        show_note(Note(f"This build failed these checks: {failed}.", warning=True))
+    if build.failed:
+        failed = failures(build.record.checks)
+        text = f"This build failed these checks: {failed}. serve refuses it without --force."
+        show_note(Note(text, warning=True))
     if (venv := call.settings.venv) and venv.resolve() != build.venv:
         text = (
             f"The setting venv names {venv}, so serve, verify and env keep using that environment."
@@ -54,8 +64,9 @@ def command(call: Call, name: str) -> None:
     if replaced:
         command = f"rocmbuild wheelhouse --default {build.record.id}"
         show_note(Note(f"A wheelhouse keeps its default build. To change that too, run: {command}"))
+    # A restart would only stop a service, since serve refuses a failed build.
     call.answer["restarted"] = names = (
-        service.restart_followers(store.workspace.root) if replaced else []
+        service.restart_followers(store.workspace.root) if replaced and not build.failed else []
     )
     for unit in names:
         say(unit, "Restarted: ")

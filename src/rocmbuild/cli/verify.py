@@ -1,22 +1,22 @@
 """`rocmbuild verify`."""
 
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
-from rocmbuild.checks import Check, passed
+from rocmbuild.builds import checking
+from rocmbuild.checks import Check, failures, passed, verdict_of
 from rocmbuild.cli import choosing
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import CheckError
+from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
-from rocmbuild.process import Task
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.choose import require_known_targets
 from rocmbuild.ui import summary
+from rocmbuild.ui.messages import show_note
 from rocmbuild.verify import ladder
-from rocmbuild.wheelhouse.environment import WHEEL_LINK
 
 
 @subcommand("verify", ("venv", "arch", "check-model", "skip-gpu-test", "work-dir", "cache-dir"))
@@ -32,7 +32,8 @@ from rocmbuild.wheelhouse.environment import WHEEL_LINK
 def command(call: Call, only: Sequence[str], build: str | None) -> None:
     """Check that a build works: its wheel, libraries, model and GPU kernels.
 
-    Checks the current build, another --build, or any --venv.
+    Checks the current build, another --build, or any --venv, and records the results. serve
+    refuses a build that failed, until the tests that failed have passed.
 
     \b
     Examples:
@@ -40,45 +41,37 @@ def command(call: Call, only: Sequence[str], build: str | None) -> None:
       rocmbuild verify --venv ~/vllm-env --check-model Qwen3ForCausalLM
     """
     call.answer["checks"] = []
-    venv = choosing.environment(call, build)
-    checks, log = climb(call, venv, only)
+    settings, view, venv = call.settings, HostView(), choosing.environment(call, build)
+    require_known_targets(settings.arch, catalogue.load(settings))
+    archs, record = settings.arch if "arch" in settings.given else (), checking.record_of(venv)
+    checks, log = checking.run(venv, record, settings, view, archs=archs, only=only)
+    call.answer.update(venv=venv, checks=checks)
     summary.show_proof(checks)
+    if checking.is_about(record, archs, view):
+        stored = remember(venv, checks)
+    else:
+        stored = checking.stored(venv)
+        show_note(Note("These results aren't recorded, because --arch names another GPU."))
+    call.answer["verdict"] = verdict_of(stored)
+    if passed(checks) and not passed(stored):
+        tests = ", ".join(test for check in stored for test in check.failed or ()) or "those checks"
+        text = f"The build is still failed, from an earlier run of: {failures(stored)}."
+        show_note(Note(f"{text} To clear that, verify has to pass {tests}.", warning=True))
     require_passed(checks, log)
 
 
-def climb(call: Call, venv: Path, only: Sequence[str] = ()) -> tuple[list[Check], Path]:
-    """Run the checks, and return their results and log. The log is kept only if a check failed."""
-    settings, known = call.settings, catalogue.load(call.settings)
-    require_known_targets(settings.arch, known)
-    wheel = venv / WHEEL_LINK
-    with tempfile.NamedTemporaryFile(
-        "w", prefix="rocmbuild-verify-", suffix=".log", delete=False
-    ) as file:
-        log = Path(file.name)
-    keep = False
+def remember(venv: Path, checks: Sequence[Check]) -> tuple[Check, ...]:
+    """Store the results, or warn if there is no place for them. Return the build's checks."""
     try:
-        with log.open("w") as stream:
-            checks = ladder.climb(
-                Task(stream),
-                venv,
-                known,
-                HostView(),
-                settings,
-                archs=settings.arch if "arch" in settings.given else (),
-                wheel_file=wheel.resolve() if wheel.exists() else None,
-                only=only,
-            )
-        keep = not passed(checks)
-    finally:
-        if not keep:
-            log.unlink()
-    call.answer.update(venv=venv, checks=checks)
-    return checks, log
+        return checking.remember(venv, checks)
+    except OSError as error:
+        show_note(Note(f"The results can't be recorded: {error}.", warning=True))
+        return checking.with_found(venv, checks)
 
 
-def require_passed(checks: Sequence[Check], log: Path | None) -> None:
+def require_passed(checks: Sequence[Check], log: Path | None, consequence: str = "") -> None:
     if not passed(checks):
-        failed = [check for check in checks if check.status == "fail"]
-        error = CheckError(f"Failed: {', '.join(check.id for check in failed)}.", failed[0].fix)
+        fix = next(check.fix for check in checks if check.status == "fail")
+        error = CheckError(f"Failed: {failures(checks)}. {consequence}".strip(), fix)
         error.log = log
         raise error

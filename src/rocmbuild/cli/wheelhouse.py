@@ -19,6 +19,7 @@ from rocmbuild.wheelhouse.manifest import Entry, Wheelhouse
 @click.option(
     "--default", metavar="NAME", help="Make this build the default until another is marked."
 )
+@click.option("--force", is_flag=True, help="Let --default mark a build that failed a check.")
 @click.option("--unmark", is_flag=True, help="Make the newest build the default again.")
 @click.option(
     "--remove", metavar="NAME", multiple=True, help="Delete the build with this name or id."
@@ -35,6 +36,7 @@ def command(
     call: Call,
     folder: Path | None,
     default: str | None,
+    force: bool,
     unmark: bool,
     remove: tuple[str, ...],
     prune: bool,
@@ -53,15 +55,16 @@ def command(
     """
     if default and unmark:
         raise UsageError("--default and --unmark contradict each other.", "Leave one out.")
-    if (keep and not prune) or (dry_run and (default or unmark)):
+    if (keep and not prune) or (dry_run and (default or unmark)) or (force and not default):
         raise UsageError(
-            "--keep goes with --prune, and --dry-run with --prune or --remove.",
+            "--keep goes with --prune, --dry-run with --prune or --remove, and --force with"
+            " --default.",
             "See rocmbuild wheelhouse --help.",
         )
     house = Wheelhouse((folder or call.settings.out).expanduser().resolve())
     doomed = {entry.name: entry for word in remove for entry in house.named(word)}
     if default or unmark:
-        upkeep.mark_default(house, default)
+        upkeep.mark_default(house, default, force=force)
     if prune:
         doomed |= {entry.name: entry for entry in upkeep.superseded(house, keep or 1)}
     entries = [entry for entry in house.entries() if dry_run or entry.name not in doomed]
@@ -99,7 +102,7 @@ def _describe(house: Wheelhouse, entry: Entry, *, shown: bool) -> dict[str, obje
         if shown:
             click.echo(f"  {entry.id}  {', '.join(notes)}")
         return about
-    record = replace(Record.of_manifest(manifest), date=manifest.sealed)
+    record = replace(Record.of_manifest(manifest), date=manifest.sealed, checks=entry.checks)
     size = _size(house, house.files_of(entry.name))
     if shown:
         notes += [f"Python {manifest.python}", *["bundled"] * manifest.bundled]

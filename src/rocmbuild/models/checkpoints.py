@@ -31,6 +31,8 @@ class Checkpoint(Struct, frozen=True):
     a head for multi-token prediction, with which the model drafts for itself."""
     has_zero_points: bool = False
     """Whether the checkpoint is GPTQ with sym=false."""
+    hidden_size: int = 0
+    experts: int = 0
 
 
 class _Config(Struct, frozen=True):
@@ -58,6 +60,9 @@ class _Config(Struct, frozen=True):
     mtp_num_hidden_layers: int | None = None
     num_mtp_layers: int | None = None
     num_nextn_predict_layers: int | None = None
+    num_experts: Any = None
+    num_local_experts: Any = None
+    n_routed_experts: Any = None
 
 
 def is_hub_id(model: str) -> bool:
@@ -157,6 +162,7 @@ def _describe(config_json: str | bytes, sizes: Mapping[str, int], source: str) -
         "latent-attention": text.kv_lora_rank or text.q_lora_rank,
         "mtp": text.mtp_num_hidden_layers or text.num_mtp_layers or text.num_nextn_predict_layers,
     }
+    experts = (text.num_experts, text.num_local_experts, text.n_routed_experts)
     return Checkpoint(
         source,
         config.architectures or (),
@@ -167,6 +173,8 @@ def _describe(config_json: str | bytes, sizes: Mapping[str, int], source: str) -
         _heads(text),
         tuple(feature for feature, sign in signs.items() if sign),
         table.get("quant_method") == "gptq" and table.get("sym") is False,
+        text.hidden_size or 0,
+        next((count for count in experts if isinstance(count, int)), 0),
     )
 
 

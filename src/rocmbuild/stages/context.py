@@ -58,6 +58,10 @@ class Request:
     only_for: tuple[Model, ...] = ()
     attention_for: tuple[Model, ...] = ()
     is_pinned: bool = False
+    force: bool = False
+    """Whether a build that fails a check becomes current and the wheelhouse's default anyway."""
+    tolerated: tuple[str, ...] | None = None
+    """For a bisect, the known faults that don't fail the build. Its checks aren't recorded."""
 
     @classmethod
     def of(cls, settings: Settings, view: HostView, name: str | None = None) -> Self:

@@ -1,5 +1,6 @@
 """`install`: create the run-time environment from the built wheels and the lock."""
 
+from rocmbuild.checks import passed
 from rocmbuild.engine.stage import Inputs, Job, Keyed, Outcomes
 from rocmbuild.host.resources import GIB
 from rocmbuild.packages import pins
@@ -14,7 +15,8 @@ from rocmbuild.stages.outcomes import (
     TritonWheels,
     VllmWheel,
 )
-from rocmbuild.wheelhouse import environment
+from rocmbuild.verify import recorded
+from rocmbuild.wheelhouse import environment, integrity
 
 
 class _Inputs(Inputs, frozen=True):
@@ -32,6 +34,14 @@ class Install(BuildStage[_Inputs, Environment]):
         packages = runtime_packages(self.made)
         listed = Keyed(packages, pins.identities(packages))
         return _Inputs(python=self.made[Resolved].python, packages=listed)
+
+    def stale(self, outcome: Environment) -> str | None:
+        if passed(recorded.checks_of(outcome.venv)):
+            return None
+        damage = integrity.damage_of(outcome.venv)
+        # Another package's edited file is also in uv's cache, and would be installed again.
+        mended = sorted(damage.incomplete | (damage.changed & {"vllm"}))
+        return f"a check failed, and these are damaged: {', '.join(mended)}" if mended else None
 
     def disk(self) -> int:
         return GIB

@@ -1,19 +1,20 @@
 """`verify`: run the checks on the new environment."""
 
-import platform
 from importlib.metadata import version
 from pathlib import Path
 
 from rocmbuild import files
-from rocmbuild.checks import passed
+from rocmbuild.checks import Check, passed
 from rocmbuild.engine.stage import Inputs, Job, Keyed
+from rocmbuild.host import identity
 from rocmbuild.host.view import HostView
 from rocmbuild.settings import Settings
 from rocmbuild.sources import trees
 from rocmbuild.stacks.catalogue import Catalogue
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import Environment, Proof, SourceTree, VllmWheel
-from rocmbuild.verify import devices, gpu, ladder
+from rocmbuild.verify import devices, gpu, ladder, recorded
+from rocmbuild.wheelhouse import history
 from rocmbuild.wheelhouse.environment import MARKER
 
 
@@ -29,6 +30,11 @@ class _Inputs(Inputs, frozen=True):
     gpu: Keyed[HostView]
     catalogue: Keyed[Catalogue]
     rocmbuild: str
+    earlier: Keyed[tuple[Check, ...]]
+    """Not in the cache key: `stale` runs the stage if these hold a failure."""
+    force: Keyed[bool]
+    """Not in the cache key: a failure is never reused."""
+    tolerated: tuple[str, ...] | None = None
 
 
 class Verify(BuildStage[_Inputs, Proof]):
@@ -49,18 +55,28 @@ class Verify(BuildStage[_Inputs, Proof]):
             models=request.checked_models,
             skipped=sorted(gpu.skipped(self.settings.skip_gpu_test)),
             stock=self.settings.stock,
-            gpu=Keyed(request.view, obstacle or f"usable, on Linux {platform.release()}"),
+            gpu=Keyed(request.view, obstacle or identity.describe(request.view, request.archs)),
             catalogue=Keyed(request.catalogue, files.digest(release)),
             rocmbuild=version("rocmbuild"),
+            earlier=Keyed(self._earlier()),
+            force=Keyed(request.force),
+            tolerated=request.tolerated,
         )
 
     def stale(self, outcome: Proof) -> str | None:
-        return None if passed(outcome.checks) else "a check on the GPU failed last time"
+        if not passed((*outcome.checks, *self._earlier())):
+            return "a check failed last time"
+        lacked_memory = any(check.lacked_memory for check in outcome.checks)
+        return "a check ran out of memory last time" if lacked_memory else None
+
+    def _earlier(self) -> tuple[Check, ...]:
+        is_bisect = self.request.tolerated is not None
+        return () if is_bisect else recorded.checks_of(self.made[Environment].venv)
 
     @staticmethod
     def run(inputs: _Inputs, job: Job) -> Proof:
         skip, cache = tuple(inputs.skipped), job.means.cache
-        checks = ladder.climb(
+        found = ladder.climb(
             job.task,
             inputs.environment.value,
             inputs.catalogue.value,
@@ -70,8 +86,10 @@ class Verify(BuildStage[_Inputs, Proof]):
             wheel_file=inputs.wheel,
             models=inputs.models,
             stock=inputs.stock,
+            tolerated=inputs.tolerated,
         )
-        if not ladder.is_usable(checks):
-            raise ladder.LadderFailed(checks, "This build was not made the current one.")
+        checks = history.standing(inputs.earlier.value, found)
+        if not (ladder.is_usable(checks) or inputs.force.value):
+            raise ladder.LadderFailed(checks, "")
         good = sum(check.status == "ok" for check in checks)
-        return Proof(summary=f"{good} of {len(checks)} checks ok", checks=tuple(checks))
+        return Proof(summary=f"{good} of {len(checks)} checks ok", checks=checks)

@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rocmbuild import files
+from rocmbuild.checks import passed
 from rocmbuild.credentials import without_credentials
 from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import UsageError
@@ -42,6 +43,8 @@ class _Inputs(Inputs, frozen=True):
     """None for an editable build, which has no wheel that works on another machine."""
     bundled_rocmbuild: str | None
     name: str | None
+    forced: bool = False
+    """Whether the build failed a check, and is treated as if it had passed."""
 
 
 class Seal(BuildStage[_Inputs, Sealed]):
@@ -77,13 +80,14 @@ class Seal(BuildStage[_Inputs, Sealed]):
             patches=source.patches,
             omitted_kernels=source.omitted,
             toolchain=self.made[Compilers].versions,
-            checks=self.made[Proof].checks,
+            # Each machine that installs the build checks it on its own GPU.
+            checks=tuple(replace(check, hosts=()) for check in self.made[Proof].checks),
         )
         key = {
             "id": manifest.id,
             "environment": f"{made.venv.name} ({files.stamp(made.venv / environment.MARKER)})",
             "bundle": manifest.bundled,
-            "checks": {check.id: check.status for check in manifest.checks},
+            "checks": {one.id: " ".join((one.status, *one.faults)) for one in manifest.checks},
             "the rest": files.digest(replace(manifest, checks=())),
         }
         return _Inputs(
@@ -94,6 +98,7 @@ class Seal(BuildStage[_Inputs, Sealed]):
             out=None if self.settings.editable else self.settings.out,
             bundled_rocmbuild=tool.identity() if self.settings.bundle else None,
             name=self.request.name,
+            forced=self.request.force and not passed(manifest.checks),
         )
 
     def precheck(self, task: Task) -> None:
@@ -120,12 +125,25 @@ class Seal(BuildStage[_Inputs, Sealed]):
         ]
         own = tool.wheels(supply, python, job.means.cache) if manifest.bundled else []
         manifest, placed = seal.seal(
-            house, manifest, locked_build, packages, tool=own, given_name=inputs.name
+            house,
+            manifest,
+            locked_build,
+            packages,
+            tool=own,
+            given_name=inputs.name,
+            force=inputs.forced,
         )
-        if not inputs.name and house.choices().marked not in (None, manifest.name):
+        is_wanted = not inputs.name and (inputs.forced or passed(manifest.checks))
+        if is_wanted and house.choices().marked not in (None, manifest.name):
             job.task.note(
                 f"Another build remains marked as the default of {house.root}. To change"
                 f" that, run: rocmbuild wheelhouse --default {manifest.id}"
+            )
+        elif is_wanted and (default := house.default(house.sums())) != manifest.name:
+            job.task.note(
+                f"{house.root} lists this build as failed, from an earlier run, so its default is"
+                f" {default or 'no build'}.",
+                warning=True,
             )
         wheels = {pin.name: house.root / pin.path for pin in placed if pin.path}
         return Sealed(

@@ -7,12 +7,13 @@ import click
 
 from rocmbuild.builds.records import Record
 from rocmbuild.builds.store import Build
-from rocmbuild.checks import passed
+from rocmbuild.checks import known_faults, passed, verdict_of
 
 
 def facts(record: Record) -> dict[str, object]:
     keys = ("id", "date", "vllm", "commit", "rocm", "torch", "arch", "settings", "checks", "size")
-    more = {"patches": list(record.patches), "passed": passed(record.checks)}
+    more: dict[str, object] = {"patches": list(record.patches), "passed": passed(record.checks)}
+    more |= {"verdict": verdict_of(record.checks), "faults": known_faults(record.checks)}
     return {key: getattr(record, key) for key in keys} | more
 
 
@@ -29,6 +30,8 @@ def as_json(build: Build) -> dict[str, object]:
 
 def show(record: Record, names: Sequence[str], notes: Sequence[str], size: str, star: bool) -> None:
     date = datetime.fromisoformat(record.date).astimezone().strftime("%Y-%m-%d %H:%M")
+    if (verdict := verdict_of(record.checks)) != "passed":
+        notes = [*notes, verdict.replace("-", " ")]
     title = click.style("  ".join([record.id, *names]), bold=True)
     click.echo(f"{'*' if star else ' '} {title}  {date}  {size}  {', '.join(notes)}".rstrip())
     own, ours = record.own_patches, len(record.patches) - len(record.own_patches)
@@ -48,4 +51,5 @@ def _checks(record: Record) -> str:
     for status, verb in (("fail", "failed"), ("warn", "warned"), ("skip", "skipped")):
         if named := [check.id for check in record.checks if check.status == status]:
             parts.append(f"{' and '.join(named)} {verb}")
-    return ", ".join(parts)
+    faults = ", ".join(known_faults(record.checks))
+    return ", ".join(parts) + (f"; known faults: {faults}" if faults else "")

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rocmbuild.builds.store import Build
-from rocmbuild.checks import Check
+from rocmbuild.checks import Check, passed
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.ui.messages import say, show_checks
 
 
 def show_proof(checks: Sequence[Check]) -> None:
-    proven = [check for check in checks if check.status in ("ok", "warn")]
     for title, group in (
-        ("Proven:", proven),
-        ("Not proven:", [c for c in checks if c not in proven]),
+        ("Proven:", [c for c in checks if c.status == "ok"]),
+        ("Warnings:", [c for c in checks if c.status == "warn" and not c.faults]),
+        ("Known faults:", [c for c in checks if c.status == "warn" and c.faults]),
+        ("Not proven:", [c for c in checks if c.status in ("fail", "skip")]),
     ):
         if group:
             say(label=title)
@@ -27,6 +28,7 @@ def show_result(
     checks: Sequence[Check],
     build: Build | None,
     replaced: Build | None,
+    forced: bool = False,
 ) -> None:
     say()
     show_proof(checks)
@@ -35,6 +37,8 @@ def show_result(
         say(f"{build.title}, with vLLM {build.record.release}", "Build:     ")
     if wheel:
         say(str(wheel), "Wheel:     ")
+    if not (passed(checks) or forced):
+        return
     # `clean` deletes an environment once no link leads to it, so show a link's path.
     lasting = _link_to(build) if build else venv
     say(f"source {shlex.quote(str(lasting / 'bin/activate'))}", "Activate:  ")
@@ -42,6 +46,20 @@ def show_result(
         say(f"rocmbuild use {build.names[0]}", "Switch:    ")
     if build:
         show_replaced(build, replaced)
+
+
+def fate(build: Build, forced: bool) -> str:
+    """Return what became of a build that has just failed a check."""
+    if not build.failed:
+        return "The build keeps its verdict, since it wasn't made for that model."
+    if forced:
+        return "Because of --force, the build is used anyway. serve needs --force too."
+    if build.current or build.links:
+        return "The build was in use already. It is now listed as failed, and serve refuses it."
+    return (
+        f"The build {build.record.id} is kept and listed as failed, and replaces no other build."
+        " --force would use it anyway."
+    )
 
 
 def _link_to(build: Build) -> Path:

@@ -13,7 +13,7 @@ from rocmbuild.checks import Check, Verdict
 from rocmbuild.engine.background import Background
 from rocmbuild.engine.cache import claim_cache
 from rocmbuild.errors import CheckError, UsageError
-from rocmbuild.host import resources
+from rocmbuild.host import identity, resources
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.process import Task, inherited
@@ -34,24 +34,25 @@ _WITHOUT_A_GPU: dict[str, Callable[[Subject], Check]] = {
     "registry": climb_registry,
     "model": climb_model,
 }
-_ON_THE_GPU = ("gpu", "answer")
-NAMES = (*_WITHOUT_A_GPU, *_ON_THE_GPU)
+ON_THE_GPU = ("gpu", "answer")
+_OF_MODELS = ("registry", "model", "answer")
+NAMES = (*_WITHOUT_A_GPU, *ON_THE_GPU)
 
 
 class LadderFailed(CheckError):
     def __init__(self, checks: Sequence[Check], consequence: str) -> None:
         failed = [check for check in checks if check.status == "fail"]
         said = " ".join(f"The {check.id} check failed: {check.detail}." for check in failed)
-        super().__init__(f"{said} {consequence}", failed[0].fix)
+        super().__init__(f"{said} {consequence}".strip(), failed[0].fix)
         self.checks = checks
 
 
 def is_usable(checks: Sequence[Check]) -> bool:
     """Return whether no check failed, apart from `gpu` and `answer`.
 
-    A failure of those two is often the driver's, so such a build is kept.
+    A failure of those two is often the driver's, so such a build is still published.
     """
-    return all(check.status != "fail" or check.id in _ON_THE_GPU for check in checks)
+    return all(check.status != "fail" or check.id in ON_THE_GPU for check in checks)
 
 
 def climb(
@@ -66,12 +67,14 @@ def climb(
     only: Sequence[str] = (),
     models: tuple[str, ...] = (),
     stock: bool = False,
+    tolerated: Collection[str] | None = None,
 ) -> list[Check]:
     """Run the checks on `venv`, and return their results.
 
     `archs` defaults to the targets in a rocmbuild wheel's version, or else this machine's GPUs.
     `models` defaults to --check-model if it was given, or else the build's --only-for.
     `stock` says that the build was made with --stock, which a git ref's version doesn't show.
+    `tolerated` defaults to the release's known faults if vLLM is without the fixes, or else none.
     """
     if not (venv / "bin/python").exists():
         raise UsageError(f"{venv} has no bin/python.", "Point --venv at a virtual environment.")
@@ -92,7 +95,9 @@ def climb(
         here = sorted({found.arch for found in find_gpus(view)} & set(catalogue.pins.targets))
         if not models and installed.vllm_info and "check-model" not in settings.given:
             models = kernels.architectures(kernels.installed(installed.vllm_info).only_for)
-        tolerant = stock or _is_without_fixes(installed, label)
+        if tolerated is None:
+            is_tolerant = stock or _is_without_fixes(installed, label)
+            tolerated = faults.of_release(version) if is_tolerant else ()
         subject = Subject(
             prober=Prober(task, venv, env),
             installed=installed,
@@ -102,14 +107,41 @@ def climb(
             release=catalogue.matching(version),
             archs=tuple(archs or (label.archs if label else here)),
             models=models or settings.check_model,
-            tolerated=faults.of_release(version) if tolerant else frozenset(),
+            tolerated=frozenset(tolerated),
         )
         functions = _WITHOUT_A_GPU | _on_the_gpu(subject, view, skip, settings.cache_dir)
         chosen = {name: functions[name] for name in NAMES if name in (only or NAMES)}
         checks = _side_by_side(chosen, subject, resources.job_count(view))
+        if _blames_unloadable_model(checks, subject, "check-model" in settings.given):
+            checks = [replace(one, failed=()) if one.id == "answer" else one for one in checks]
+    host = identity.describe(view, subject.archs)
+    checks = [_with_scope(check, subject.models, skip, host) for check in checks]
     for check in checks:
         task.log(f"# {check.id}: {check.status}: {check.detail}")
     return checks
+
+
+def _blames_unloadable_model(checks: Sequence[Check], subject: Subject, is_asked: bool) -> bool:
+    """Return whether `answer` failed with a model that vLLM can't load, which is no wrong answer.
+
+    `is_asked` says that the user named the models, which may then be any.
+    """
+    by_name = {check.id: check for check in checks}
+    if "answer" not in by_name or not by_name["answer"].failed:
+        return False
+    model = by_name.get("model") or (_guarded("model", climb_model, subject) if is_asked else None)
+    return bool(model and model.status == "fail" and not model.failed)
+
+
+def _with_scope(check: Check, models: tuple[str, ...], skip: Collection[str], host: str) -> Check:
+    """Return `check` with what it covered, by which later runs are compared with it."""
+    if check.id in _OF_MODELS:
+        check = replace(check, models=models)
+    if check.id not in ON_THE_GPU:
+        return check
+    tests = gpu.TESTS if check.id == "gpu" else ["answer"]
+    skipped = tuple(name for name in tests if name in skip)
+    return replace(check, skipped=skipped, hosts=() if check.status == "skip" else (host,))
 
 
 def _is_without_fixes(installed: Installed, label: Label | None) -> bool:
@@ -138,9 +170,9 @@ def _side_by_side(
 
     with background:
         # The last of these checks takes the longest.
-        for name in reversed([name for name in functions if name not in _ON_THE_GPU]):
+        for name in reversed([name for name in functions if name not in ON_THE_GPU]):
             background.start(functools.partial(run_when_free, name))
-        for name in filter(functions.__contains__, _ON_THE_GPU):
+        for name in filter(functions.__contains__, ON_THE_GPU):
             found[name] = _guarded(name, functions[name], subject)
         if at_once > 1:
             turns.release()

@@ -17,8 +17,7 @@ def climb_registry(subject: Subject) -> Check:
         if model not in listed:
             close = difflib.get_close_matches(model, listed, n=1, cutoff=0.9)
             fix = f"Did you mean {close[0]}? Otherwise it" if close else "It"
-            fix += " needs a newer --vllm."
-            findings.add_problem(model, f"ModelRegistry has no {model}", fix)
+            findings.add("fail", f"ModelRegistry has no {model}", f"{fix} needs a newer --vllm.")
     return findings.check(f"ModelRegistry lists {', '.join(subject.models)}")
 
 
@@ -35,8 +34,8 @@ def climb_model(subject: Subject) -> Check:
             )
         except ProbeFailed as failure:
             version = subject.installed.versions.get("transformers", "none")
-            findings.add_problem(
-                model,
+            findings.add(
+                "fail",
                 f"{model} doesn't load with transformers {version}: {failure}",
                 "MiniCPM-V 4.6 needs transformers 5.7. One that is much newer than vLLM can break"
                 " it too: build with --exclude-newer and a date soon after that vLLM's.",

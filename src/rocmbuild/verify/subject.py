@@ -86,7 +86,7 @@ class Findings:
         if fault and fault.name in self._tolerated:
             fix = "A built-in patch fixes this fault of vLLM's. serve refuses the models it spoils."
             detail = f"{detail} (the known fault {fault.name})"
-            self._found.append(Check(self._name, "warn", detail, fix, faults=(fault.name,)))
+            self._found.append(Check(self._name, "warn", detail, fix, faults={fault.name: test}))
         elif faults.is_lack_of_memory(detail):
             self.add_lack_of_memory(detail)
         else:
@@ -101,7 +101,7 @@ class Findings:
     def add_lack_of_memory(self, detail: str) -> None:
         """Add a test that could not run for want of the GPU's or the host's memory."""
         detail = f"not run for want of memory: {detail}"
-        self._found.append(Check(self._name, "skip", detail, _FREE_MEMORY))
+        self._found.append(Check(self._name, "skip", detail, _FREE_MEMORY, lacked_memory=True))
 
     def check(self, if_good: str) -> Check:
         found = sorted(self._found, key=lambda check: ("fail", "skip", "warn").index(check.status))
@@ -115,5 +115,6 @@ class Findings:
             "; ".join(details[:5] + more),
             found[0].fix,
             failed=tuple(dict.fromkeys(test for check in found for test in check.failed)),
-            faults=tuple(dict.fromkeys(name for check in found for name in check.faults)),
+            faults={name: test for check in found for name, test in check.faults.items()},
+            lacked_memory=any(check.lacked_memory for check in found),
         )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 from packaging.version import Version
 
-from rocmbuild.checks import passed
+from rocmbuild.checks import failures
 from rocmbuild.errors import CheckError, HostError, RocmbuildError
 from rocmbuild.packages import pins, vendor
 from rocmbuild.packages.pins import Pin
@@ -34,14 +34,24 @@ class Machine:
 
 
 def build_for(
-    house: Wheelhouse, machine: Machine, wanted: str | None = None, task: Task | None = None
+    house: Wheelhouse,
+    machine: Machine,
+    wanted: str | None = None,
+    task: Task | None = None,
+    *,
+    force: bool = False,
 ) -> tuple[Manifest, list[Pin]]:
-    """Return the best intact build that suits `machine`, and its packages."""
+    """Return the best intact build that suits `machine`, and its packages.
+
+    A failed build is taken only if it is `wanted`, was forced to be the default, or `force` is set.
+    """
     task, choices = task or Task(), house.choices()
 
+    def is_barred(one: Entry) -> bool:
+        return one.failed and one.name != choices.forced
+
     def preference(one: Entry) -> tuple[bool, bool, bool]:
-        failed = bool(one.manifest and not passed(one.manifest.checks))
-        return one.name != choices.marked, one.name in choices.aside, failed
+        return is_barred(one), one.name != choices.marked, one.name in choices.aside
 
     entries = house.named(wanted) if wanted else house.entries()
     faults: dict[str, RocmbuildError] = {}
@@ -51,6 +61,12 @@ def build_for(
             faults[entry.id] = entry.fault or CheckError("")
         elif objection := machine.objection(build):
             objections.append(f"The build {entry.id} {objection}.")
+        elif is_barred(entry) and not (wanted or force):
+            faults[entry.id] = CheckError(
+                f"The build {entry.id} failed these checks where it was made:"
+                f" {failures(entry.checks)}. No other build suits this machine.",
+                f"To check it on this machine, pass --build {entry.id}.",
+            )
         else:
             try:
                 packages = _packages_of(house, build)
@@ -63,7 +79,7 @@ def build_for(
                 entry, entries, machine, not wanted and entry.name in choices.aside
             ):
                 task.note(text, warning=True)
-            return build, packages
+            return replace(build, checks=entry.checks), packages
     for error in faults.values():
         raise error
     raise HostError(
@@ -75,8 +91,7 @@ def build_for(
 
 def _doubts(taken: Entry, every: list[Entry], machine: Machine, aside: bool) -> Iterator[str]:
     for entry in every[: every.index(taken) + 1]:
-        checks = entry.manifest.checks if entry.manifest else ()
-        failed = ", ".join(check.id for check in checks if check.status == "fail")
+        failed = failures(entry.checks)
         if failed and entry is taken:
             yield f"The build {entry.id} failed these checks where it was made: {failed}."
         elif failed and entry.manifest and not machine.objection(entry.manifest):

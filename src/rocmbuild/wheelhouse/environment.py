@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -22,6 +22,7 @@ from rocmbuild.wheels.label import Label
 
 FORMAT = 1
 MARKER = "rocmbuild.json"
+RECORD = "rocmbuild-build.json"
 _UNFINISHED = "rocmbuild-unfinished"
 # A link to the vLLM wheel in the wheelhouse, by which `verify` finds that file.
 WHEEL_LINK = "rocmbuild-wheel"
@@ -39,6 +40,12 @@ class Marker(Struct, frozen=True):
 def id_of(python: str, packages: Sequence[Pin]) -> str:
     """Return the id of the build that has these packages. It is the same on every machine."""
     return files.digest([python, pins.identities(packages)])
+
+
+def is_without_fixes(vllm: str, settings: Mapping[str, object]) -> bool:
+    """Return whether the user asked for this vLLM version without the built-in patches."""
+    label = Label.of(vllm)
+    return not label or label.flavour == "stock" or any(map(settings.get, ("stock", "editable")))
 
 
 def place(workspace: Workspace, build_id: str) -> Path:
@@ -126,6 +133,11 @@ def set_aside(venv: Path) -> Iterator[None]:
 
 def is_set_aside(venv: Path) -> bool:
     return (venv / _BEFORE / MARKER).exists()
+
+
+def set_aside_in(venv: Path) -> Path:
+    """Return the folder to which `set_aside` moves the earlier environment."""
+    return venv / _BEFORE
 
 
 def drop_set_aside(venv: Path) -> None:

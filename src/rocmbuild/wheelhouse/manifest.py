@@ -9,10 +9,12 @@ from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rocmbuild import files
-from rocmbuild.checks import Check
+from rocmbuild.checks import Check, passed
 from rocmbuild.errors import CheckError, RocmbuildError, UsageError, suggest
+from rocmbuild.wheelhouse import environment, history
 from rocmbuild.wheelhouse.lock import LockedSettings, convert
 
 T = TypeVar("T")
@@ -55,6 +57,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
         digest."""
         return self.id or self.name[-10:]
 
+    @property
+    def judged_checks(self) -> tuple[Check, ...]:
+        """Return the checks as they are judged today, whichever rocmbuild wrote them."""
+        without_fixes = environment.is_without_fixes(self.vllm, self.inputs)
+        return history.migrated(self.checks, without_fixes=without_fixes)
+
 
 class Choices(Struct):
     """The order, names and default of a wheelhouse's builds, which are given by full name."""
@@ -66,6 +74,8 @@ class Choices(Struct):
     aside: list[str] = []
     """The builds that were only made with --name, and so aren't installed by default."""
     marked: str | None = None
+    forced: str | None = None
+    """The build that was made the default with --force, although it failed a check."""
 
 
 class Entry(Struct, frozen=True):
@@ -75,6 +85,12 @@ class Entry(Struct, frozen=True):
     manifest: Manifest | None
     fault: RocmbuildError | None
     names: list[str]
+    checks: tuple[Check, ...] = ()
+    """The results of all the times that this build was written, combined."""
+
+    @property
+    def failed(self) -> bool:
+        return not passed(self.checks)
 
     @property
     def id(self) -> str:
@@ -136,7 +152,15 @@ class Wheelhouse(Struct, frozen=True):
 
         A build that isn't in SHA256SUMS never finished.
         """
-        sums, choices = self.sums(), self.choices()
+        if not (found := self.entries_in(self.sums(), self.choices())):
+            raise UsageError(
+                f"{self.root} is not a wheelhouse: its SHA256SUMS is missing or lists no build.",
+                "Name the folder that rocmbuild all wrote.",
+            )
+        return found
+
+    def entries_in(self, sums: Mapping[str, str], choices: Choices) -> list[Entry]:
+        """Return the builds as `entries` does, by checksums that may not be written yet."""
         default, places = self.default(sums), {name: n for n, name in enumerate(choices.order)}
 
         def entry(name: str) -> Entry:
@@ -149,17 +173,15 @@ class Wheelhouse(Struct, frozen=True):
                 return Entry(name, None, fault, names)
             return Entry(name, manifest, None, names)
 
-        def rank(one: Entry) -> tuple[bool, int, str]:
-            sealed = one.manifest.sealed if one.manifest else ""
-            return one.name == default, places.get(one.name, -1), sealed
+        def age(one: Entry) -> tuple[int, str]:
+            return places.get(one.name, -1), one.manifest.sealed if one.manifest else ""
 
-        found = sorted(map(entry, _names(sums)), key=rank, reverse=True)
-        if not found:
-            raise UsageError(
-                f"{self.root} is not a wheelhouse: its SHA256SUMS is missing or lists no build.",
-                "Name the folder that rocmbuild all wrote.",
-            )
-        return found
+        found, checks = sorted(map(entry, _names(sums)), key=age), dict[str, tuple[Check, ...]]()
+        for one in found:
+            own = one.manifest.judged_checks if one.manifest else ()
+            checks[one.id] = history.updated(checks.get(one.id, ()), own)
+        judged = [replace(one, checks=checks[one.id]) for one in reversed(found)]
+        return sorted(judged, key=lambda one: one.name != default)
 
     def named(self, word: str) -> list[Entry]:
         """Return the entries of the build with that id, given name or full name."""

@@ -50,16 +50,18 @@ def seal(
     *,
     tool: Sequence[Path] = (),
     given_name: str | None = None,
+    force: bool = False,
 ) -> tuple[Manifest, list[Pin]]:
     """Add a build to the wheelhouse: each package that has a path, and rocmbuild's wheels `tool`.
 
     Return the manifest with its name, and the packages with paths that are relative to the
     wheelhouse. A published file is never given other contents, and the build counts only once it is
-    in SHA256SUMS.
+    in SHA256SUMS. Unless `force` is set, a failed build takes neither the default nor a name from
+    a build that hasn't failed.
     """
     house.root.mkdir(parents=True, exist_ok=True)
     with upkeep.changing(house) as draft:
-        sums, choices = draft.sums, draft.choices
+        sums = draft.sums
         placed = [_place(house, pin, sums) for pin in packages]
         manifest = replace(manifest, contents=files.digest([manifest, recipe, placed]))
         name = _name_for(house, manifest, recipe.settings["rocm"], sums)
@@ -74,15 +76,39 @@ def seal(
         sums |= {document.name: files.sha256(document) for document in house.documents(name)}
         if tool:
             _place_tool(house, manifest.python, tool, sums)
-        if is_new or not given_name:
-            choices.order = [*(other for other in choices.order if other != name), name]
-        if given_name:
-            choices.names[given_name] = name
-            choices.aside += [name] * is_new
-        else:
-            choices.aside = [other for other in choices.aside if other != name]
-            draft.default = choices.marked or name
+        _choose(house, draft, manifest, given_name, is_new=is_new, force=force)
     return manifest, placed
+
+
+def _choose(
+    house: Wheelhouse,
+    draft: upkeep.Draft,
+    manifest: Manifest,
+    given_name: str | None,
+    *,
+    is_new: bool,
+    force: bool,
+) -> None:
+    """Give the build its place in the order, and its name or the default."""
+    choices, name = draft.choices, manifest.name
+    # Where a build was written with several results, their order says which came last.
+    has_others = sum(manifest.id in other for other in choices.order) > 1
+    if is_new or has_others or not given_name:
+        choices.order = [*(other for other in choices.order if other != name), name]
+    failed = {entry.name: entry.failed for entry in house.entries_in(draft.sums, choices)}
+    is_barred = failed[name] and not force
+    if given_name:
+        if not is_barred or failed.get(choices.names.get(given_name, ""), True):
+            choices.names[given_name] = name
+        choices.aside += [name] * is_new
+        return
+    choices.aside = [other for other in choices.aside if other != name]
+    if failed.get(choices.marked or "") and choices.marked != choices.forced:
+        choices.marked = None
+    if not is_barred:
+        draft.default = choices.marked or name
+        if failed[name] and not choices.marked:
+            choices.forced = name
 
 
 def _name_for(house: Wheelhouse, manifest: Manifest, rocm: str, sums: dict[str, str]) -> str:

@@ -11,11 +11,13 @@ from packaging.utils import canonicalize_name
 _YANKED = ' data-yanked="This file is not of the default build."'
 
 
-def pages(hashes: Mapping[str, str], preferred: Collection[str] = ()) -> dict[str, str]:
+def pages(
+    hashes: Mapping[str, str], preferred: Collection[str] = (), withheld: Collection[str] = ()
+) -> dict[str, str]:
     """Return the text of each page. All paths are relative to the folder that holds `simple/`.
 
-    Where a project has a file in `preferred`, its other files are marked as yanked (PEP 592). An
-    installer then takes those only when it is asked for their exact version.
+    Where a project has a file in `preferred`, its other files are marked as yanked (PEP 592), and
+    so are the files `withheld`. An installer takes those only when asked for their exact version.
     """
     projects: dict[str, dict[str, str]] = defaultdict(dict)
     for path in sorted(hashes, key=lambda path: path in preferred):
@@ -26,7 +28,8 @@ def pages(hashes: Mapping[str, str], preferred: Collection[str] = ()) -> dict[st
     def anchors(paths: Mapping[str, str]) -> Iterator[str]:
         has_preferred = any(path in preferred for path in paths.values())
         for name, path in sorted(paths.items()):
-            yanked = _YANKED if has_preferred and path not in preferred else ""
+            is_yanked = path in withheld or (has_preferred and path not in preferred)
+            yanked = _YANKED if is_yanked else ""
             yield _anchor(name, f"../../{quote(path)}#sha256={hashes[path]}", yanked)
 
     return {

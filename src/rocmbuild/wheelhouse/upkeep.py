@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rocmbuild import files
-from rocmbuild.checks import passed
+from rocmbuild.checks import failures, verdict_of
 from rocmbuild.errors import CheckError, RocmbuildError, UsageError
 from rocmbuild.wheelhouse import simple_index
 from rocmbuild.wheelhouse.manifest import SETUP_SCRIPT, TOOL, Choices, Entry, Wheelhouse
@@ -32,7 +32,15 @@ def changing(house: Wheelhouse) -> Iterator[Draft]:
 
 
 def _publish(house: Wheelhouse, draft: Draft) -> None:
-    sums, default = draft.sums, draft.default
+    sums, choices, default = draft.sums, draft.choices, draft.default
+    entries = house.entries_in(sums, choices)
+    barred = {one.name for one in entries if one.failed and one.name != choices.forced}
+    if choices.marked in barred:
+        choices.marked = None
+    if default in barred:
+        default = _newest(house, entries, choices)
+    if choices.forced != default:
+        choices.forced = None
     if default is None:
         for plain in house.documents():
             sums.pop(plain.name, None)
@@ -41,7 +49,7 @@ def _publish(house: Wheelhouse, draft: Draft) -> None:
             sums[files.copy(document, plain).name] = sums[document.name]
     packages = {name: sha256 for name, sha256 in sums.items() if not name.startswith(f"{TOOL}/")}
     preferred = house.files_of("") if _is_intact(house, "", sums) else ()
-    texts = simple_index.pages(packages, preferred)
+    texts = simple_index.pages(packages, preferred, _only_in(house, entries, barred))
     texts[house.choices_file.name] = files.to_json(draft.choices).decode() + "\n"
     for name in [name for name in sums if name.startswith("simple/")]:
         del sums[name]
@@ -50,6 +58,13 @@ def _publish(house: Wheelhouse, draft: Draft) -> None:
             files.write(house.root / name, text)
         sums[name] = files.sha256(house.root / name)
     files.write(house.sums_file, "".join(f"{sums[name]}  {name}\n" for name in sorted(sums)))
+
+
+def _only_in(house: Wheelhouse, entries: list[Entry], names: Collection[str]) -> set[str]:
+    """Return the files that the builds `names` have, and no other build."""
+    held = {one.name: house.files_of(one.name) for one in entries if names and one.manifest}
+    theirs = {file for name in names for file in held.get(name, ())}
+    return theirs.difference(*(held[name] for name in held if name not in names))
 
 
 def _is_intact(house: Wheelhouse, name: str, sums: dict[str, str]) -> bool:
@@ -77,8 +92,11 @@ def fault_of(house: Wheelhouse, entry: Entry) -> RocmbuildError | None:
     return CheckError(f"{house.root / gone[0]} is missing.", fix) if gone else None
 
 
-def mark_default(house: Wheelhouse, word: str | None) -> None:
-    """Make a build the default until another is marked. With None, the newest is the default."""
+def mark_default(house: Wheelhouse, word: str | None, *, force: bool = False) -> None:
+    """Make a build the default until another is marked.
+
+    With None, the default is the newest build that hasn't failed.
+    """
     house.entries()  # A folder that is no wheelhouse gets no lock file.
     with changing(house) as draft:
         draft.choices.marked = None
@@ -86,6 +104,12 @@ def mark_default(house: Wheelhouse, word: str | None) -> None:
             entry = house.named(word)[0]
             if fault := fault_of(house, entry):
                 raise fault
+            if entry.failed and not force:
+                raise CheckError(
+                    f"The build {entry.id} failed these checks: {failures(entry.checks)}.",
+                    "Choose another build. --force makes this one the default anyway.",
+                )
+            draft.choices.forced = entry.name if entry.failed else None
             draft.default = draft.choices.marked = entry.name
         else:
             draft.default = _newest(house, house.entries(), draft.choices)
@@ -94,7 +118,8 @@ def mark_default(house: Wheelhouse, word: str | None) -> None:
 def superseded(house: Wheelhouse, keep: int) -> list[Entry]:
     """Return the damaged builds, and all but the `keep` newest for each GPU and Python.
 
-    The default, the named builds and the newest that passed its checks are always kept.
+    The default, the named builds and the newest that passed its checks are always kept. A failed
+    build supersedes only failed builds.
     """
     sums, choices, found = house.sums(), house.choices(), []
     default, marked = house.default(sums), choices.marked
@@ -104,7 +129,7 @@ def superseded(house: Wheelhouse, keep: int) -> list[Entry]:
         except CheckError as error:
             error.fix = "Restore it from a copy, or delete builds one by one with --remove."
             raise
-    seen: dict[object, list[bool]] = {}
+    seen: dict[object, list[str]] = {}
     for entry in house.entries():
         build, fault = entry.manifest, fault_of(house, entry)
         if isinstance(fault, UsageError):  # A newer rocmbuild wrote this build.
@@ -115,11 +140,19 @@ def superseded(house: Wheelhouse, keep: int) -> list[Entry]:
             found.append(entry)
         elif entry.name != marked and (entry.name == default or not entry.names):
             newer = seen.setdefault((build.archs, build.python, build.bundled), [])
-            first_good = passed(build.checks) and not any(newer)
-            if len(newer) >= keep and entry.name != default and not first_good:
+            verdict = verdict_of(entry.checks)
+            rivals = [other for other in newer if entry.failed or other != "failed"]
+            is_last_good = verdict == "passed" and verdict not in newer
+            if len(rivals) >= keep and entry.name != default and not is_last_good:
                 found.append(entry)
-            newer.append(passed(build.checks))
-    return found
+            newer.append(verdict)
+    # A build that was written twice keeps the entry that says that it failed.
+    stays = {one.id for one in house.entries() if one.failed and one not in found}
+    return [one for one in found if not (one.id in stays and _records_failure(one))]
+
+
+def _records_failure(entry: Entry) -> bool:
+    return bool(entry.manifest and failures(entry.manifest.judged_checks))
 
 
 def files_freed(house: Wheelhouse, doomed: Collection[str]) -> set[str]:
@@ -149,6 +182,7 @@ def remove(house: Wheelhouse, doomed: Collection[str]) -> None:
 
 def _newest(house: Wheelhouse, entries: list[Entry], choices: Choices) -> str | None:
     places = {name: place for place, name in enumerate(choices.order)}
-    usable = [e for e in entries if e.name not in choices.aside and not fault_of(house, e)]
+    good = (e for e in entries if e.name not in choices.aside and not e.failed)
+    usable = [e for e in good if not fault_of(house, e)]
     ranks = {e.name: (places.get(e.name, -1), e.manifest.sealed) for e in usable if e.manifest}
     return max(ranks, key=ranks.__getitem__, default=None)

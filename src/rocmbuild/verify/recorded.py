@@ -1,0 +1,71 @@
+"""The stored results of an environment's checks.
+
+They are in the build's record. If the environment has no record or is read-only, they are in the
+user's state folder, and count only until the environment's packages change.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import platformdirs
+from msgspec import Struct
+
+from rocmbuild import files
+from rocmbuild.checks import Check
+from rocmbuild.errors import UsageError
+from rocmbuild.wheelhouse import environment, history
+
+FORMAT = 1
+
+
+class _InRecord(Struct, frozen=True):
+    """The part of a build's record that the checks need."""
+
+    vllm: str
+    settings: dict[str, object] = {}
+    checks: tuple[Check, ...] = ()
+
+
+class _Outside(Struct, frozen=True):
+    format: int
+    venv: str
+    packages: str
+    checks: tuple[Check, ...]
+
+
+def checks_of(venv: Path) -> tuple[Check, ...]:
+    if outside := read_outside(venv):
+        return outside
+    try:
+        record = msgspec.json.decode((venv / environment.RECORD).read_bytes(), type=_InRecord)
+    except (OSError, msgspec.MsgspecError):
+        return ()
+    without_fixes = environment.is_without_fixes(record.vllm, record.settings)
+    return history.migrated(record.checks, without_fixes=without_fixes)
+
+
+def read_outside(venv: Path) -> tuple[Check, ...]:
+    try:
+        stored = msgspec.json.decode(_file(venv).read_bytes(), type=_Outside)
+    except (OSError, msgspec.MsgspecError):
+        return ()
+    if stored.format != FORMAT:
+        raise UsageError(f"{_file(venv)} has format {stored.format}.", "Upgrade rocmbuild.")
+    return stored.checks if stored.packages == _packages(venv) else ()
+
+
+def write_outside(venv: Path, checks: Sequence[Check]) -> None:
+    files.write_json(_file(venv), _Outside(FORMAT, str(venv), _packages(venv), tuple(checks)))
+
+
+def _file(venv: Path) -> Path:
+    return platformdirs.user_state_path("rocmbuild") / f"checks/{files.digest(venv.resolve())}.json"
+
+
+def _packages(venv: Path) -> str:
+    listed = sorted(venv.glob("lib/*/site-packages/*.dist-info/RECORD"))
+    watched = (*listed, venv / environment.RECORD)
+    return files.digest(
+        [(file.parent.name, files.stamp(file)) for file in watched if file.exists()]
+    )
