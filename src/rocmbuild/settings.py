@@ -53,10 +53,13 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
         str,
         _option(
             "A release, latest, main, a tag, a commit, pr/NUMBER, a pull request's URL, a git"
-            " URL with @REF, or a folder.",
+            " URL with @REF, or a folder. Default: the current build's source, if there is one.",
             "SOURCE",
         ),
     ] = "0.22.0"
+    keep_vllm: Annotated[
+        bool, _option("Keep the current build's source when neither --vllm nor --lock is given.")
+    ] = True
     patch: Annotated[
         tuple[str, ...], _option("A patch to apply after rocmbuild's: a file or a URL.", "FILE|URL")
     ] = ()

@@ -125,13 +125,13 @@ def test_system_stacks_need_a_runner_for_them_or_to_be_named(ci, env, compilers)
 )
 def test_the_newest_vllm_is_always_built_and_main_on_a_schedule(ci, program, cells, env, added):
     listed = json.loads(ci("list-cells", **env).stdout.removeprefix("cells="))
-    assert {cell["vllm"] for cell in listed} == {"", *added}
-    program("rocmbuild", 'echo "$@"')
+    assert {cell["vllm"] for cell in listed} == {Settings().vllm if added else "", *added}
+    program("rocmbuild", 'echo "$ROCMBUILD_KEEP_VLLM" "$@"')
     for cell in listed[0], listed[-1]:
         assert ci("build-cell", cell["name"]).returncode == 0
-        words = f"all --rocm {cell['rocm']} --arch {cell['arch']} --json --vllm {cell['vllm']}"
+        words = f"no all --rocm {cell['rocm']} --arch {cell['arch']} --json"
         said = (cells / cell["name"] / "result.json").read_text().strip()
-        assert said == words.removesuffix(" --vllm ")
+        assert said == words + f" --vllm {cell['vllm']}" * cell["name"].startswith("vllm-")
 
 
 def test_a_new_release_is_proposed_once(ci, program, tmp_path):

@@ -34,9 +34,23 @@ def record_of(workspace: Workspace, venv: Path) -> Record | None:
     for file in (*_sealed_files(workspace, venv), *beside):
         if (found := _manifest_in(file)) and found.vllm == vllm:
             record = Record.of_manifest(found)
+            named = _source_named(workspace, found)
+            record = msgspec.structs.replace(record, settings=record.settings | named)
             break
     made = datetime.fromtimestamp((venv / environment.MARKER).stat().st_mtime, UTC)
     return msgspec.structs.replace(record, date=made.isoformat(timespec="seconds"))
+
+
+def _source_named(workspace: Workspace, manifest: Manifest) -> dict[str, str]:
+    """Return the setting `vllm` for a folder or a git ref, which only the `source` stage stored."""
+    for record in records.every(workspace.records("source")):
+        if record.outcome.get("identity") == manifest.inputs.get("source"):
+            match record.inputs.get("vllm"):
+                case {"folder": str(named)}:
+                    return {"vllm": named}
+                case {"git": str(named), **rest} if "commit" not in rest:  # Later, it has no ref.
+                    return {"vllm": named}
+    return {}
 
 
 def _manifest_in(file: Path) -> Manifest | None:

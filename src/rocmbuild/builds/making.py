@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rocmbuild import files
-from rocmbuild.builds import checking, earlier, records
+from rocmbuild.builds import checking, earlier, keeping, records
 from rocmbuild.builds.records import Record, Value
 from rocmbuild.builds.store import Build, Store
 from rocmbuild.checks import Check, passed
@@ -26,7 +26,7 @@ from rocmbuild.stages.wheelhouse import Seal
 from rocmbuild.verify.ladder import LadderFailed
 from rocmbuild.wheelhouse import environment, history
 
-_FOR_ONE_RUN = ("upgrade", "upgrade-source", "offline", "jobs")
+_FOR_ONE_RUN = ("upgrade", "upgrade-source", "offline", "jobs", "keep-vllm")
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,9 @@ def _finish(request: Request, made: Outcomes, stages: list[str]) -> Result:
             copy.unlink(missing_ok=True)
             files.link_or_copy(log, copy)
     record, checks = Record.of_manifest(manifest), history.standing(before, made[Proof].checks)
-    record = replace(record, settings=record.settings | _as_typed(request), flags=_flags(request))
+    record = replace(
+        record, settings=record.settings | _as_typed(request, record), flags=_flags(request)
+    )
     records.write(venv, replace(record, checks=history.updated(before, checks)))
     is_accepted, replaced = passed(checks) or request.force, None
     with store.switching():
@@ -126,11 +128,11 @@ def _finish(request: Request, made: Outcomes, stages: list[str]) -> Result:
     return Result(venv, checks, wheel, store.at(venv), replaced)
 
 
-def _as_typed(request: Request) -> dict[str, Value]:
+def _as_typed(request: Request, record: Record) -> dict[str, Value]:
     """Return the settings that a wheelhouse leaves out or pins, as the user gave them."""
     settings = request.settings
     return {
-        "vllm": without_credentials(settings.vllm),
+        "vllm": keeping.name_to_record(record, settings),
         "torch": settings.torch,
         "triton-git": settings.triton_git and without_credentials(settings.triton_git),
         "editable": settings.editable,
@@ -144,11 +146,14 @@ def _as_typed(request: Request) -> dict[str, Value]:
 
 
 def _flags(request: Request) -> tuple[str, ...]:
-    """Return the settings that the user gave as flags, except any that contains a secret."""
+    """Return the source and the given settings as flags, except any that contains a secret."""
     words = ["--name", request.name] if request.name else []
+    given = {*request.settings.given}
+    if not request.locked_build:  # Without these, the source would be the current build's.
+        given |= {"vllm", "editable"} if request.settings.editable else {"vllm"}
     for option in options():
         value = getattr(request.settings, option.attribute)
-        if option.name not in request.settings.given or option.name in _FOR_ONE_RUN:
+        if option.name not in given or option.name in _FOR_ONE_RUN:
             continue
         if option.kind == "flag":
             words.append(f"--{option.name}" if value else f"--no-{option.name}")

@@ -1,14 +1,16 @@
 """rocmbuild doctor."""
 
+import contextlib
 from pathlib import Path
 
 import click
 
+from rocmbuild.builds import keeping
 from rocmbuild.checks import Check, passed
 from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
 from rocmbuild.doctor.report import Examination, examine
 from rocmbuild.doctor.save import check_target, save
-from rocmbuild.errors import HostError
+from rocmbuild.errors import HostError, UsageError
 from rocmbuild.host.recorder import Recorder
 from rocmbuild.host.saved import open_root
 from rocmbuild.host.view import HostView
@@ -26,7 +28,12 @@ def command(call: Call, save_to: Path | None, root: Path | None) -> int:
     view = Recorder(open_root(root) if root else HostView())
     if save_to:
         check_target(save_to)
-    report = examine(call.settings, view)
+    settings = call.settings
+    if not root:  # A saved host has none of this machine's builds.
+        # `all` would ask for --vllm, but the machine can be examined for the default release.
+        with contextlib.suppress(UsageError):
+            settings = keeping.with_source_of(keeping.current_record(settings), settings)
+    report = examine(settings, view)
     checks = [*report.build, *report.serve]
     call.answer |= {
         "fit_to_build": report.fit_to_build,

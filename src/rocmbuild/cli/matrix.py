@@ -38,14 +38,16 @@ def command(call: Call, also: tuple[str, ...], sdk_only: bool) -> None:
     archs = settings.arch if "arch" in settings.given else ()
     known = catalogue.load(settings)
     facts = naming.origin(settings, known).facts
-    sources = {"": Source("", facts or (known.newest if settings.vllm in _NEWEST else None))}
+    is_named = "vllm" in settings.given or settings.lock
+    facts = facts or (known.newest if settings.vllm in _NEWEST else None)
+    sources = {"": Source("", facts, "" if is_named else settings.vllm)}
     for name in (text.strip().lower().removeprefix("v") for text in also):
         if not (row := known.newest if name in _NEWEST else known.releases.get(name)):
             raise UsageError(
                 f"--also {name} is not known.", suggest(name, (*_NEWEST, *known.releases))
             )
-        source = Source(name if name == "main" else row.version, row)
-        sources[source.name] = source
+        vllm = name if name == "main" else row.version
+        sources[vllm] = Source(vllm, row, vllm)
     cells, left_out = matrix.cells(
         known, [*sources.values()], settings.rocm, archs, sdk_only=sdk_only
     )

@@ -3,6 +3,7 @@
 import click
 from packaging.version import Version
 
+from rocmbuild.builds import changes, keeping
 from rocmbuild.builds.store import Store, require_valid_name
 from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
 from rocmbuild.credentials import without_credentials
@@ -12,6 +13,7 @@ from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
 from rocmbuild.stages import flow
 from rocmbuild.stages.context import Request
+from rocmbuild.ui.changes import show_changes
 from rocmbuild.ui.messages import say, show_note
 from rocmbuild.words import counted
 
@@ -32,7 +34,9 @@ def command(call: Call, name: str | None) -> None:
     """
     if name is not None:
         require_valid_name(name := name.strip())
-    request = Request.of(call.settings, HostView(), name)
+    current = keeping.current_record(call.settings)
+    request = Request.of(keeping.with_source_of(current, call.settings), HostView(), name)
+    differences = changes.from_build(current, request) if current else []
     choice, torch, made = request.choice, request.torch, Outcomes()
     steps = plan(flow.stages_of(request, made), made, request.workspace)
     system = choice.stack.compiler == "system"
@@ -61,6 +65,7 @@ def command(call: Call, name: str | None) -> None:
     call.answer.update(
         stack=stack, stages=steps, jobs=request.jobs(), notes=notes, problems=problems
     )
+    call.answer["changes"] = differences
     if call.as_json:
         return
     where = f"at {stack['rocm_path'] or '(missing)'}" if system else "from AMD's pip SDK"
@@ -69,6 +74,11 @@ def command(call: Call, name: str | None) -> None:
     say(f"{stack['rocm']} {where}", "ROCm   ")
     say(f"{stack['torch']} from {stack['torch_index']}", "torch  ")
     say()
+    if current:
+        show_changes(current, differences, keeping.kept_source(current, request.settings))
+        if not differences:
+            say(f"No setting differs from the current build, {current.id}.")
+        say()
     for step in steps:
         style = "bold" if step.action == "run" else "dim"
         say(step.reason, f"  {step.action:<5}{step.name:<12}", style)

@@ -5,8 +5,10 @@ import shlex
 from threading import Lock
 
 from msgspec.structs import replace
+from packaging.version import Version
 
 from rocmbuild import doctor
+from rocmbuild.builds import changes, keeping
 from rocmbuild.builds.making import Result, build, pin
 from rocmbuild.builds.store import require_valid_name
 from rocmbuild.checks import passed
@@ -20,6 +22,7 @@ from rocmbuild.sources.project import UNKNOWN_VERSION
 from rocmbuild.stages import flow
 from rocmbuild.stages.context import Request
 from rocmbuild.ui import listing, messages, summary, view
+from rocmbuild.ui.changes import show_changes
 from rocmbuild.verify import gpu
 from rocmbuild.verify.ladder import LadderFailed
 from rocmbuild.wheelhouse.manifest import SETUP_SCRIPT
@@ -29,15 +32,19 @@ def run_stages(
     call: Call, last: str, *, force: bool, name: str | None = None, despite_failure: bool = False
 ) -> None:
     stages: list[dict[str, object]] = []
-    call.answer.update(wheelhouse=None, wheel=None, venv=None, stages=stages, checks=[])
+    call.answer.update(wheelhouse=None, wheel=None, venv=None, stages=stages, checks=[], changes=[])
     if name is not None:
         require_valid_name(name := name.strip())
         if "venv" not in call.flags:  # The link in the settings is what the user serves from.
             call.settings = replace(call.settings, venv=None)
-    request = Request.of(call.settings, HostView(), name)
+    current = keeping.current_record(call.settings)
+    request = Request.of(keeping.with_source_of(current, call.settings), HostView(), name)
     request.workspace.require_plain_path()
     gpu.skipped(request.settings.skip_gpu_test)  # A misspelt name fails now, and not at the end.
     request = dataclasses.replace(pinned(request), force=despite_failure)
+    if current:
+        call.answer["changes"] = differences = changes.from_build(current, request)
+        show_changes(current, differences, keeping.kept_source(current, request.settings))
     require_fit_host(call, request)
     with view.watching() as show:
         one_at_a_time = Lock()  # Some stages run in parallel.
@@ -122,8 +129,9 @@ def _report(call: Call, request: Request, result: Result) -> None:
         messages.say(f"{', '.join(lacking)}. --rust builds these.", "Left out:  ")
     if request.is_untested:
         messages.say(_untested(request), "Note:      ")
-    if "vllm" not in request.settings.given and not request.locked_build:
-        newest = request.catalogue.newest.version
+    newest, release = request.catalogue.newest.version, request.origin.release
+    is_older = release and Version(release.version) < Version(newest)
+    if is_older and "vllm" not in request.settings.given and not request.locked_build:
         messages.say(f"--vllm latest builds the newest vLLM, {newest} or later.", "Newer:     ")
     if not passed(checks):
         raise _failure(request, result)

@@ -62,6 +62,9 @@ class Pins(Struct, frozen=True):
             return None
 
     def set(self, source: GitRef, commit: Commit) -> None:
+        # A build of the former commit can then be made again without the repository.
+        if (old := self.get(source)) and old.hash != commit.hash:
+            files.write_json(self._file(GitRef(source.url, old.hash)), old)
         files.write_json(self._file(source), commit)
 
     def _file(self, source: GitRef) -> Path:

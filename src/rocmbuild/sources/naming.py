@@ -24,7 +24,7 @@ def origin(settings: Settings, catalogue: Catalogue) -> Origin:
     named = settings.vllm
     if named.startswith("/"):
         folder = Path(named)
-        if not (folder / "setup.py").is_file() or not (folder / "requirements/rocm.txt").is_file():
+        if not is_source(folder):
             raise UsageError(
                 f"{folder} is not vLLM's source: it has no setup.py and requirements/rocm.txt.",
                 "Point --vllm at the top of a checkout.",
@@ -59,6 +59,10 @@ def origin(settings: Settings, catalogue: Catalogue) -> Origin:
             f"Use {OLDEST} or later, or try its tag: --vllm {UPSTREAM}@v{version}",
         )
     return Unlisted(version.public, catalogue)
+
+
+def is_source(folder: Path) -> bool:
+    return (folder / "setup.py").is_file() and (folder / "requirements/rocm.txt").is_file()
 
 
 def guess(source: Origin, catalogue: Catalogue) -> Facts:

@@ -22,7 +22,7 @@ class Cell(Struct, frozen=True):
     """An image that has the ROCm to compile with. Empty for the pip SDK, which needs none."""
     warning: str
     vllm: str
-    """The value of --vllm. Empty for the source that the settings name."""
+    """The value of --vllm. Empty only if a setting or a lock names the source."""
 
 
 class LeftOut(Struct, frozen=True):
@@ -33,9 +33,11 @@ class LeftOut(Struct, frozen=True):
 @dataclass(frozen=True)
 class Source:
     name: str
-    """A release or main. Empty for the source that the settings name."""
+    """What the names of its jobs say: a release or main, and nothing for the settings' source."""
     facts: Facts | None
     """The source's needs. None if they aren't known, and then every ROCm is tried."""
+    vllm: str = ""
+    """The value of --vllm for its jobs."""
 
 
 def cells(
@@ -65,7 +67,7 @@ def cells(
             image = (stack.image if stack.compiler == "system" else None) or ""
             warning = query.objection(stack) or ""
             included.append(
-                Cell(name, stack.rocm, arch, stack.compiler, image, warning, source.name)
+                Cell(name, stack.rocm, arch, stack.compiler, image, warning, source.vllm)
             )
     if not included:  # GitHub fails a workflow whose matrix is empty, and doesn't say why.
         reasons = "; ".join(f"{cell.name}: {cell.reason}" for cell in left_out)
