@@ -73,7 +73,8 @@ def command(
 ) -> int | None:
     """Start vllm serve with the flags and variables for this GPU.
 
-    RECIPE is a recipe's name, a model's id, or a checkpoint's folder.
+    RECIPE is a recipe's name, a model's id, or a checkpoint's folder. A build that failed a check
+    is refused. One that is new to this GPU, driver or firmware is checked first.
 
     \b
     Examples:
@@ -135,6 +136,8 @@ def command(
         checks.append(preflight.exposure(plan, bool(server.env.get("VLLM_API_KEY"))))
         if not (dry_run or (as_service and unit.is_active())):
             checks.append(preflight.port(plan))
+    if venv:
+        checks = servers.with_verdict(call, plan, venv, view, checks, dry_run=dry_run, force=force)
     call.answer.update(
         argv=server.argv, env=server.shown_env, reasons=server.reasons, url=plan.url, checks=checks
     )

@@ -5,17 +5,25 @@ from pathlib import Path
 
 import click
 import platformdirs
+from msgspec.structs import replace
 
-from rocmbuild.checks import Check
-from rocmbuild.errors import HostError, UsageError
+from rocmbuild.builds import checking
+from rocmbuild.checks import Check, passed
+from rocmbuild.cli import verify
+from rocmbuild.cli.common import Call
+from rocmbuild.errors import CheckError, HostError, UsageError
 from rocmbuild.events import Note
+from rocmbuild.host.view import HostView
 from rocmbuild.models import recipes
 from rocmbuild.models.recipes import Recipe
-from rocmbuild.serving import launch, preflight
+from rocmbuild.serving import launch, preflight, verdict
 from rocmbuild.serving.plan import Plan
+from rocmbuild.ui import summary
 from rocmbuild.ui.messages import duration, say, show_checks, show_note
+from rocmbuild.verify import ladder
+from rocmbuild.wheelhouse import history
 
-SETTINGS = ("arch", "venv", "offline", "work-dir", "cache-dir")
+SETTINGS = ("arch", "venv", "skip-gpu-test", "offline", "work-dir", "cache-dir")
 SECONDS = click.FloatRange(0, 86400, min_open=True)
 model_option = click.option(
     "--model", metavar="DIR", help="A folder or an id, in place of the recipe's model."
@@ -38,6 +46,41 @@ def require_name(name: str | None) -> str:
 
 def log_file(name: str) -> Path:
     return platformdirs.user_log_path("rocmbuild") / f"{name}.log"
+
+
+def with_verdict(
+    call: Call,
+    plan: Plan,
+    venv: Path,
+    view: HostView,
+    checks: Sequence[Check],
+    *,
+    dry_run: bool,
+    force: bool,
+) -> list[Check]:
+    """Return `checks` with the build's verdict, after checking a build that is new to this GPU.
+
+    Those checks take minutes, so they run only if nothing else stops the server.
+    """
+    checks, patterns = [*checks, *verdict.target(plan, venv, view)], call.settings.skip_gpu_test
+    stored = checking.stored(venv)
+    due = verdict.due(plan, venv, stored, patterns, view)
+    is_hopeless = not (passed(checks) and ladder.is_usable(stored))
+    if due.names and not dry_run and (force or not is_hopeless):
+        say("Checking the build on this GPU, driver and firmware. This takes a few minutes, once.")
+        settings, record = replace(call.settings, skip_gpu_test=due.skip), checking.record_of(venv)
+        found, log = checking.run(
+            venv, record, settings, view, archs=due.archs, only=due.names, models=due.models
+        )
+        summary.show_proof(found)
+        if log:
+            say(str(log), "Log:       ")
+        call.answer["build_checks"] = found
+        kept = {check.id: check for check in verify.remember(venv, found)}
+        # What this run found counts now, even where the record keeps another GPU's result.
+        stored = tuple((kept | {one.id: one for one in history.standing(stored, found)}).values())
+        due = replace(due, names=tuple(check.id for check in found if check.lacked_memory))
+    return [*verdict.checks(plan, stored, due), *checks]
 
 
 def require_passed(
@@ -63,7 +106,7 @@ def require_passed(
         names = preflight.fitting(usable, plan.device, recipes.knowledge())
         verdict = "fit this GPU" if plan.device.memory else "this GPU may run, if it has the memory"
         fix += f" Recipes that {verdict}: {', '.join(names) or 'none'}."
-    raise HostError(
+    raise (CheckError if failed.id in ("build", "faults") else HostError)(
         f"{plan.recipe.name} was not started. {failed.detail}", f"{fix} --force tries anyway."
     )
 

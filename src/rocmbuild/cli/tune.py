@@ -6,7 +6,9 @@ from pathlib import Path
 import click
 
 from rocmbuild import files
+from rocmbuild.builds import checking
 from rocmbuild.builds.records import now
+from rocmbuild.checks import known_faults
 from rocmbuild.cli import choosing, servers
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.engine.cache import claim_cache
@@ -14,7 +16,7 @@ from rocmbuild.errors import BusyError, CheckError, UsageError, suggest
 from rocmbuild.host.view import HostView
 from rocmbuild.models import checkpoints, lookup, recipes
 from rocmbuild.models.recipes import Candidate
-from rocmbuild.serving import flags, launch
+from rocmbuild.serving import flags, launch, verdict
 from rocmbuild.serving import plan as plans
 from rocmbuild.serving import setup as setups
 from rocmbuild.serving.client import KEY_VARIABLE, Client
@@ -97,6 +99,12 @@ def command(
             "Lower --input-len or --output-len.",
         )
     checks = setup.checks(plan)
+    checks = servers.with_verdict(
+        call, plan, venv, HostView(), checks, dry_run=dry_run, force=force
+    )
+    if not force:  # serve would refuse a winner that meets one of the build's known faults.
+        known = known_faults(checking.stored(venv))
+        tried = [one for one in tried if not verdict.spoiled_by(setup.plan([one]), known)]
     call.answer.update(checks=checks, candidates=tried)
     servers.require_passed(plan, checks, listed, force, setup.target.vllm)
     if dry_run:
