@@ -53,9 +53,12 @@ def trial(venv: Path, out: Path) -> None:
 
 def stock_trial(venv: Path, out: Path) -> None:
     words = [_GPTQ, "--trial", f"--venv={venv}", f"--log={out}/trial.log"]
-    error = ask("serve", *words, *twin(_GPTQ, venv, out / "twin")).get("error", {})
+    served = twin(_GPTQ, venv, out / "twin")
+    refusal = ask("serve", *words, *served).get("error", {}).get("message", "")
+    require("gptq-zero-points" in refusal, "serve refuses a model that a known fault spoils")
+    error = ask("serve", *words, "--force", *served).get("error", {})
     is_caught = "qzeros" in error.get("excerpt", "") and error["exit_code"] == 7
-    require(is_caught, "the trial catches stock vLLM's fault with GPTQ's zero points")
+    require(is_caught, "a forced trial catches stock vLLM's fault with GPTQ's zero points")
 
 
 def service(venv: Path, out: Path) -> None:

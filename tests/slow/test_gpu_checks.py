@@ -3,6 +3,7 @@
 The rehearsal's own build has just passed both checks with our patches.
 """
 
+import json
 import re
 import struct
 
@@ -11,9 +12,8 @@ import pytest
 from rehearsal import stock
 from rehearsal.places import CACHE
 from rocmbuild import files
-from rocmbuild.sources import patches
+from rocmbuild.builds import records
 from rocmbuild.verify import gpu
-from rocmbuild.verify.subject import REBUILD
 from tests.slow.test_checks import site
 
 pytestmark = pytest.mark.usefixtures("emulated_gpu")
@@ -42,6 +42,13 @@ def verify(real, venv, *only, expect):
     return real.run("verify", "--venv", venv, *rungs, expect=expect).checks
 
 
+def call_it_stock(venv):
+    """Change the build's record to say that the user asked for --stock."""
+    record = json.loads((venv / records.FILE).read_text())
+    record["settings"]["stock"] = True
+    files.write_json(venv / records.FILE, record)
+
+
 def replace_in(library, old, new):
     content = library.read_bytes()
     assert old in content
@@ -54,7 +61,7 @@ def iq3s_table(tree):
     return struct.pack("<512I", *(int(number, 16) for number in numbers))
 
 
-def test_each_of_stock_vllms_faults_fails_and_only_warns_without_our_patches(
+def test_each_of_stock_vllms_faults_fails_and_is_tolerated_in_a_stock_build(
     real, clone, stock_source
 ):
     for name in STOCK_MODULES:
@@ -69,14 +76,16 @@ def test_each_of_stock_vllms_faults_fails_and_only_warns_without_our_patches(
     assert "decoding" in attention and "as nan" in attention
     assert "qzeros shape mismatch" in gptq and "IQ3_S" in gguf
     assert re.findall(r"given (\w+)", checks["answer"]["detail"]) == ["video"]
-    assert checks["answer"]["fix"] == REBUILD, checks["answer"]  # It is taken for the known fault.
+    assert "video-frame-size" in checks["answer"]["fix"], checks["answer"]
+    refused = real.run("serve", "minicpm-v-4.6", "--dry-run", "--venv", clone, expect=7)
+    assert refused.checks["build"]["status"] == "fail"
 
-    # A wheel from an earlier rocmbuild has no list of its patches.
-    next(site(clone).glob(f"vllm-*/{patches.LIST_IN_WHEEL}")).unlink()
-    assert verify(real, clone, "gguf_dequantize", expect=0)["gpu"]["status"] == "warn"
+    call_it_stock(clone)
+    check = verify(real, clone, "gguf_dequantize", expect=0)["gpu"]
+    assert (check["status"], list(check["faults"])) == ("warn", ["gguf-iq3s-table"])
 
 
-def test_each_of_stock_vllm_0_27s_faults_fails_and_only_warns_without_our_patches(
+def test_each_of_stock_vllm_0_27s_faults_fails_and_is_tolerated_in_a_stock_build(
     real, clone, tmp_path
 ):
     if real.version != "0.27.1":
@@ -90,7 +99,7 @@ def test_each_of_stock_vllm_0_27s_faults_fails_and_only_warns_without_our_patche
     assert "Zero points dtype must" in gptq and "out_dtype=bfloat16 is unsupported" in awq
     assert "no module or parameter named 'k_proj'" in checks["answer"]["detail"]
 
-    next(site(clone).glob(f"vllm-*/{patches.LIST_IN_WHEEL}")).unlink()
+    call_it_stock(clone)
     checks = verify(real, clone, *faulty, expect=0)
     assert checks["gpu"]["status"] == checks["answer"]["status"] == "warn"
 

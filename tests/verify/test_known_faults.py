@@ -57,6 +57,7 @@ def test_nothing_hides_a_wrong_number(other):
     [
         "ImportError: libgomp.so.1: cannot allocate memory in static TLS block",
         "OutOfResources: out of resource: shared memory, Required: 65792",
+        "OutOfMemoryError: HIP out of memory. Tried to allocate 256.00 GiB.",
         "it crashed with SIGABRT: Memory access fault by GPU node-1",
     ],
 )

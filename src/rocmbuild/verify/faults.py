@@ -38,6 +38,7 @@ class Fault(Entry, frozen=True):
 
 class _Catalogue(Entry, frozen=True):
     lack_of_memory: tuple[str, ...]
+    too_much_memory: tuple[str, ...]
     fault: tuple[Fault, ...]
 
 
@@ -61,4 +62,7 @@ def behind(test: str, detail: str) -> Fault | None:
 
 
 def is_lack_of_memory(detail: str) -> bool:
-    return any(re.search(sign, detail) for sign in _catalogue().lack_of_memory)
+    def has(signs: tuple[str, ...]) -> bool:
+        return any(re.search(sign, detail) for sign in signs)
+
+    return has(_catalogue().lack_of_memory) and not has(_catalogue().too_much_memory)
