@@ -1,7 +1,8 @@
 """Debian's ROCm, moved into AMD's layout, so that it works from any folder of a root with no ROCm.
 
-The compiler, the headers, the HIP run time and amdsmi are the real ones. The maths libraries,
-gigabytes of GPU code that nothing here could run, are stand-ins that export the same names.
+The headers, the HIP run time and amdsmi are the real ones of ROCm 7.2. The compiler is Debian's
+build of the clang release that AMD ships. The maths libraries, gigabytes of GPU code that nothing
+here could run, are stand-ins that export the same names.
 """
 
 import os
@@ -10,8 +11,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from packaging.version import Version
+
+from rehearsal import roots
 from rehearsal.places import HOME, making
-from rehearsal.roots import Root
 from rocmbuild import files
 
 _LIB = "usr/lib/x86_64-linux-gnu"
@@ -20,18 +23,26 @@ _REAL = re.compile(r"lib(amdhip64|amd_smi|amd_comgr|e_smi|hsa|hiprtc|rocm|roctx)
 _TOOLS = ("clang", "clang-linker-wrapper", "clang-offload-bundler", "lld", "llvm-objcopy")
 _MORE_TOOLS = ("llvm-offload-binary", "llvm-ar", "llvm-ranlib", "llvm-strip", "amdgpu-arch")
 _SEARCHED = ("lib", "lib/llvm/lib", "lib/rocm_sysdeps/lib")
+# The first ROCm release with each release of clang.
+_CLANGS = {"7.2": 22, "7.13": 23, "10.1": 24}
+# AMD compiles these defaults into its clang.
+_DEFAULTS = "-fuse-ld=lld\n--rtlib=compiler-rt\n--unwindlib=libgcc\n"
 
 
-def make(rocm: Root, plain: Root) -> Path:
-    tree = HOME / f"amd-layout-{files.digest([rocm.folder.name, files.sha256(Path(__file__))])}"
+def make(release: str) -> Path:
+    """Return a tree that has the compiler of that ROCm release."""
+    major = max(clang for first, clang in _CLANGS.items() if Version(first) <= Version(release))
+    rocm, plain = roots.with_rocm().folder, roots.without_rocm().folder
+    clang = rocm if major == _CLANGS["7.2"] else roots.with_clang(major).folder
+    tree = HOME / f"amd-layout-{files.digest([rocm.name, clang.name, files.sha256(Path(__file__))])}"
     if not tree.exists():
-        with making(tree, "a ROCm in AMD's layout") as draft:
-            _copy_packages(rocm.folder, draft)
-            _copy_compiler(rocm.folder, draft)
-            smi = shutil.copytree(rocm.folder / "usr/share/amd_smi", draft / "share/amd_smi")
+        with making(tree, f"a ROCm in AMD's layout, with clang {major}") as draft:
+            _copy_packages(rocm, draft)
+            _copy_compiler(clang, rocm, draft)
+            smi = shutil.copytree(rocm / "usr/share/amd_smi", draft / "share/amd_smi")
             library = next(p for p in draft.glob("lib/libamd_smi.so.*") if not p.is_symlink())
             shutil.copy(library, smi / "amdsmi/libamd_smi_python.so")
-            _make_relocatable(rocm.folder, plain.folder, draft)
+            _make_relocatable((rocm, clang), plain, draft)
             files.write(draft / ".info/version", "7.2.4\n")
     return tree
 
@@ -77,7 +88,7 @@ def _one_folder_less(cmake: str) -> str:
     return re.sub(r'(get_filename_component\((\w+) "\$\{\2\}" PATH\)\n)(\1{3})', r"\3", cmake)
 
 
-def _copy_compiler(root: Path, tree: Path) -> None:
+def _copy_compiler(root: Path, rocm: Path, tree: Path) -> None:
     (old,) = root.glob("usr/lib/llvm-*")
     llvm = tree / "lib/llvm"
     (llvm / "bin").mkdir(parents=True)
@@ -91,12 +102,16 @@ def _copy_compiler(root: Path, tree: Path) -> None:
         "*san*", "*fuzz*", "*xray*", "*prof*", "*orc*", "*scudo*"
     )
     shutil.copytree(resources / "lib", inside / "lib", ignore=only_builtins)
-    shutil.copytree(resources / "amdgcn", llvm / "amdgcn")
+    (llvm / "bin/clang++.cfg").write_text(_DEFAULTS)
+    # HIP 7.2's headers call functions of its device libraries that only its own clang declares.
+    (own,) = rocm.glob("usr/lib/llvm-*/lib/clang/*")
+    shutil.copytree(own / "amdgcn", llvm / "amdgcn")
+    shutil.copy(own / "include/__clang_hip_libdevice_declares.h", inside / "include")
     (tree / "llvm").symlink_to("lib/llvm")
     (tree / "amdgcn").symlink_to("lib/llvm/amdgcn")
 
 
-def _make_relocatable(root: Path, plain: Path, tree: Path) -> None:
+def _make_relocatable(sources: tuple[Path, ...], plain: Path, tree: Path) -> None:
     """Bring along each library that a plain root lacks, and have every file find it from itself."""
     candidates = (*tree.glob("bin/*"), *tree.glob("lib/llvm/bin/*"), *tree.rglob("lib*.so*"))
     waiting = [path for path in candidates if not path.is_symlink()]
@@ -109,7 +124,8 @@ def _make_relocatable(root: Path, plain: Path, tree: Path) -> None:
             if not any((f / name).exists() for f in (plain / _LIB, *map(tree.joinpath, _SEARCHED))):
                 folder = tree / _SEARCHED[1 if re.match("lib(LLVM|clang)", name) else 2]
                 folder.mkdir(parents=True, exist_ok=True)
-                waiting.append(Path(shutil.copy(root / _LIB / name, folder)))
+                library = next(filter(Path.exists, (root / _LIB / name for root in sources)))
+                waiting.append(Path(shutil.copy(library, folder)))
         places = (f"$ORIGIN/{os.path.relpath(tree / name, file.parent)}" for name in _SEARCHED)
         _output("patchelf", "--set-rpath", ":".join(places), file)
 

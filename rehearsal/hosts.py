@@ -9,16 +9,24 @@ from rehearsal.roots import Root
 from rocmbuild import files
 
 # Each host, and the stand-in index of its ROCm. None stands for the source's default pip SDK.
-INDEXES = {"debian": "7.2", "opt-rocm": "7.2", "core-7.13": None, "no-rocm": None}
+INDEXES = {
+    "debian": "7.2",
+    "opt-rocm": "7.2",
+    "core-7.13": None,
+    "no-rocm": None,
+    "other-rocm": None,
+}
 
 
 def make(name: str) -> Root:
     if name == "debian":
         return roots.with_rocm()
+    if name == "other-rocm":
+        return roots.with_other_rocm()
     plain = roots.without_rocm()
     if name == "no-rocm":
         return plain
-    tree = amd_tree.make(roots.with_rocm(), plain)
+    tree = amd_tree.make("7.13" if name == "core-7.13" else "7.2")
     if name == "core-7.13":
         files.write(HOME / "version-7.13", "7.13.0\n")
         version = ("--ro-bind", str(HOME / "version-7.13"), "/opt/rocm/core-7.13/.info/version")

@@ -11,6 +11,8 @@ from rehearsal.places import HOME, say
 from rocmbuild import files
 
 TOOLS = ("ca-certificates", "ccache", "g++", "git")
+# The Python that runs inside comes from the host, and needs SQLite.
+_PLAIN = ("ca-certificates", "g++", "git", "libsqlite3-0")
 _LINTERS = ("clang-format-22", "clang-tidy-22")
 _FROM_SID = (*TOOLS, *_LINTERS, "amd-smi", "libamd-smi-dev", "libdrm-dev", "pkgconf")
 # libhipsparselt-dev is left out: it is optional, and collides with hipBLASLt's files.
@@ -58,11 +60,21 @@ def with_rocm() -> Root:
 
 
 def without_rocm() -> Root:
-    """Only what docs/first-build.md asks for: no ccache, pkg-config or patch either.
+    """Only what docs/first-build.md asks for: no ccache, pkg-config or patch either."""
+    return make("plain", _PLAIN)
 
-    The Python that runs inside comes from the host, and needs SQLite.
-    """
-    return make("plain", ("ca-certificates", "g++", "git", "libsqlite3-0"))
+
+def with_other_rocm() -> Root:
+    """Debian sid with its own HIP, hipCUB and hipcc under /usr, which are too old for any stack."""
+    return make("other-rocm", (*_PLAIN, "ccache", "hipcc", "libamdhip64-dev", "libhipcub-dev"))
+
+
+def with_clang(major: int) -> Root:
+    """A root from which a stand-in SDK takes its compiler. Only experimental has clang 24."""
+    names = ("clang-{}", "clang-tools-{}", "libclang-rt-{}-dev", "lld-{}", "llvm-{}")
+    packages = [name.format(major) for name in names]
+    from_sid, from_experimental = (packages, []) if major < 24 else ([], packages)
+    return make(f"clang-{major}", ["ca-certificates", *from_sid], from_experimental)
 
 
 def make(name: str, from_sid: Sequence[str], from_experimental: Sequence[str] = ()) -> Root:

@@ -9,7 +9,7 @@ from http import HTTPStatus
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from rehearsal import amd_tree, roots, standin_sdk, standin_torch
+from rehearsal import amd_tree, standin_sdk, standin_torch
 from rehearsal.places import CACHE, HOME, making
 from rocmbuild import files
 from rocmbuild.packages import pins
@@ -56,10 +56,7 @@ def like_pytorchs(python: Python, series: str) -> Path:
 
 def like_amds(release: str, python: Python, series: str) -> Path:
     """The pip SDK and its torch: 7.13 as on AMD's index for gfx1151, later ones multi-arch."""
-    base, tree = (
-        like_pytorchs(python, series),
-        amd_tree.make(roots.with_rocm(), roots.without_rocm()),
-    )
+    base, tree = like_pytorchs(python, series), amd_tree.make(release)
     key = files.digest([base.name, tree.name, _digest(python, "standin_[rs]*")])
     folder, sdk = INDEXES / f"rocm{release}-{key}", f"{release}.0"
     if _has(folder, series):
