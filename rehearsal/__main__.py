@@ -15,7 +15,7 @@ from rehearsal import hosts, pythons, roots, standin_github, standin_index
 from rehearsal.gpu import compiling, machine
 from rehearsal.places import CACHE, CHECKOUT, HOME, say
 from rehearsal.roots import Root
-from rocmbuild import process
+from rocmbuild import files, process
 from rocmbuild.settings import Settings
 from rocmbuild.sources import naming
 from rocmbuild.stacks import catalogue
@@ -58,7 +58,14 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     )
     parser.add_argument("--arch", action="append", help="default: the emulated GPU, gfx1151")
     parser.add_argument("--work-dir", type=Path, help="default: one for each host")
-    return parser.parse_known_args()
+    # argparse would drop a `--` from the command, with all that follows it.
+    words = sys.argv[1:]
+    end = words.index("--run") if "--run" in words else len(words)
+    options, passed_on = parser.parse_known_args(words[:end])
+    options.run = words[end + 1 :]
+    if end < len(words) and not options.run:
+        parser.error("--run needs a command")
+    return options, passed_on
 
 
 def source_of(arguments: list[str]) -> tuple[Release, bool]:
@@ -104,34 +111,35 @@ def main() -> int:
     options, passed_on = parse()
     HOME.mkdir(parents=True, exist_ok=True)
     os.environ.setdefault("UV_CACHE_DIR", str(HOME / "uv"))
-    python = pythons.choose()
-    root = hosts.make(options.host)
-    if options.no_network:
-        root = replace(root, extra=(*root.extra, "--unshare-net"))
-    release, is_git = source_of([*passed_on, *(options.run or ())])
-    archs = ",".join(options.arch or [options.gpu or "gfx1151"])
-    sdk = StackQuery(tuple(archs.split(",")), release, catalogue.load(Settings())).default().rocm
-    rocm = options.index or hosts.INDEXES[options.host] or sdk
-    every = [*standin_index.TORCHES]
-    for name in (*options.torch_series, release.torch):
-        for series in {"all": every, "newest": every[-1:]}.get(name, [name]):
-            index = standin_index.for_rocm(rocm, python, series)
-    product = pythons.install_product(python)
-    work = options.work_dir or HOME / f"work-{options.host}".removesuffix("-debian")
-    passed = ("HOME", "TERM", "*COLOR*", "CCACHE_*", "ROCMBUILD_*", "HF_*", "REHEARSAL_*")
-    env = process.inherited(*process.NETWORK, *passed)
-    env |= {"PATH": f"{product}/bin:/usr/bin", "LANG": "C.UTF-8", "REHEARSAL_HOME": str(HOME)}
-    env |= standin_github.VARIABLES
-    if is_git:
-        standin_github.vllm()
-    elif "/ROCm/" in (release.triton_kernels or ""):  # No stand-in has the commit that it names.
-        env["TRITON_KERNELS_SRC_DIR"] = str(standin_github.triton_kernels())
-    bare = root
-    gpu = None if options.no_gpu else options.gpu or machine.first_among(archs)
-    if gpu:
-        torch = standin_index.torch_wheels(python, series)
-        root = machine.attach(root, compiling.libraries(roots.with_rocm(), torch), gpu)
-        env = machine.VARIABLES | env | process.inherited("HSA_EMULATOR_LOG")
+    with files.locked(HOME / "making.lock"):  # Another rehearsal may need the same stand-ins.
+        python = pythons.choose()
+        root = hosts.make(options.host)
+        if options.no_network:
+            root = replace(root, extra=(*root.extra, "--unshare-net"))
+        release, is_git = source_of([*passed_on, *options.run])
+        archs = ",".join(options.arch or [options.gpu or "gfx1151"])
+        sdk = StackQuery(tuple(archs.split(",")), release, catalogue.load(Settings())).default().rocm
+        rocm = options.index or hosts.INDEXES[options.host] or sdk
+        every = [*standin_index.TORCHES]
+        for name in (*options.torch_series, release.torch):
+            for series in {"all": every, "newest": every[-1:]}.get(name, [name]):
+                index = standin_index.for_rocm(rocm, python, series)
+        product = pythons.install_product(python)
+        work = options.work_dir or HOME / f"work-{options.host}".removesuffix("-debian")
+        passed = ("HOME", "TERM", "*COLOR*", "CCACHE_*", "ROCMBUILD_*", "HF_*", "REHEARSAL_*")
+        env = process.inherited(*process.NETWORK, *passed)
+        env |= {"PATH": f"{product}/bin:/usr/bin", "LANG": "C.UTF-8", "REHEARSAL_HOME": str(HOME)}
+        env |= standin_github.VARIABLES
+        if is_git:
+            standin_github.vllm()
+        elif "/ROCm/" in (release.triton_kernels or ""):  # No stand-in has the commit that it names.
+            env["TRITON_KERNELS_SRC_DIR"] = str(standin_github.triton_kernels())
+        bare = root
+        gpu = None if options.no_gpu else options.gpu or machine.first_among(archs)
+        if gpu:
+            torch = standin_index.torch_wheels(python, series)
+            root = machine.attach(root, compiling.libraries(roots.with_rocm(), torch), gpu)
+            env = machine.VARIABLES | env | process.inherited("HSA_EMULATOR_LOG")
     with standin_index.serving() as address:
         settings = {
             "arch": archs,
