@@ -1,6 +1,8 @@
 // Built by the host compiler and linked with HIP code, as vLLM's bindings are.
 #include <Python.h>
 
+#include "libraries.h"
+
 // Returns HIP's error, or null.
 const char* scale(void* values, int count, float factor);
 

@@ -148,6 +148,11 @@ class Toolchain(Inputs, frozen=True):
             "CMAKE_HIP_COMPILER_ROCM_LIB": str(rocm.lib),
             **(more or {}),
         }
+        if rocm.layout == "amd":
+            # clang searches its own ROCm last, after /usr/include (ROCm/hip#3894), and CMake drops
+            # a package's -isystem for a folder that the compiler searches anyway.
+            for language in ("HIP", "CXX"):
+                values[f"CMAKE_{language}_FLAGS"] = shlex.join(["-isystem", f"{rocm.root}/include"])
         text = "".join(
             f'set({name} [==[{value}]==] CACHE STRING "" FORCE)\n' for name, value in values.items()
         )

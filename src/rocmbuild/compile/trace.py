@@ -29,7 +29,7 @@ class _Line(Struct):
     file: str = ""
 
 
-class _Compiled(Struct):
+class Compiled(Struct):
     """The part of a launcher's record that is needed here."""
 
     files: list[str]
@@ -79,7 +79,7 @@ class Reads:
         paths: set[str] = set()
         work = str(self.home.parent.parent)
         for record in objects.rglob("*.o.inputs"):
-            compiled = msgspec.json.decode(record.read_bytes(), type=_Compiled)
+            compiled = msgspec.json.decode(record.read_bytes(), type=Compiled)
             # An #include with ../ also looks above each search folder, as in / or the work folder.
             # Those folders change all the time.
             paths.update(compiled.files, (f for f in compiled.folders if not f.endswith("/..")))

@@ -1,9 +1,9 @@
 """`canary`: build and load a tiny HIP extension, so that a broken toolchain shows in seconds."""
 
-from rocmbuild.compile import backend, trial
+from rocmbuild.compile import backend, headers, trial
 from rocmbuild.compile.toolchain import Toolchain
 from rocmbuild.engine.stage import Inputs, Job, Keyed
-from rocmbuild.errors import CheckError
+from rocmbuild.errors import CheckError, CompileError
 from rocmbuild.host.view import HostView
 from rocmbuild.shipped import shipped
 from rocmbuild.sources import trees
@@ -46,7 +46,12 @@ class Canary(BuildStage[_Inputs, CanaryResult]):
         toolchain.write_cmake_file(job.scratch)
         toolchain.write_launcher_file(job, job.scratch)
         what, env = "The canary, a tiny HIP extension,", toolchain.environment(job)
-        wheel = backend.build_wheel(job, what, toolchain.venv, project, env)
+        try:
+            wheel = backend.build_wheel(job, what, toolchain.venv, project, env)
+        except CompileError:
+            headers.require_own(toolchain, project / "build")  # That would be the error's cause.
+            raise
+        headers.require_own(toolchain, project / "build")
         check = wheel_check.judge(contents.of_wheel(wheel), archs, None)
         if check.status != "ok":
             raise CheckError(f"The canary compiled, but {check.detail}.", _FIX)
