@@ -118,7 +118,9 @@ def main() -> int:
             root = replace(root, extra=(*root.extra, "--unshare-net"))
         release, is_git = source_of([*passed_on, *options.run])
         archs = ",".join(options.arch or [options.gpu or "gfx1151"])
-        sdk = StackQuery(tuple(archs.split(",")), release, catalogue.load(Settings())).default().rocm
+        sdk = (
+            StackQuery(tuple(archs.split(",")), release, catalogue.load(Settings())).default().rocm
+        )
         rocm = options.index or hosts.INDEXES[options.host] or sdk
         every = [*standin_index.TORCHES]
         for name in (*options.torch_series, release.torch):
@@ -132,7 +134,9 @@ def main() -> int:
         env |= standin_github.VARIABLES
         if is_git:
             standin_github.vllm()
-        elif "/ROCm/" in (release.triton_kernels or ""):  # No stand-in has the commit that it names.
+        elif "/ROCm/" in (
+            release.triton_kernels or ""
+        ):  # No stand-in has the commit that it names.
             env["TRITON_KERNELS_SRC_DIR"] = str(standin_github.triton_kernels())
         bare = root
         gpu = None if options.no_gpu else options.gpu or machine.first_among(archs)

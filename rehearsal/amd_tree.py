@@ -34,7 +34,9 @@ def make(release: str) -> Path:
     major = max(clang for first, clang in _CLANGS.items() if Version(first) <= Version(release))
     rocm, plain = roots.with_rocm().folder, roots.without_rocm().folder
     clang = rocm if major == _CLANGS["7.2"] else roots.with_clang(major).folder
-    tree = HOME / f"amd-layout-{files.digest([rocm.name, clang.name, files.sha256(Path(__file__))])}"
+    tree = (
+        HOME / f"amd-layout-{files.digest([rocm.name, clang.name, files.sha256(Path(__file__))])}"
+    )
     if not tree.exists():
         with making(tree, f"a ROCm in AMD's layout, with clang {major}") as draft:
             _copy_packages(rocm, draft)

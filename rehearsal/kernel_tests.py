@@ -48,8 +48,6 @@ _TESTS = {
 # The cases that fail for a reason that docs/emulator.md gives, and how each of them fails.
 _EXPLAINED = {
     "test_fused_topk[dtype0-sigmoid-False-3-16-1024-56]": "Mismatched elements: 4 / 168",
-    "test_mmq[10-dtype0-256-7]": "crashed",
-    "test_mmq[11-dtype0-256-7]": "crashed",
 }
 _OUTCOMES = ("passed", "failed", "explained", "left out", "skipped")
 
