@@ -21,19 +21,19 @@ from rocmbuild.models.recipes import Recipe
 from rocmbuild.process import Task
 from rocmbuild.serving import media, preflight, setup, smoke
 from rocmbuild.serving.client import Client
-from rocmbuild.verify import answer, twins
+from rocmbuild.verify import twins
 from rocmbuild.verify.probing import Prober
+from rocmbuild.verify.replies import Reply
 
 _SECONDS = 3600
 SMALL = ("--enforce-eager", "--max-model-len=2048", "--kv-cache-memory-bytes=128M")
-# vLLM starts by running a whole step of tokens, and of pictures. A step has to hold smoke's video,
-# and with prefix caching one block of the KV cache.
-_STEP, _STEP_WITH_PREFIX_CACHING = 640, 1056
+# vLLM starts by running a whole step of tokens, and of pictures. A step has to hold smoke's video.
+_STEP = 640
 _PICTURE = {"width": 224, "height": 224}
-# The larger models have more query heads to a KV head, and so larger blocks in the KV cache.
+# The larger models have more query heads to a KV head.
 _HEADS = {
-    "27b": {"num_attention_heads": 6, "linear_num_value_heads": 12},
-    "35b": {"num_attention_heads": 8, "linear_num_key_heads": 8, "linear_num_value_heads": 16},
+    "27b": {"num_attention_heads": 12, "linear_num_value_heads": 6},
+    "35b": {"num_attention_heads": 16},
 }
 
 
@@ -55,9 +55,8 @@ def small_flags(recipe: Recipe) -> list[str]:
     limits = {kind: _PICTURE | {"count": counts.get(kind, 1)} for kind in kinds_of(recipe)[1:]}
     if "video" in limits:
         limits["video"]["num_frames"] = 8
-    step = _STEP_WITH_PREFIX_CACHING if recipe.flags.get("enable-prefix-caching") else _STEP
     is_plain = "linear_num_key_heads" not in twins.load()[recipe.architecture or ""].text
-    sizes = [*SMALL, f"--max-num-batched-tokens={64 if is_plain else step}"]
+    sizes = [*SMALL, f"--max-num-batched-tokens={64 if is_plain else _STEP}"]
     # A twin could otherwise fill a forced tool call with spaces until its tokens ran out.
     sizes += ["--structured-outputs-config.backend=xgrammar"]
     sizes += ["--structured-outputs-config.disable_any_whitespace=true"]
@@ -129,7 +128,7 @@ def _compare(
     files.write(out / "bodies.json", json.dumps({kind: bodies[kind] for kind in kinds}))
     compared = prober.ask(
         "rehearsal.in_build.compare_server",
-        dict[str, answer.Comparison],
+        dict[str, Reply],
         seconds=_SECONDS,
         architecture=architecture,
         folder=reference,

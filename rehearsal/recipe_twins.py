@@ -5,8 +5,10 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 from uv import find_uv_bin
 
 from rehearsal.places import CHECKOUT, HOME
@@ -14,6 +16,7 @@ from rocmbuild import files
 from rocmbuild.models.recipes import Recipe
 from rocmbuild.verify import twins
 from rocmbuild.verify.probing import Prober
+from rocmbuild.verify.twins import Twin
 
 # Where a recipe's model is of another form than its architecture's twin.
 _TEXT: dict[str, dict[str, object]] = {
@@ -40,6 +43,21 @@ VOCABULARY = HOME / "harmony/o200k_base.tiktoken"
 ENV = {"PYTHONPATH": str(CHECKOUT), "TIKTOKEN_ENCODINGS_BASE": str(VOCABULARY.parent)}
 
 
+def twin_of(recipe: Recipe) -> Twin:
+    twin = twins.load()[recipe.architecture or ""]
+    settings, config = twin.text | _TEXT.get(recipe.name, {}), dict(twin.config)
+    if recipe.quantization:  # vLLM 0.36.0 refuses a matrix with only one group of scales.
+        settings |= dict.fromkeys({"hidden_size", "moe_intermediate_size"} & settings.keys(), 256)
+        if isinstance(vision := config.get("vision_config"), dict) and "out_hidden_size" in vision:
+            config["vision_config"] = vision | {"out_hidden_size": 256}
+    return replace(twin, text=settings, config=config)
+
+
+def number_format(recipe: Recipe) -> dict[str, Any]:
+    """Return the arguments by which the probes store a twin as the recipe's model is stored."""
+    return {"quantization": recipe.quantization, "packing": _PACKING.get(recipe.name, {})}
+
+
 def make(
     recipe: Recipe,
     prober: Prober,
@@ -48,12 +66,8 @@ def make(
     always_calls: bool = False,
 ) -> tuple[str, str]:
     """Return the checkpoint to serve, and its weights for transformers. `text` has its heads."""
-    twin = twins.load()[recipe.architecture or ""]
-    settings, config = twin.text | _TEXT.get(recipe.name, {}) | dict(text), dict(twin.config)
-    if recipe.quantization:  # vLLM 0.36.0 refuses a matrix with only one group of scales.
-        settings |= dict.fromkeys({"hidden_size", "moe_intermediate_size"} & settings.keys(), 256)
-        if isinstance(vision := config.get("vision_config"), dict) and "out_hidden_size" in vision:
-            config["vision_config"] = vision | {"out_hidden_size": 256}
+    twin = twin_of(recipe)
+    settings, config = twin.text | dict(text), dict(twin.config)
     if recipe.name.startswith("gemma"):  # Tied weights can't be made to say a tool call.
         settings["tie_word_embeddings"] = config["tie_word_embeddings"] = False
     if recipe.quantization == "mxfp4":
@@ -62,10 +76,9 @@ def make(
         "rehearsal.in_build.make_twin",
         tuple[str, str],
         twin=msgspec.to_builtins(twin) | {"text": settings, "config": config},
-        quantization=recipe.quantization,
-        packing=_PACKING.get(recipe.name, {}),
         folder=str(folder),
         always_calls=always_calls,
+        **number_format(recipe),
     )
 
 

@@ -1,16 +1,10 @@
 """Ask a running server for its log-probabilities, and ask transformers for the same."""
 
-import base64
-import io
 import json
-import tempfile
 import urllib.request
 from pathlib import Path
 from typing import Any
 
-import cv2
-import numpy
-from PIL import Image
 from twin_reference import Reference
 
 _LOGPROBS = {
@@ -19,6 +13,7 @@ _LOGPROBS = {
     "max_tokens": 8,
     "ignore_eos": True,
 }
+_LENGTH = {"length": _LOGPROBS["max_tokens"]}
 
 
 def probe(architecture: str, folder: str, url: str, bodies: str) -> dict[str, object]:
@@ -34,11 +29,13 @@ def probe(architecture: str, folder: str, url: str, bodies: str) -> dict[str, ob
             {int(one["token"].partition(":")[2]): one["logprob"] for one in step["top_logprobs"]}
             for step in choice["logprobs"]["content"]
         ]
-        question, media = body["messages"][0]["content"], {}
-        if kind != "text":
-            question, media = question[1]["text"], _decode(kind, question[0][f"{kind}_url"]["url"])
+        content = body["messages"][0]["content"]
+        if kind == "text":
+            inputs = reference.chat(content)
+        else:
+            inputs = reference.chat(content[1]["text"], kind, content[0][f"{kind}_url"]["url"])
         ids = reply["prompt_token_ids"], choice["token_ids"]
-        compared[kind] = reference.compare(reference.prompt(question, kind), media, *ids, listed)
+        compared[kind] = reference.compare(inputs, *ids, listed) | _LENGTH
     return compared
 
 
@@ -49,7 +46,8 @@ def _compare_completion(reference: Reference, url: str, chat: dict[str, Any]) ->
     (choice,) = _post(f"{url}/v1/completions", body)["choices"]
     steps = choice["logprobs"]["top_logprobs"]
     listed = [{int(token.partition(":")[2]): n for token, n in top.items()} for top in steps]
-    return reference.compare(prompt, {}, choice["prompt_token_ids"], choice["token_ids"], listed)
+    ids = choice["prompt_token_ids"], choice["token_ids"]
+    return reference.compare(reference.text(prompt), *ids, listed) | _LENGTH
 
 
 def _post(url: str, body: dict[str, Any]) -> Any:
@@ -57,16 +55,3 @@ def _post(url: str, body: dict[str, Any]) -> Any:
     request = urllib.request.Request(url, json.dumps(body).encode(), headers)
     with urllib.request.urlopen(request) as reply:
         return json.load(reply)
-
-
-def _decode(kind: str, data_url: str) -> dict[str, Any]:
-    content = base64.b64decode(data_url.partition(",")[2])
-    if kind == "image":
-        return {kind: Image.open(io.BytesIO(content)).convert("RGB")}
-    with tempfile.NamedTemporaryFile(buffering=0) as file:
-        file.write(content)
-        video, frames = cv2.VideoCapture(file.name), []
-        while (frame := video.read()[1]) is not None:
-            frames.append(frame[..., ::-1])  # OpenCV gives blue first.
-    about = {"total_num_frames": len(frames), "frames_indices": list(range(len(frames)))}
-    return {kind: (numpy.stack(frames), about | {"fps": video.get(cv2.CAP_PROP_FPS)})}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from twin_answer import stop_tuning
+from twin_engine import register, stop_tuning
 
 # One long prompt alone and then a batch, since each takes other kernels.
 _PROMPT_LENGTHS = ([40], [3, 18, 21])
@@ -18,10 +18,10 @@ def probe(folder: str, architecture: str, backend: str) -> dict[str, Any]:
 
 
 def _answer(folder: str, architecture: str, backend: str) -> dict[str, Any]:
-    from vllm import LLM, ModelRegistry, SamplingParams
+    from vllm import LLM, SamplingParams
 
     stop_tuning()
-    ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
+    register(architecture)
     launches = _count_own_attention() if backend == "ROCM_RDNA_ATTN" else []
     engine = LLM(
         folder,

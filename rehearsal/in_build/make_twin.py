@@ -1,11 +1,24 @@
 """Make a recipe's twin."""
 
+import json
+import re
+import shutil
 from pathlib import Path
 from typing import Any
 
+import four_bit
+import torch
 import twin_model
+from safetensors.torch import load_file, save_file
 
-from rehearsal.in_build import four_bit, scripted_twins
+from rehearsal.in_build import scripted_twins
+
+_WEIGHTS = "model.safetensors"
+_FORMATS = {
+    "gptq": four_bit.Gptq,
+    "compressed-tensors": four_bit.CompressedTensors,
+    "mxfp4": four_bit.Mxfp4,
+}
 
 
 def probe(
@@ -16,13 +29,32 @@ def probe(
     always_calls: bool,
 ) -> tuple[str, str]:
     """Return the checkpoint to serve, and the one with the same weights for transformers."""
-    plain, packed = Path(folder, "plain"), Path(folder, "packed")
+    plain = Path(folder, "plain")
     twin_model.make(twin, plain)
     if twin["architecture"] == "GptOssForCausalLM":
         scripted_twins.gpt_oss(plain, always_calls)
     if twin["architecture"] == "Gemma4ForConditionalGeneration":
         scripted_twins.gemma(plain)
+    return str(in_format(plain, quantization, packing)), str(plain)
+
+
+def in_format(plain: Path, quantization: str | None, packing: dict[str, Any]) -> Path:
+    """Return the checkpoint `plain` in that number format, and round its weights to match."""
     if not quantization:
-        return str(plain), str(plain)
-    four_bit.quantize(plain, packed, four_bit.FORMATS[quantization](**packing))
-    return str(packed), str(plain)
+        return plain
+    form, target = _FORMATS[quantization](**packing), plain.with_name("packed")
+    shutil.copytree(plain, target)
+    rounded = load_file(plain / _WEIGHTS)
+    packed: dict[str, Any] = {}
+    for name, weight in rounded.items():
+        if re.fullmatch(form.layers, layer := name.removesuffix(".weight")):
+            rounded[name] = weight = weight.to(torch.float32, copy=True)
+            packed |= form.pack(layer, weight)
+        else:
+            packed[name] = weight
+    save_file(packed, target / _WEIGHTS, {"format": "pt"})
+    (plain / _WEIGHTS).unlink()  # The tensors that were loaded still map this file.
+    save_file(rounded, plain / _WEIGHTS, {"format": "pt"})
+    config = json.loads((target / "config.json").read_text())
+    (target / "config.json").write_text(json.dumps(config | {"quantization_config": form.config}))
+    return target

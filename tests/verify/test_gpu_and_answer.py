@@ -27,6 +27,7 @@ PLATFORM = {
     "archs": ["gfx1151"],
     "names": ["Radeon 8060S"],
 }
+VERSIONS = {"vllm": "0.22.0", "torch": "2.11.0"}
 MINICPM = "MiniCPMV4_6ForConditionalGeneration"
 PAGE_FAULT = "print('Memory access fault by GPU', file=sys.stderr, flush=True); os.abort()"
 # In place of an environment's Python. CHANGE runs before the result of the step STEP is written.
@@ -36,16 +37,21 @@ probe, given = sys.argv[2], json.loads(sys.argv[3])
 if probe == "gpu_tests":
     steps = [name for _, name in given["tests"]]
 else:
-    steps = ["text", *given["twin"]["placeholders"]] if probe == "twin_answer" else []
+    steps = given.get("scenes", [])
 for step in steps:
     signal.alarm(given.get("seconds_each", 0))
     label, got, prompt, error = "float16", [1.0, 2.01], [5, 6], ""
+    scene = {}
     if step == STEP: exec(CHANGE)
-    line = {"label": label, "got": got, "expected": [1, 2]}
     if probe == "gpu_tests":
-        line = {"error": error} if error else {"cases": [line]}
+        case = dict(label=label, got=got, expected=[1, 2])
+        line = {"error": error} if error else {"cases": [case]}
+    else:
+        reply = dict(request="a prompt", length=1, prompt=prompt, expected_prompt=[5, 6])
+        reply |= dict(answer=[7], logits=[{7: 1}], errors=[got[1] - 2])
+        line = {"replies": [reply]} | scene
     with open(given["results"], "a") as file:
-        print(json.dumps(line | {"prompt": prompt, "expected_prompt": [5, 6]}), file=file)
+        print(json.dumps(line), file=file)
 print(json.dumps({"answer": PLATFORM if probe == "gpu_platform" else None}))
 """
 
@@ -65,7 +71,7 @@ def find(host, step="", change="", targets=("gfx1151",), **platform):
     files.write(python, f"#!{sys.executable} -S\nSTEP, CHANGE, PLATFORM = {values}{PYTHON}")
     python.chmod(0o755)
     prober = Prober(Task(), host / "venv")
-    return prober, devices.find(prober, HostView(host), targets, 60)
+    return prober, devices.find(prober, HostView(host), targets, 60, VERSIONS)
 
 
 def kernels(host, *change, skip=(), patched=True, seconds=60):
@@ -80,7 +86,7 @@ def answers(host, *change, models=(MINICPM,), vllm="0.22.0+rocm7.2", patched=Tru
 
 def test_kernels_that_match_pass(host):
     check = kernels(host)
-    detail = "vLLM picks ROCm; 24 tests on gfx1151 (Radeon 8060S) match the CPU"
+    detail = "vLLM picks ROCm; 37 tests on gfx1151 (Radeon 8060S) match the CPU"
     assert (check.status, check.detail) == ("ok", detail)
 
 
@@ -117,7 +123,7 @@ def test_a_hang_is_stopped(host):
 
 def test_skipped_tests_are_listed_and_not_run(host):
     check = kernels(host, "graph", "os.abort()", skip=gpu.skipped(["graph", "torch_*"]))
-    assert check.status == "ok" and "20 tests" in check.detail
+    assert check.status == "ok" and "33 tests" in check.detail
     assert check.detail.endswith("torch_matmul, torch_convolution, torch_sdpa, graph")
 
 
@@ -158,7 +164,7 @@ def test_a_platform_that_is_not_right_fails(host, platform, said):
 
 def test_a_test_of_kernels_that_only_for_left_out_is_skipped_and_named(host):
     check = kernels(host, "moe_sum", f"error = 'RuntimeError: they were {LEFT_OUT}.'")
-    assert check.status == "ok" and "23 tests" in check.detail
+    assert check.status == "ok" and "36 tests" in check.detail
     assert check.detail.endswith("--only-for left out moe_sum")
     unreachable = "error = 'left out of this build. Build with rocmbuild all --all-kernels.'"
     assert kernels(host, "moe_sum", unreachable).status == "fail"
@@ -182,7 +188,8 @@ def test_infinity_never_matches():
 
 def test_a_twin_that_matches_passes_and_a_model_with_no_twin_is_named(host):
     check = answers(host, models=(MINICPM, "OtherForCausalLM"))
-    assert check.status == "ok" and "answers text, image, video within 0.01" in check.detail
+    assert check.status == "ok" and "within 0.010" in check.detail
+    assert "for batch, prefix, sampling, image, video;" in check.detail
     assert check.detail.endswith("there is no twin of OtherForCausalLM")
     check = answers(host, models=("OtherForCausalLM",))
     assert check.status == "skip" and "no twin of OtherForCausalLM" in check.detail
@@ -219,6 +226,20 @@ def test_a_cache_folder_that_takes_no_writes_is_done_without(host):
     assert ladder._with_shared_kernels(prober, host / "dev/kfd/cache") == prober
     shared = ladder._with_shared_kernels(prober, host / "cache")
     assert shared.env == {"TRITON_CACHE_DIR": str(host / "cache/triton/checks")}
+
+
+@pytest.mark.parametrize(("graphs", "mode"), [(True, None), (False, {"cudagraph_mode": "NONE"})])
+def test_the_twin_gets_serves_settings_and_only_graphs_can_be_turned_off(host, graphs, mode):
+    saving = f"open({str(host / 'flags')!r}, 'w').write(json.dumps(given['flags']))"
+    check = answer.climb(*find(host, "batch", saving), Findings("answer"), [MINICPM], graphs=graphs)
+    flags = json.loads((host / "flags").read_text())
+    assert flags["attention_backend"] == "TRITON_ATTN" and flags.get("compilation_config") == mode
+    assert ("not run: graphs" in check.detail) != graphs
+
+
+def test_what_a_twin_could_not_run_is_named(host):
+    check = answers(host, "video", "scene = dict(replies=[], lacks_default_kv_cache=True)")
+    assert check.status == "ok" and "image; not run: video (no decoder), the extens" in check.detail
 
 
 def test_every_recipes_architecture_has_a_twin():

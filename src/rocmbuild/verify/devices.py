@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -62,9 +62,16 @@ def obstacle(view: HostView, archs: Sequence[str]) -> str | None:
 
 
 def find(
-    prober: Prober, view: HostView, archs: Sequence[str], seconds: float
+    prober: Prober,
+    view: HostView,
+    archs: Sequence[str],
+    seconds: float,
+    versions: Mapping[str, str],
 ) -> list[Device] | NoDevice:
-    """Return one GPU of each target that this machine has, if vLLM sees them as it should."""
+    """Return one GPU of each target that this machine has, if vLLM sees them as it should.
+
+    `versions` has the installed packages, on which serve's settings for a GPU depend.
+    """
     if reason := obstacle(view, archs):
         return NoDevice("skip", reason)
     try:
@@ -89,7 +96,7 @@ def find(
             f" that GPU's kernels for the {', '.join(first)}"
         )
         return NoDevice("fail", detail, _ONE_GPU)
-    return [Device(n, arch, seen.names[n], *_defaults(arch)) for arch, n in first.items()]
+    return [Device(n, arch, seen.names[n], *_defaults(arch, versions)) for arch, n in first.items()]
 
 
 def fix_for(output: str) -> str:
@@ -100,7 +107,10 @@ def fix_for(output: str) -> str:
     return known[0].fix if known else DOCTOR
 
 
-def _defaults(arch: str) -> tuple[dict[str, recipes.FlagValue], dict[str, str]]:
-    layers = [one for one in recipes.knowledge().gpu if one.applies_to(recipes.Target(arch))]
+def _defaults(
+    arch: str, versions: Mapping[str, str]
+) -> tuple[dict[str, recipes.FlagValue], dict[str, str]]:
+    target = recipes.Target(arch, versions["vllm"], versions["torch"])
+    layers = [one for one in recipes.knowledge().gpu if one.applies_to(target)]
     flags = {name.replace("-", "_"): value for one in layers for name, value in one.flags.items()}
     return flags, {name: str(value) for one in layers for name, value in one.env.items()}

@@ -80,7 +80,9 @@ def climb(
         raise UsageError(f"{venv} has no bin/python.", "Point --venv at a virtual environment.")
     skip = gpu.skipped(settings.skip_gpu_test)
     with tempfile.TemporaryDirectory() as caches:
-        env = {"TRITON_CACHE_DIR": caches, "VLLM_CACHE_ROOT": caches}
+        env = dict.fromkeys(
+            ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT"), caches
+        )
         try:
             installed = Prober(task, venv).ask("installed_packages", Installed)
         except ProbeFailed as failure:
@@ -187,7 +189,9 @@ def _on_the_gpu(
 
     @functools.cache
     def found() -> list[Device] | NoDevice:
-        return devices.find(subject.prober, view, subject.archs, gpu.SECONDS)
+        return devices.find(
+            subject.prober, view, subject.archs, gpu.SECONDS, subject.installed.versions
+        )
 
     def climb_gpu(_: Subject) -> Check:
         if gpu.TESTS.keys() <= set(skip):
@@ -205,7 +209,8 @@ def _on_the_gpu(
             detail = f"no model was run: {usable.detail}"
             return _only_problem("answer", usable.status, detail, usable.fix)
         prober = _with_shared_kernels(subject.prober, cache)
-        return answer.climb(prober, usable, Findings("answer", subject.tolerated), subject.models)
+        findings = Findings("answer", subject.tolerated)
+        return answer.climb(prober, usable, findings, subject.models, graphs="graph" not in skip)
 
     return {"gpu": climb_gpu, "answer": climb_answer}
 

@@ -64,7 +64,7 @@ class Prober(Struct, frozen=True):
                 failure = error
             # Unlike msgspec, json reads NaN, which is just what a faulty kernel gives.
             whole = (json.loads(text) for text in results if text.endswith("\n"))
-            return [msgspec.convert(one, line) for one in whole], failure
+            return [msgspec.convert(one, line, str_keys=True) for one in whole], failure
 
     def ask(
         self, name: str, answer: type[T], *, seconds: float = LONGEST, **arguments: object
@@ -91,4 +91,4 @@ class Prober(Struct, frozen=True):
         body = json.loads(reply)
         if "error" in body:
             raise ProbeFailed(body["error"], result.tail)
-        return msgspec.convert(body["answer"], answer, dec_hook=files.decode_path)
+        return msgspec.convert(body["answer"], answer, str_keys=True, dec_hook=files.decode_path)

@@ -18,6 +18,7 @@ class Twin(Struct, frozen=True, forbid_unknown_fields=True):
     placeholders: dict[str, str] = {}
     processors: dict[str, str] = {}
     processor_settings: dict[str, dict[str, object]] = {}
+    weight_scales: dict[str, float] = {}
 
     @property
     def requests(self) -> tuple[str, ...]:
@@ -38,5 +39,6 @@ def load() -> dict[str, Twin]:
         fields = base | {key.replace("-", "_"): value for key, value in table.items()}
         fields["text"] = {key: value for part in parts for key, value in part.items()}
         fields["config"] = base.get("config", {}) | table.get("config", {})
+        fields["weight_scales"] = catalogue["weight-scales"] | fields.get("weight_scales", {})
         twins[table["architecture"]] = msgspec.convert(fields, Twin)
     return twins

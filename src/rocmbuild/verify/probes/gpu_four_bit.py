@@ -1,14 +1,18 @@
 """Tests of 4-bit matrix products, from a checkpoint's tensors to the result."""
 
-import tempfile
+from collections.abc import Iterable
 from typing import Any
 
+import four_bit
 import torch
 from gpu_inputs import Cases, integers, random
+from gpu_vllm import configured
 from torch.nn import functional
 
-_INPUTS, _OUTPUTS, _GROUP = 256, 64, 128
+# A real layer has more outputs, which only repeat the same tiles.
+_INPUTS, _OUTPUTS, _GROUP = 4096, 192, 128
 _GROUPS = _INPUTS // _GROUP
+_TOKENS = (1, 3, 24)  # Newer releases have kernels for decoding, and others for prefill.
 
 
 def gptq_gemm() -> Cases:
@@ -34,6 +38,22 @@ def awq_gemm() -> Cases:
     yield from _linear("awq_marlin", config, tensors, weight)
 
 
+def compressed_tensors_gemm() -> Cases:
+    """The recipes' checkpoints have groups of 32 or 128 weights, with or without zero points."""
+    for group, symmetric, dtype, counts in (
+        (32, True, torch.bfloat16, _TOKENS),
+        (32, False, torch.float16, _TOKENS),
+        (128, True, torch.bfloat16, range(1, 10)),  # vLLM 0.36 has a kernel for each of 1 to 8.
+    ):
+        form = four_bit.CompressedTensors(group, symmetric)
+        weight = torch.randn(_OUTPUTS, _INPUTS) / _INPUTS**0.5
+        tensors = {name.partition(".")[2]: one for name, one in form.pack("layer", weight).items()}
+        kind = f"groups of {group}{'' if symmetric else ' with zero points'}, {dtype}"
+        cases = _linear("compressed-tensors", form.config, tensors, weight.T, dtype, counts)
+        for label, got, expected in cases:
+            yield f"{kind}, {label}", got, expected
+
+
 def int4_moe() -> Cases:
     """4-bit experts, in the one shape for which vLLM has a table tuned on Strix Halo."""
     from vllm.model_executor.layers.fused_moe.config import int4_w4a16_moe_quant_config
@@ -42,7 +62,7 @@ def int4_moe() -> Cases:
     def experts(rows: int, columns: int) -> tuple[Any, Any, Any]:
         """Return all experts' packed weights and scales, and the chosen ones' true weights."""
         packed = torch.randint(256, (128, rows, columns // 2), dtype=torch.uint8)
-        scales = _scales(128, rows, columns // _GROUP)
+        scales = _scales(128, rows, columns // _GROUP) * 4
         levels = torch.stack([packed[chosen] & 15, packed[chosen] >> 4], dim=-1).flatten(-2)
         true = (levels.float() - 8) * scales[chosen].repeat_interleave(_GROUP, -1)
         return packed.cuda(), scales.bfloat16().cuda(), true
@@ -59,7 +79,7 @@ def int4_moe() -> Cases:
 
 def _scales(*shape: int) -> Any:
     """Return powers of two, which every float format holds exactly."""
-    return 2.0 ** torch.randint(-7, -5, shape)
+    return 2.0 ** torch.randint(-9, -7, shape)
 
 
 def _pack(levels: Any, order: tuple[int, ...] = tuple(range(8))) -> Any:
@@ -68,24 +88,25 @@ def _pack(levels: Any, order: tuple[int, ...] = tuple(range(8))) -> Any:
     return (eights << 4 * torch.arange(8)).sum(-1).to(torch.int32)
 
 
-def _linear(method: str, config: dict[str, Any], tensors: dict[str, Any], weight: Any) -> Cases:
+def _linear(
+    method: str,
+    config: dict[str, Any],
+    tensors: dict[str, Any],
+    weight: Any,
+    dtype: Any = torch.bfloat16,
+    counts: Iterable[int] = _TOKENS,
+) -> Cases:
     """Load `tensors` into a linear layer as vLLM's loader does, and let vLLM pick the kernel."""
-    from vllm import distributed
-    from vllm.config import VllmConfig, set_current_vllm_config
-    from vllm.model_executor.layers.linear import ReplicatedLinear
+    from vllm.model_executor.layers.linear import RowParallelLinear
     from vllm.model_executor.layers.quantization import get_quantization_config
     from vllm.platforms import current_platform
 
     current_platform.verify_quantization(method)  # On ROCm this turns on Triton's AWQ kernel.
-    with set_current_vllm_config(VllmConfig()), torch.device("cuda"):
-        if not distributed.model_parallel_is_initialized():
-            with tempfile.TemporaryDirectory() as folder:
-                distributed.init_distributed_environment(1, 0, f"file://{folder}/ranks", 0, "gloo")
-                distributed.initialize_model_parallel()
-        layer = ReplicatedLinear(
+    with configured(), torch.device("cuda"):
+        layer = RowParallelLinear(
             *weight.shape,
             bias=False,
-            params_dtype=torch.bfloat16,
+            params_dtype=dtype,
             quant_config=get_quantization_config(method).from_config(config),
             prefix="layer",
         )
@@ -93,6 +114,6 @@ def _linear(method: str, config: dict[str, Any], tensors: dict[str, Any], weight
             if name != "g_idx" or hasattr(layer, name):  # From 0.30 vLLM has no use for g_idx.
                 getattr(layer, name).data.copy_(tensor)
         layer.quant_method.process_weights_after_loading(layer)
-    for tokens in (2, 24):  # Newer releases have one kernel for decoding and one for prefill.
-        x, x_cpu = random(torch.bfloat16, tokens, len(weight))
+    for tokens in counts:
+        x, x_cpu = random(dtype, tokens, len(weight))
         yield f"{tokens} tokens", layer(x)[0], x_cpu @ weight

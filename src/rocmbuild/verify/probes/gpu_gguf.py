@@ -37,6 +37,14 @@ def gguf_gemm() -> Cases:
         yield f"{name}, {dtype}, {rows} rows", out, x @ weight.T
 
 
+def gguf_partial_tile() -> Cases:
+    """Rows that end inside a tile, as SmolLM2's 576 columns do. NaN follows the weights."""
+    for name, columns in zip(_present("Q8_0", "Q4_0", "Q3_K"), (576, 576, 256), strict=False):
+        (blocks, kind, weight), x = random_blocks(name, 128, columns), _exact_input(9, columns)
+        memory = torch.cat([blocks, torch.full_like(blocks, 255)]).cuda()
+        yield name, ops.ggml_mul_mat_a8(memory[:128], x.half().cuda(), kind, 128), x @ weight.T
+
+
 def _present(*names: str) -> tuple[str, ...]:
     return names if hasattr(ops, "ggml_dequantize") else ()
 
@@ -57,8 +65,8 @@ def random_blocks(name: str, rows: int, columns: int) -> tuple[Any, int, Any]:
     return pool[picked].view(rows, -1), kind, values[picked].view(rows, -1)
 
 
-def _exact_input(tokens: int) -> Any:
+def _exact_input(tokens: int, columns: int = _COLUMNS) -> Any:
     """Return activations that the kernels' rounding to 8 bits leaves as they are."""
-    levels = torch.randint(-127, 128, (tokens, _COLUMNS))
+    levels = torch.randint(-127, 128, (tokens, columns))
     levels[:, ::32] = 127
     return levels / 512

@@ -1,50 +1,76 @@
 """Tests of vLLM's kernels for a model's plain layers."""
 
+from functools import partial
 from itertools import product
-from typing import Any
 
 import torch
 from gpu_inputs import HALVES, Cases, integers, random
+from gpu_vllm import configured
 from torch.nn import functional
 from vllm import _custom_ops as ops
-from vllm.config import VllmConfig, set_current_vllm_config
 
 
 def silu_and_mul() -> Cases:
-    for dtype in HALVES:
-        x, on_cpu = random(dtype, 4, 128)
-        out = x.new_zeros(4, 64)
-        torch.ops._C.silu_and_mul(out, x)
-        yield dtype, out, functional.silu(on_cpu[:, :64]) * on_cpu[:, 64:]
+    """The gates of the feed-forward layers and of the experts: SiLU, and Gemma's GELU."""
+    gates = {
+        "silu_and_mul": functional.silu,
+        "gelu_tanh_and_mul": partial(functional.gelu, approximate="tanh"),
+    }
+    for (name, gate), dtype, width in product(gates.items(), HALVES, (704, 12288)):
+        x, on_cpu = random(dtype, 2, 2 * width, scale=2)
+        out = x.new_zeros(2, width)
+        getattr(torch.ops._C, name)(out, x)
+        yield f"{name}, {dtype}, {width} wide", out, gate(on_cpu[:, :width]) * on_cpu[:, width:]
 
 
 def rms_norm() -> Cases:
-    def normalized(x: Any) -> Any:
-        return functional.rms_norm(x, (64,), weight_cpu, 1e-6)
-
-    for dtype in HALVES:
-        (x, x_cpu), (weight, weight_cpu) = random(dtype, 4, 64), random(dtype, 64)
-        out, (residual, residual_cpu) = torch.zeros_like(x), random(dtype, 4, 64)
-        ops.rms_norm(out, x, weight, 1e-6)
-        yield dtype, out, normalized(x_cpu)
-        ops.fused_add_rms_norm(x, residual, weight, 1e-6)
-        yield f"{dtype}, with a residual", x, normalized(x_cpu + residual_cpu)
+    """The wide rows are summed across waves. One row is so small that epsilon counts."""
+    for dtype, width in product(HALVES, (256, 2880, 5120)):
+        rows = (torch.randn(2, 3, width) * torch.tensor([[1], [3], [0.01]])).to(dtype)
+        (x, residual), (x_cpu, residual_cpu) = rows.cuda(), rows.float()
+        (weight, weight_cpu), out = random(dtype, width), torch.zeros_like(x)
+        normalized = partial(functional.rms_norm, normalized_shape=[width], weight=weight_cpu)
+        ops.rms_norm(out, x, weight, 1e-4)
+        yield f"{dtype}, {width} wide", out, normalized(x_cpu, eps=1e-4)
+        ops.fused_add_rms_norm(x, residual, weight, 1e-4)
+        total = x_cpu + residual_cpu
+        expected = torch.stack([normalized(total, eps=1e-4), total])
+        yield f"{dtype}, {width} wide, with a residual", torch.stack([x, residual]), expected
 
 
 def rotary_embedding() -> Cases:
-    for dtype in HALVES:
-        (query, on_cpu), positions = random(dtype, 4, 128), torch.tensor([7, 0, 3, 5])
-        table, table_cpu = random(dtype, 8, 128, scale=0.5)
-        ops.rotary_embedding(positions.cuda(), query, None, 128, table, True)
-        (a, b), (cos, sin) = on_cpu.chunk(2, dim=1), table_cpu[positions].chunk(2, dim=1)
-        yield dtype, query, torch.cat([a * cos - b * sin, b * cos + a * sin], dim=1)
+    """vLLM's layer with its table of angles, far into a long context, for a part of each head."""
+    from vllm.model_executor.layers.rotary_embedding import get_rope
+
+    positions = torch.tensor([32767, 0, 3, 4099])
+    for dtype, size, turned, halves in zip(
+        HALVES, (128, 256), (128, 64), (False, True), strict=True
+    ):
+        rope = {"rope_type": "default", "rope_theta": 1e6, "partial_rotary_factor": turned / size}
+        with configured():
+            layer = get_rope(size, 32768, is_neox_style=halves, rope_parameters=rope, dtype=dtype)
+        (query, query_cpu), (key, key_cpu) = (random(dtype, 4, heads, size) for heads in (24, 4))
+        got = layer.forward_cuda(positions.cuda(), query.flatten(1), key.flatten(1))
+        angles = positions[:, None, None] * 1e6 ** (-torch.arange(0, turned, 2).double() / turned)
+        first, second = (
+            torch.arange(turned).view(2, -1) if halves else torch.arange(turned).view(-1, 2).T
+        )
+        for name, out, x in zip(("queries", "keys"), got, (query_cpu, key_cpu), strict=True):
+            a, b, cos, sin = (
+                x[..., first],
+                x[..., second],
+                angles.cos().float(),
+                angles.sin().float(),
+            )
+            x[..., first], x[..., second] = a * cos - b * sin, b * cos + a * sin
+            yield f"{dtype}, {name}", out / 2, x / 2
 
 
 def multimodal_rotary() -> Cases:
     """Qwen3.5's Triton kernel, which turns a quarter of a head by time, row and column in turn."""
     from vllm.model_executor.layers.rotary_embedding.mrope import MRotaryEmbedding
 
-    with set_current_vllm_config(VllmConfig()):
+    with configured():
         layer = MRotaryEmbedding(256, 64, 16, 100, True, torch.bfloat16, [11, 11, 10], True)
     for tokens in (3, 1):  # With one token, stock vLLM 0.22 reads past the end of its cosines.
         (query, query_cpu), (key, key_cpu) = (
@@ -57,19 +83,19 @@ def multimodal_rotary() -> Cases:
 
 
 def repetition_penalties() -> Cases:
-    (out, logits), seen = random(torch.float32, 2, 64), torch.rand(2, 64) < 0.5
-    unseen, penalties = torch.zeros_like(seen), torch.full((2,), 2.0)
-    torch.ops._C.apply_repetition_penalties_(out, seen.cuda(), unseen.cuda(), penalties.cuda())
-    penalized = torch.where(logits > 0, logits / 2, logits * 2)
-    yield torch.float32, out, torch.where(seen, penalized, logits)
+    (out, logits), seen = random(torch.float32, 2, 32003), torch.rand(2, 2, 32003) < 0.3
+    penalties = torch.tensor([2, 1.3])
+    torch.ops._C.apply_repetition_penalties_(out, *seen.cuda(), penalties.cuda())
+    penalized = logits * penalties[:, None] ** -logits.sign()
+    yield torch.float32, out, torch.where(seen.any(0), penalized, logits)
 
 
 def moe_sum() -> Cases:
-    for dtype in HALVES:
-        x, on_cpu = random(dtype, 4, 2, 64)
-        out = x.new_zeros(4, 64)
+    for dtype, chosen in product(HALVES, (2, 4, 8)):
+        x, on_cpu = random(dtype, 2, chosen, 2048, scale=0.5)
+        out = x.new_zeros(2, 2048)
         ops.moe_sum(x, out)
-        yield dtype, out, on_cpu.sum(dim=1)
+        yield f"{dtype}, {chosen} experts", out, on_cpu.sum(dim=1)
 
 
 def moe_top_k() -> Cases:
@@ -99,12 +125,19 @@ def moe_top_k() -> Cases:
 
 
 def skinny_gemm() -> Cases:
-    """The product that decoding uses, which has a kernel for each number of tokens up to 4."""
-    units = torch.cuda.get_device_properties().multi_processor_count
-    for dtype, tokens in product(HALVES, (1, 2, 3, 4)):
-        weight, weight_cpu = random(dtype, 64, 1024, scale=1 / 32)
-        x, x_cpu = random(dtype, tokens, 1024)
-        yield f"{dtype}, {tokens} tokens", ops.wvSplitK(weight, x, units), x_cpu @ weight_cpu.T
+    """Decoding's product. vLLM picks a kernel by the number of tokens and the rows' length."""
+    from vllm.model_executor.layers.utils import rocm_unquantized_gemm_impl
+
+    cases = [
+        *product([torch.bfloat16], range(1, 6), (2880, 12288)),
+        *product(HALVES, (1, 4), [1024]),
+    ]
+    for dtype, tokens, inputs in cases:
+        weight, weight_cpu = random(dtype, 72, inputs, scale=inputs**-0.5)
+        (x, x_cpu), (bias, bias_cpu) = random(dtype, tokens, inputs), random(dtype, 72)
+        out = rocm_unquantized_gemm_impl(x, weight, bias if tokens % 2 == 0 else None)
+        expected = x_cpu @ weight_cpu.T + bias_cpu * (tokens % 2 == 0)
+        yield f"{dtype}, {tokens} tokens of {inputs}", out, expected
 
 
 def long_row_gemm() -> Cases:

@@ -12,17 +12,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import twin_engine
 
 
 def probe(tests: list[tuple[str, str]], device: int, results: str, seconds_each: int) -> None:
     """Append a line to the file `results` after each test, so that a crash loses no earlier one."""
     torch.cuda.set_device(device)
-    functions = [getattr(importlib.import_module(module), name) for module, name in tests]
-    for function in functions:
+    importlib.import_module("vllm._custom_ops")  # The first import is no part of a test's time.
+    twin_engine.stop_tuning()
+    for module, name in tests:
         torch.manual_seed(0)
+        print(f"# {name}", flush=True)
         signal.alarm(seconds_each)  # This ends the process even if it is stuck inside the driver.
         try:
-            result: dict[str, object] = {"cases": [_case(*case) for case in function()]}
+            cases = getattr(importlib.import_module(module), name)()
+            result: dict[str, object] = {"cases": [_case(*case) for case in cases]}
         except Exception as error:
             traceback.print_exc()
             # An error of Triton's compiler starts with the kernel's source, and not its cause.

@@ -5,6 +5,7 @@ import importlib
 import torch
 import triton
 from gpu_inputs import HALVES, Cases, attend, random
+from gpu_vllm import configured
 from torch.nn import functional
 
 
@@ -15,19 +16,29 @@ def torch_matmul() -> Cases:
 
 
 def torch_convolution() -> Cases:
-    """The convolutions that cut MiniCPM-V's images and Qwen3.5's videos into patches."""
-    for convolve, patch in ((functional.conv2d, (14, 14)), (functional.conv3d, (2, 16, 16))):
+    """vLLM's layers that cut images and videos into patches. They may use a matrix product."""
+    from vllm.model_executor.layers.conv import Conv2dLayer, Conv3dLayer
+
+    kinds = (
+        (Conv2dLayer, functional.conv2d, (14, 14)),
+        (Conv3dLayer, functional.conv3d, (2, 16, 16)),
+    )
+    for kind, convolve, patch in kinds:
         x, x_cpu = random(torch.bfloat16, 1, 3, *(2 * side for side in patch))
         weight, weight_cpu = random(torch.bfloat16, 32, 3, *patch, scale=1 / 32)
-        yield patch, convolve(x, weight, stride=patch), convolve(x_cpu, weight_cpu, stride=patch)
+        with configured():
+            layer = kind(3, 32, patch, stride=patch, bias=False)
+            layer.weight.data = weight
+            out = layer(x)
+        yield patch, out, convolve(x_cpu, weight_cpu, stride=patch)
 
 
 def torch_sdpa() -> Cases:
-    for head_size, causal in ((72, False), (128, True)):
+    """vLLM uses torch's attention only in vision and audio towers, so never with a causal mask."""
+    for head_size in (64, 72):
         on_gpu, on_cpu = random(torch.bfloat16, 3, 40, 2, head_size)
-        query, key, value = on_gpu.transpose(1, 2)[:, None]
-        out = functional.scaled_dot_product_attention(query, key, value, is_causal=causal)
-        yield f"head size {head_size}", out[0].transpose(0, 1), attend(*on_cpu, causal=causal)
+        out = functional.scaled_dot_product_attention(*on_gpu.transpose(1, 2)[:, None])
+        yield f"head size {head_size}", out[0].transpose(0, 1), attend(*on_cpu, causal=False)
 
 
 def triton_kernel() -> Cases:

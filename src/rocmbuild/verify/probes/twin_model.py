@@ -28,12 +28,13 @@ def make(twin: dict[str, Any], folder: Path) -> Any:
     tokenizer = _tokenizer(twin["tokens"], twin["words"])
     ids = {name: tokenizer.convert_tokens_to_ids(text) for name, text in twin["token_ids"].items()}
     text = twin["text"] | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    text["rms_norm_eps"] = 0.01  # With the usual size, a mistake in its use would change nothing.
     has_vision = "vision_config" in twin["config"]
     settings = twin["config"] | ids | ({"text_config": text} if has_vision else text)
     model_class = getattr(transformers, twin["architecture"])
     torch.manual_seed(0)
     model = model_class(model_class.config_class(**settings))
-    _randomize(model)
+    _randomize(model, twin["weight_scales"])
     # A twin that said special tokens or spaces at random would seem to think, or to answer nothing.
     blank = [n for n in range(len(tokenizer)) if not tokenizer.decode([n]).strip()]
     model.get_output_embeddings().weight.data[[*tokenizer.get_added_vocab().values(), *blank]] *= (
@@ -79,15 +80,19 @@ def _tokenizer(special: dict[str, str], words: list[str]) -> Any:
     )
 
 
-def _randomize(model: Any) -> None:
+def _randomize(model: Any, scales: dict[str, float]) -> None:
     """Give every layer weights that keep its output as large as its input.
 
     With transformers' own small starting weights, most layers would hardly change the answer, and
-    a wrong kernel would go unseen.
+    a wrong kernel would go unseen. `scales` has a factor for the weights whose names end so.
     """
     for name, parameter in model.named_parameters():
         values = parameter.data
-        if values.dim() < 2 or name.endswith("_bias"):
+        if name.endswith(("q_norm.weight", "k_norm.weight")):
+            values += 0.4 + 0.4 * torch.randn_like(values)  # Flat attention would hide positions.
+        elif "norm" in name and values.dim() == 1:
+            values += 0.3 * torch.randn_like(values)
+        elif values.dim() < 2 or name.endswith("_bias"):
             values += 0.1 * torch.randn_like(values)
         elif "embed_tokens" in name:
             values.normal_(std=0.15)  # Many models use this matrix for their logits too.
@@ -96,3 +101,4 @@ def _randomize(model: Any) -> None:
             values.normal_(std=inputs**-0.5)
         if name.endswith("A_log"):
             values.uniform_(-5, -2)  # Lets linear attention remember more than the last few tokens.
+        values *= next((scale for end, scale in scales.items() if name.endswith(end)), 1)

@@ -1,6 +1,9 @@
 """Compare an answer of vLLM's with what transformers computes on the CPU, in float32."""
 
+import base64
+import io
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -17,50 +20,71 @@ class Reference:
         if hasattr(sys.modules[type(self._model).__module__], "get_vision_merged_shape"):
             _merge_slices_singly(self._model.model.vision_tower.vit_merger)
 
-    def prompt(self, question: str, kind: str) -> str:
-        """Return the chat prompt for a question that comes with a text, an image or a video."""
+    def tokens(self, prompt: list[int]) -> dict[str, Any]:
+        """Return the model's inputs for a prompt of tokens."""
+        return {"input_ids": torch.tensor([prompt])}
+
+    def text(self, prompt: str, **media: Any) -> dict[str, Any]:
+        return dict(self._processor(text=[prompt], return_tensors="pt", **media))
+
+    def chat(self, question: str, kind: str = "text", url: str = "") -> dict[str, Any]:
+        """Return the model's inputs for a question, which may come with a data URL of that kind."""
         parts = [{"type": kind}, {"type": "text", "text": question}]
-        messages = [{"role": "user", "content": question if kind == "text" else parts}]
+        messages = [{"role": "user", "content": parts if url else question}]
         options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
-        return str(self._processor.apply_chat_template(messages, **options))
+        prompt = self._processor.apply_chat_template(messages, **options)
+        content = base64.b64decode(url.partition(",")[2])
+        return self.text(prompt, **{"image": _image, "video": _video}[kind](content) if url else {})
 
     def compare(
         self,
-        prompt: str,
-        media: dict[str, Any],
-        prompt_ids: list[int],
-        answer_ids: list[int],
-        logprobs: list[dict[int, float]],
+        inputs: dict[str, Any],
+        prompt: list[int],
+        answer: list[int],
+        listed: list[dict[int, float]],
     ) -> dict[str, object]:
-        """Return the two prompts, and the two log-probabilities of each token that vLLM listed."""
-        options: dict[str, Any] = {}
-        if "image" in media:
-            options = {"images": [media["image"]]}
-        if "video" in media:
-            frames, about = media["video"]
-            about = {key: about[key] for key in ("fps", "total_num_frames", "frames_indices")}
-            options = {"videos": [frames], "video_metadata": [about], "do_sample_frames": False}
-        inputs = dict(self._processor(text=[prompt], return_tensors="pt", **options))
-        expected_ids = inputs["input_ids"][0].tolist()
-
+        """Return the fields of a `Reply`. `listed` has vLLM's last rows of log-probabilities."""
+        expected_prompt = inputs["input_ids"][0].tolist()
         # The reference reads vLLM's answer, so that one near tie doesn't make the rest differ.
-        inputs["input_ids"] = torch.tensor([expected_ids + answer_ids])
+        inputs = inputs | self.tokens(expected_prompt + answer[:-1])
         inputs.pop("attention_mask", None)
-        if "mm_token_type_ids" in inputs:
-            kinds = inputs["mm_token_type_ids"]
-            inputs["mm_token_type_ids"] = torch.nn.functional.pad(kinds, (0, len(answer_ids)))
+        if (kinds := inputs.get("mm_token_type_ids")) is not None:
+            inputs["mm_token_type_ids"] = torch.nn.functional.pad(kinds, (0, len(answer) - 1))
         with torch.no_grad():
-            rows = self._model(**inputs).logits[0, len(expected_ids) - 1 : -1].log_softmax(-1)
+            rows = self._model(**inputs).logits[0, -len(listed) :]
+        errors, logits = [], []
+        for row, given in zip(rows, listed[-len(rows) :], strict=True):
+            got = torch.tensor(list(given.values())) + row.logsumexp(-1)
+            errors.append(((got - row[list(given)]).square().mean().sqrt() / row.std()).item())
+            logits.append(dict(zip(given, got.tolist(), strict=True)))
         return {
-            "prompt": prompt_ids,
-            "expected_prompt": expected_ids,
-            "got": [value for listed in logprobs for value in listed.values()],
-            "expected": [
-                row[token].item()
-                for row, listed in zip(rows, logprobs, strict=True)
-                for token in listed
-            ],
+            "prompt": prompt,
+            "expected_prompt": expected_prompt,
+            "answer": answer,
+            "expected_text": self._processor.decode(answer, skip_special_tokens=True),
+            "errors": errors,
+            "logits": logits[-len(answer) :],
         }
+
+
+def _image(content: bytes) -> dict[str, Any]:
+    from PIL import Image
+
+    return {"images": [Image.open(io.BytesIO(content)).convert("RGB")]}
+
+
+def _video(content: bytes) -> dict[str, Any]:
+    import cv2
+    import numpy
+
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(content)
+        video, frames = cv2.VideoCapture(file.name), []
+        while (frame := video.read()[1]) is not None:
+            frames.append(frame[..., ::-1])  # OpenCV gives blue first.
+    about = {"total_num_frames": len(frames), "frames_indices": list(range(len(frames)))}
+    about["fps"] = video.get(cv2.CAP_PROP_FPS)
+    return {"videos": [numpy.stack(frames)], "video_metadata": [about], "do_sample_frames": False}
 
 
 def _merge_slices_singly(merger: Any) -> None:

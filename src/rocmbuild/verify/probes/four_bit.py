@@ -1,15 +1,12 @@
-"""Turn a twin into a 4-bit checkpoint with the layout of the real checkpoints."""
+"""Pack weights into 4 bits, with the layout of real checkpoints.
 
-import json
-import re
-import shutil
-from pathlib import Path
+Each format's `pack` rounds a weight in place, and returns the checkpoint's tensors for it.
+"""
+
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
 
-_WEIGHTS = "model.safetensors"
 _FEED_FORWARD = r"\.(mlp|(mlp\.)?experts(\.\d+)?)\.(gate|up|gate_up|down)_proj"
 
 
@@ -91,27 +88,6 @@ class Mxfp4:
             f"{layer}_blocks": (codes[..., ::2] | codes[..., 1::2] << 4).contiguous(),
             f"{layer}_scales": (powers[..., 0] + 127).to(torch.uint8).contiguous(),
         }
-
-
-FORMATS = {"gptq": Gptq, "compressed-tensors": CompressedTensors, "mxfp4": Mxfp4}
-
-
-def quantize(source: Path, target: Path, form: Gptq | CompressedTensors | Mxfp4) -> None:
-    """Write the 4-bit checkpoint to `target`, and round the weights in `source` to the same."""
-    shutil.copytree(source, target)
-    rounded = load_file(source / _WEIGHTS)
-    packed: dict[str, Any] = {}
-    for name, weight in rounded.items():
-        if re.fullmatch(form.layers, layer := name.removesuffix(".weight")):
-            rounded[name] = weight = weight.to(torch.float32, copy=True)
-            packed |= form.pack(layer, weight)
-        else:
-            packed[name] = weight
-    save_file(packed, target / _WEIGHTS, {"format": "pt"})
-    (source / _WEIGHTS).unlink()  # The tensors that were loaded still map this file.
-    save_file(rounded, source / _WEIGHTS, {"format": "pt"})
-    config = json.loads((target / "config.json").read_text())
-    (target / "config.json").write_text(json.dumps(config | {"quantization_config": form.config}))
 
 
 def _matrices(layer: str, weight: Any) -> dict[str, Any]:

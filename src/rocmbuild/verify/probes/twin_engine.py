@@ -1,0 +1,118 @@
+"""Start vLLM on a twin as serve starts it on a model, but with little memory."""
+
+import functools
+import hashlib
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+# The most tokens in a step. With prefix caching, a step has to hold a block of a hybrid model.
+STEP = 192
+_SIZES = {"max_model_len": 384, "max_num_seqs": 8, "max_num_batched_tokens": STEP}
+# The KV cache holds this many blocks, or runs of 64 tokens, for each layer. That is enough for
+# each scene, and too few for all of them, so later requests get the blocks of earlier ones.
+_BLOCKS = 6.5
+
+
+def use_only(device: int) -> None:
+    """Hide the other GPUs, since vLLM takes the first. This has to come before torch's import."""
+    chosen = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
+    only = chosen.split(",")[device] if chosen else str(device)
+    os.environ.update(HIP_VISIBLE_DEVICES=only, CUDA_VISIBLE_DEVICES=only)
+
+
+def start(twin: dict[str, Any], checkpoint: Path, flags: dict[str, Any]) -> Any:
+    """Return an engine that is compiled, captures graphs and caches prefixes, as a server does."""
+    from vllm import LLM
+    from vllm.config import CacheConfig
+
+    stop_tuning()
+    register(twin["architecture"])
+    _bound_kv_cache(twin["text"])
+    _keep_inductors_work()
+    own = {"enable_prefix_caching": True, "max_logprobs": -1, "skip_mm_profiling": True}
+    # Older releases refuse to start unless this share is free, and a server may be running.
+    # For the extensible KV cache the share is only an upper limit, which has to leave room.
+    share = 1 if hasattr(CacheConfig, "enable_extensible_kv_cache") else 0.01
+    return LLM(
+        str(checkpoint),
+        language_model_only=not twin["placeholders"],
+        gpu_memory_utilization=share,
+        **flags | own | _SIZES,
+    )
+
+
+def lacks_default_kv_cache(engine: Any) -> bool:
+    """Return whether vLLM turned off its extensible KV cache, as it does on an old HIP."""
+    cache = engine.llm_engine.vllm_config.cache_config
+    return not getattr(cache, "enable_extensible_kv_cache", True)
+
+
+def register(architecture: str) -> None:
+    """Give vLLM the model's class, so that it doesn't start a second Python to inspect it."""
+    from vllm import ModelRegistry
+
+    ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
+
+
+def stop_tuning() -> None:
+    """Let each Triton kernel take its first configuration that runs. Trying all takes minutes."""
+    from triton.runtime.autotuner import Autotuner
+
+    candidates = Autotuner.prune_configs
+
+    def first_that_runs(self: Any, kwargs: dict[str, Any]) -> list[Any]:
+        configs = list(candidates(self, kwargs))
+        for config in configs:
+            if math.isfinite(self._bench(*self.nargs.values(), config=config, **kwargs)[0]):
+                return [config]
+        return configs[:1]
+
+    Autotuner.prune_configs = first_that_runs
+
+
+def _keep_inductors_work() -> None:
+    """Keep Inductor's cache beside Triton's, where vLLM would give it a new folder each time.
+
+    vLLM's own cache stays empty, so every run traces the model as it is now. Inductor keys its
+    cache by the traced graph, and the folder's name covers the code that rewrites that graph.
+    """
+    import torch._inductor
+    import vllm
+
+    package, digest = Path(vllm.__file__).parent, hashlib.sha256()
+    for pattern in ("compilation/**/*.py", "ir/**/*.py", "kernels/**/*.py", "env_override.py"):
+        for file in sorted(package.glob(pattern)):
+            digest.update(file.read_bytes())
+    folder = Path(os.environ["TRITON_CACHE_DIR"], f"inductor-{digest.hexdigest()[:16]}")
+    compile_graph = torch._inductor.standalone_compile
+
+    @functools.wraps(compile_graph)
+    def in_folder(*arguments: Any, **named: Any) -> Any:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+        return compile_graph(*arguments, **named)
+
+    torch._inductor.standalone_compile = in_folder
+
+
+def _bound_kv_cache(text: dict[str, Any]) -> None:
+    """Set the KV cache's size only once vLLM has chosen the kind of cache and the block size.
+
+    Given as an option, a size would turn off the extensible KV cache, the default from vLLM 0.34.
+    """
+    from vllm.v1.worker.gpu_worker import Worker
+
+    head = max(text["head_dim"], text.get("global_head_dim", 0))
+    bytes_per_token = text["num_hidden_layers"] * text["num_key_value_heads"] * head * 2 * 2
+    measure = Worker.determine_available_memory
+
+    def bounded(worker: Any) -> Any:
+        cache = worker.cache_config
+        cache.kv_cache_memory_bytes = int(bytes_per_token * max(cache.block_size, 64) * _BLOCKS)
+        try:
+            return measure(worker)
+        finally:
+            cache.kv_cache_memory_bytes = None
+
+    Worker.determine_available_memory = bounded

@@ -1,0 +1,132 @@
+"""Judge one reply of vLLM's: its prompt, its log-probabilities, and the tokens that it chose."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from msgspec import Struct
+
+# The largest error of a reply. docs/proof.md gives the reason for the figure.
+LIMIT = 0.08
+# The error is averaged over this many positions, which evens out the rounding of bfloat16.
+_WINDOW = 8
+# A sound sampler does something this unlikely once in a billion tries.
+_NEVER = 1e-9
+# Logits are known only up to the error of their offset, which a repetition penalty scales.
+_SLACK, _SLACK_WITH_PENALTY = 1e-3, 0.2
+
+
+class Sampling(Struct, frozen=True, forbid_unknown_fields=True):
+    """The request's sampling parameters, by vLLM's names."""
+
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    logit_bias: dict[int, float] = {}
+    repetition_penalty: float = 1
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+
+    def chances(
+        self, logits: dict[int, float], prompt: Sequence[int], earlier: Sequence[int]
+    ) -> dict[int, float]:
+        """Return each token that may come after `earlier`, with its probability."""
+        counts, scores = Counter(earlier), dict[int, float]()
+        for token, logit in logits.items():
+            score = logit + self.logit_bias.get(token, 0)
+            if token in counts or token in prompt:
+                score *= self.repetition_penalty ** (-1 if score > 0 else 1)
+            penalty = self.frequency_penalty * counts[token] + self.presence_penalty
+            scores[token] = score - (penalty if token in counts else 0)
+        ranked = sorted(scores.values(), reverse=True)
+        lowest = self._lowest_score(ranked)
+        lowest -= _SLACK if self.repetition_penalty == 1 else _SLACK_WITH_PENALTY
+        weights = {
+            token: math.exp((score - ranked[0]) / (self.temperature or 1))
+            for token, score in scores.items()
+            if score >= lowest
+        }
+        total = sum(weights.values())
+        return {token: weight / total for token, weight in weights.items()}
+
+    def _lowest_score(self, ranked: list[float]) -> float:
+        """Return the lowest of the descending scores that min-p, top-k and top-p leave."""
+        if not self.temperature:
+            return ranked[0]
+        weights = [math.exp((score - ranked[0]) / self.temperature) for score in ranked]
+        weights = [one for one in weights if one >= max(self.min_p, _NEVER)][: self.top_k or None]
+        wanted = sum(weights) * (self.top_p + _SLACK)
+        for score, weight in zip(ranked, weights, strict=False):
+            if (wanted := wanted - weight) <= 0:
+                return score
+        return ranked[len(weights) - 1]
+
+
+class Reply(Struct, kw_only=True):
+    """What vLLM gave for one request, beside what transformers gives."""
+
+    request: str = ""
+    sampling: Sampling = Sampling()
+    length: int
+    """The number of tokens that were asked for."""
+    prompt: list[int]
+    expected_prompt: list[int]
+    answer: list[int]
+    text: str | None = None
+    expected_text: str = ""
+    errors: list[float]
+    """For each position, the RMS error of vLLM's logits, as a share of their standard deviation."""
+    logits: list[dict[int, float]]
+    """vLLM's logits for each token of the answer."""
+    cached: int = 0
+    expected_cached: tuple[int, int] | None = None
+
+    @property
+    def error(self) -> float:
+        """The largest RMS of the errors at eight positions in a row."""
+        squares = [error * error for error in self.errors]
+        if not squares or not all(map(math.isfinite, squares)):
+            return math.nan
+        starts = range(max(1, len(squares) - _WINDOW + 1))
+        return math.sqrt(max(fmean(squares[n : n + _WINDOW]) for n in starts))
+
+    @property
+    def problem(self) -> str | None:
+        return next(self._problems(), None)
+
+    def _problems(self) -> Iterator[str]:
+        """Yield the problems, each before those that it would cause."""
+        if self.prompt != self.expected_prompt:
+            ours, theirs = len(self.prompt), len(self.expected_prompt)
+            yield f"vLLM's prompt of {ours} tokens differs from transformers' of {theirs}"
+        if not len(self.answer) == len(self.logits) == self.length:
+            yield f"the answer has {len(self.answer)} tokens, not {self.length}"
+        fewest, most = self.expected_cached or (0, len(self.prompt))
+        if not fewest <= self.cached <= most:
+            yield f"{self.cached} tokens came from the prefix cache, not {fewest} to {most}"
+        if not self.error <= LIMIT:
+            yield f"log-probabilities differ from transformers' by {self.error:.3f} (limit {LIMIT})"
+        yield from self._wrong_choices()
+        # A twin's random bytes are seldom valid UTF-8, and a stream holds back a broken ending.
+        if self.text is not None and _ascii(self.text) != _ascii(self.expected_text):
+            yield f"the text is {self.text!a}, but its tokens spell {self.expected_text!a}"
+
+    def _wrong_choices(self) -> Iterator[str]:
+        chance_of_best = 1.0  # Of taking the likeliest token each time, which this answer did.
+        for step, (token, logits) in enumerate(zip(self.answer, self.logits, strict=True)):
+            chances = self.sampling.chances(logits, self.prompt, self.answer[:step])
+            if token not in chances:
+                yield f"token {step + 1} of the answer is not one that its logits allow"
+                return
+            chance_of_best *= (
+                chances[token] if chances[token] == max(chances.values()) else math.inf
+            )
+        if self.sampling.temperature and chance_of_best < _NEVER:
+            yield "the answer always has the likeliest token, although it should be random"
+
+
+def _ascii(text: str) -> str:
+    return re.sub(r"[^!-~]", "", text)
