@@ -9,7 +9,7 @@ import struct
 
 import pytest
 
-from rehearsal import stock
+from rehearsal import planted_faults, stock
 from rehearsal.places import CACHE
 from rocmbuild import files
 from rocmbuild.builds import records
@@ -104,10 +104,11 @@ def test_each_of_stock_vllm_0_27s_faults_fails_and_is_tolerated_in_a_stock_build
     assert checks["gpu"]["status"] == checks["answer"]["status"] == "warn"
 
 
-def test_stock_vllms_product_of_one_token_is_wrong_for_long_rows(real, clone, tmp_path):
+def test_stock_vllms_products_are_wrong_for_long_rows_and_partial_tiles(real, clone, tmp_path):
     stock.unpack_source(CACHE, tmp_path / "vllm", real.version)
     files.copy(tmp_path / "vllm/vllm/_custom_ops.py", site(clone) / "vllm/_custom_ops.py")
-    detail = verify(real, clone, "long_row_gemm", expect=7)["gpu"]["detail"]
+    detail = verify(real, clone, "long_row_gemm", "gguf_partial_tile", expect=7)["gpu"]["detail"]
+    assert real.version != "0.22.0" or re.search(r"Q8_0: .* as nan", detail)
     assert re.findall(r"(\d+) inputs: \d+ of 8 numbers are wrong", detail) == ["6144"]
 
 
@@ -117,13 +118,22 @@ def test_amdsmi_finds_no_gpu_unless_it_is_loaded_before_torch(real, clone):
     assert "1 GPUs before torch is imported and 0 after" in detail
 
 
-def test_a_kernel_with_a_wrong_constant_fails_both_checks(real, clone):
+def test_a_kernel_with_a_wrong_constant_fails_its_own_test(real, clone):
     """exp(x) is computed as 2 to the power of x times log2(e). SiLU gets that factor halved."""
     for library in site(clone).glob("vllm/_C*.so"):
         replace_in(library, struct.pack("<f", -1.44269502), struct.pack("<f", -0.72134751))
-    checks = verify(real, clone, "silu_and_mul", "rms_norm", "answer", expect=7)
+    checks = verify(real, clone, "silu_and_mul", "rms_norm", expect=7)
     assert set(re.findall(r"(\w+) on gfx", checks["gpu"]["detail"])) == {"silu_and_mul"}
-    assert "log-probabilities differ from transformers'" in checks["answer"]["detail"]
+
+
+def test_a_state_that_leaks_from_one_request_into_the_next_fails_the_answer_check(real):
+    """This is one of the faults of scripts/rehearse-faults."""
+    (fault,) = (one for one in planted_faults.load() if one.name == "state-of-the-last-request")
+    if real.version != fault.vllm:
+        pytest.skip(f"this fault is written for {fault.vllm}")
+    with planted_faults.planted(fault, real.venv, real.work) as venv:
+        detail = verify(real, venv, "answer", expect=7)["answer"]["detail"]
+    assert "log-probabilities differ from transformers'" in detail
 
 
 def test_the_architecture_of_another_gpu_fails(real, clone):
