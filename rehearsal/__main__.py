@@ -159,7 +159,8 @@ def main() -> int:
         variables = {f"ROCMBUILD_{k.upper().replace('-', '_')}": v for k, v in settings.items()}
         if options.run:
             return run_inside(root, options.run, variables | env)
-        flags = [*(f"--{name}={value}" for name, value in settings.items()), *passed_on]
+        # The index above suits the vLLM that the flags name, whatever an earlier rehearsal built.
+        flags = ["--no-keep-vllm", *(f"--{n}={value}" for n, value in settings.items()), *passed_on]
         goal = ["stage", "canary"] if options.quick else ["all"]
         code = run_inside(root, [product / "bin/rocmbuild", *goal, *flags], env)
         if not (code or options.quick or options.no_tests or options.host != "debian"):
