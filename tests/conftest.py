@@ -1,13 +1,15 @@
 import os
 import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from rocmbuild import files
 from tests import world as worlds
+from tests.place import Place
 from tests.server import Server
-from tests.user import User
+from tests.user import Resident
 
 
 def pytest_configure():
@@ -35,16 +37,34 @@ def server(world):
         yield server
 
 
-@pytest.fixture
-def user(tmp_path_factory, server):
-    return User(tmp_path_factory.mktemp("user"), server)
+@pytest.fixture(scope="session")
+def places(tmp_path_factory, world):
+    """This worker's places: enough for a test that has both a `user` and a `builder`."""
+    first, second = (Place(tmp_path_factory.mktemp("place"), world) for _ in range(2))
+    with first.server, second.server:
+        yield first, second
+
+
+@contextmanager
+def _resident(places, leftovers):
+    place = next(place for place in places if not place.is_taken)
+    try:
+        yield Resident(place)
+    finally:
+        place.vacate(leftovers)
 
 
 @pytest.fixture
-def builder(tmp_path_factory, world):
+def user(places, tmp_path):
+    """A user who has run nothing yet. If the test fails, its `tmp_path` keeps the home folder."""
+    with _resident(places, tmp_path / "home-of-user") as user:
+        yield user
+
+
+@pytest.fixture
+def builder(places, tmp_path):
     """A user who has built once, and who is not the test's `user`."""
-    with Server(world) as server:
-        user = User(tmp_path_factory.mktemp("builder"), server)
+    with _resident(places, tmp_path / "home-of-builder") as user:
         user.first = user.build()
         user.first_compiled = user.compiled()
         yield user

@@ -12,10 +12,17 @@ from pathlib import Path
 import psutil
 
 from rocmbuild import files
+from rocmbuild.errors import CheckError
 from tests import world as worlds
 
 CHECKOUT = Path(__file__).parents[1]
 PROGRAM = Path(sys.executable).with_name("rocmbuild")
+_OWN_KERNELS = "TRITON_KERNELS_SRC_DIR"
+# These flags choose no other folder, torch or compiler.
+_LATE_FLAGS = {
+    *("--vllm", "--patch", "--with", "--without", "--debug", "--stock", "--only-for", "--editable"),
+    *("--check-model", "--skip-gpu-test", "--name", "--venv", "--bundle"),
+}
 
 
 def wait_for(file, child):
@@ -85,12 +92,16 @@ class User:
 
     def compiler(self, script):
         """Have g++ note its arguments and run `script` before it compiles."""
-        file = self.home / "bin/g++"
-        if not file.exists():
-            real, log = shutil.which("g++"), self.home / "compiled"
-            file.write_text(f'#!/bin/sh\necho "$*" >>{log}\n. {file}.first\nexec {real} "$@"\n')
+        # rocmbuild takes a new file for another compiler, so this one outlives the home folder.
+        file, link = self.world / "compilers" / files.digest(self.home), self.home / "bin/g++"
+        real, log = shutil.which("g++"), self.home / "compiled"
+        text = f'#!/bin/sh\necho "$*" >>{log}\n. {link}.first\nexec {real} "$@"\n'
+        if not file.exists() or file.read_text() != text:
+            files.write(file, text)
             file.chmod(0o755)
-        Path(f"{file}.first").write_text(script)
+        if not link.exists():
+            link.symlink_to(file)
+        Path(f"{link}.first").write_text(script)
 
     def compiled(self):
         """vLLM's sources that were compiled since the last call."""
@@ -127,7 +138,7 @@ class User:
     def folder(self, name="my-vllm"):
         """Return a copy of the tiny vLLM, which needs no download to be built."""
         files.write(self.home / "kernels/__init__.py", "")
-        self.env["TRITON_KERNELS_SRC_DIR"] = str(self.home / "kernels")
+        self.env[_OWN_KERNELS] = str(self.home / "kernels")
         return Path(shutil.copytree(worlds.TINY / "vllm", self.home / name))
 
     def own_rocm(self):
@@ -154,3 +165,51 @@ class User:
         diff = difflib.unified_diff(lines, changed, f"a/{path}", f"b/{path}")
         (self.home / name).write_text("".join(diff))
         return self.home / name
+
+
+class Resident(User):
+    """A user who lives in a `Place`, and whose first build starts from a copy of an earlier one.
+
+    That happens by itself only while the user's settings, variables and programs are as they were
+    at the start. A plain `build()` then gives the files and the result of a real first build, and a
+    build with one of `_LATE_FLAGS` follows `precompile()`. Any other first build runs in full, as
+    does each one after `user.from_nothing = True`.
+    """
+
+    from_nothing = False
+
+    def __init__(self, place):
+        super().__init__(place.home, place.server)
+        self.env["UV_CACHE_DIR"] = str(place.uv_cache)
+        self._place, self._at_start = place, self._state()
+
+    def precompile(self):
+        """Leave what `stage vllm` leaves: a compiled wheel, and no build yet."""
+        assert self._state() == self._at_start, "call precompile() before changing the user"
+        env = {_OWN_KERNELS: None}
+        self._place.recall("compiled", lambda: self.run("stage", "vllm", env=env))
+        self.compiled()
+        self.server.requests.clear()
+
+    def build(self, *words, **options):
+        if self._is_as_new() and options.keys() <= {"expect"}:
+            expect, build = options.get("expect", 0), super().build
+            if not words and expect == 0 and _OWN_KERNELS not in self.env:
+                return self._place.recall("built", build)
+            flags = {str(word).partition("=")[0] for word in words if str(word).startswith("-")}
+            if expect in (0, CheckError.exit_code) and flags <= _LATE_FLAGS:
+                self.precompile()
+        return super().build(*words, **options)
+
+    def _is_as_new(self):
+        return not self.from_nothing and self._place.is_unused and self._state() == self._at_start
+
+    def _state(self):
+        """Return all that decides how a first build goes, apart from its flags and its source."""
+        return (
+            (self.prefix, self.program, dict(self.server.faults)),
+            {name: value for name, value in self.env.items() if name != _OWN_KERNELS},
+            {file.name: files.stamp(file) for file in (self.home / "bin").iterdir()},
+            files.stamp(self.home / "rocmbuild.toml"),
+            [name for name in (".config", ".gitconfig") if (self.home / name).exists()],
+        )

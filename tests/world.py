@@ -1,8 +1,7 @@
 """A small world in which whole builds run: a made-up ROCm, and local indexes of tests/tiny."""
 
+import compileall
 import importlib.metadata
-import importlib.util
-import py_compile
 import shutil
 import subprocess
 import sys
@@ -95,18 +94,7 @@ def add_triton(index, name, version, more=None):
 
 def _make_public(index):
     for name in ("setuptools", "scikit-build-core", "packaging", "pathspec"):
-        found = importlib.metadata.distribution(name)
-        kept = [f for f in found.files if f.suffix != ".pyc" and f.parts[0] != ".."]
-        members = {str(f): Path(found.locate_file(f)) for f in kept if f.name != "INSTALLER"}
-        # With bytecode, since compiling these in each new environment is half of a tiny build.
-        for module in [one for one in members if one.endswith(".py") and "/tests/" not in one]:
-            cached = importlib.util.cache_from_source(module)
-            members[cached] = index.parent / "bytecode" / cached
-            unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
-            py_compile.compile(members[module], members[cached], invalidation_mode=unchecked)
-        members = {path: file for path, file in members.items() if file.exists()}
-        stem = f"{name.replace('-', '_')}-{found.version}"
-        write.pack(index / f"{stem}-py3-none-any.whl", members, compress=False)
+        _add_by_reference(index, name)
     # The real programs, from this environment.
     for name, version in (("cmake", "3.31.0"), ("ninja", "1.13.0")):
         listed = importlib.metadata.distribution(name).files
@@ -131,6 +119,24 @@ def _make_public(index):
         tar.add(TINY / "vllm", "vllm-0.1.0")
     write.make(index, "vllm", "0.1.0", {"vllm/third_party/triton_kernels/__init__.py": b""})
     write_pages(index)
+
+
+def _add_by_reference(index, name):
+    """Add a wheel of an installed package, whose modules stay in one folder that a .pth file names.
+
+    Unpacking and compiling a thousand modules in each environment would be half of a tiny build.
+    """
+    found, shared = importlib.metadata.distribution(name), index.parent / "modules" / name
+    members = {f"_{name}.pth": f"{shared}\n".encode()}
+    for file in found.files:
+        if file.suffix == ".pth" or file.parts[0].endswith(".dist-info"):
+            members[str(file)] = Path(file.locate())
+        elif not {"..", "tests", "__pycache__"} & set(file.parts):
+            (shared / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file.locate(), shared / file)
+    compileall.compile_dir(shared, quiet=2)
+    members = {path: file for path, file in members.items() if not path.endswith("/INSTALLER")}
+    write.pack(index / f"{name.replace('-', '_')}-{found.version}-py3-none-any.whl", members)
 
 
 def _size(path):

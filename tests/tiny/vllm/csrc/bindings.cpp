@@ -1,3 +1,5 @@
+// Otherwise Python.h brings in <cmath>, which would be most of the compile time.
+#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS
 #include <Python.h>
 
 long answer();
