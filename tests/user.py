@@ -17,6 +17,8 @@ from tests import world as worlds
 
 CHECKOUT = Path(__file__).parents[1]
 PROGRAM = Path(sys.executable).with_name("rocmbuild")
+# Only to end a hang: on a busy machine, one check on the emulated GPU can take many minutes.
+TIMEOUT = 1800
 _OWN_KERNELS = "TRITON_KERNELS_SRC_DIR"
 # These flags choose no other folder, torch or compiler.
 _LATE_FLAGS = {
@@ -38,7 +40,7 @@ def is_running(process):
 
 class Result:
     def __init__(self, child):
-        self.out, self.err = child.communicate(timeout=300)
+        self.out, self.err = child.communicate(timeout=TIMEOUT)
         self.code = child.returncode
 
     @property
@@ -66,6 +68,9 @@ class User:
         self.work, self.out = home / "work", home / "wheelhouse"
         (home / "bin").mkdir(parents=True)
         (home / "rocmbuild.toml").write_text(worlds.settings_text(self.world))
+        self.own_settings = home / ".config/rocmbuild/rocmbuild.toml"
+        self.own_settings.parent.mkdir(parents=True)
+        self.own_settings.write_text(worlds.disk_settings_text())
         # Only what a build needs, so that the host's own ccache, cargo or ROCm plays no part.
         for name in ("as", "ld", "nm", "gcc", "git", "sh", "tar", "uname", *["ccache"] * ccache):
             (home / "bin" / name).symlink_to(shutil.which(name))
@@ -115,10 +120,13 @@ class User:
         )
 
     def start(self, *words, env=None, **options):
+        env = self.env | (env or {})
+        if self.program != User.program:  # An earlier release would refuse the user's own settings.
+            env.setdefault("XDG_CONFIG_HOME", str(self.home / "earlier-config"))
         return subprocess.Popen(
             [*self.prefix, *self.program, *map(os.fspath, words)],
             cwd=self.home,
-            env={k: v for k, v in (self.env | (env or {})).items() if v is not None},
+            env={k: v for k, v in env.items() if v is not None},
             text=True,
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
         )
@@ -211,5 +219,6 @@ class Resident(User):
             {name: value for name, value in self.env.items() if name != _OWN_KERNELS},
             {file.name: files.stamp(file) for file in (self.home / "bin").iterdir()},
             files.stamp(self.home / "rocmbuild.toml"),
-            [name for name in (".config", ".gitconfig") if (self.home / name).exists()],
+            files.stamp(self.own_settings),
+            files.stamp(self.home / ".gitconfig"),
         )

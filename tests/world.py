@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rehearsal import standin_sdk
 from rehearsal.standin_index import write_pages
-from rocmbuild import files
+from rocmbuild import files, shipped
 from rocmbuild.stacks.layouts import CMAKE_PACKAGES
 from rocmbuild.wheels import write
 
@@ -158,6 +158,10 @@ wheel-sha256 = "{files.sha256(public / "vllm-0.1.0-py3-none-any.whl")}"
 hip-modules = ["_C", "_rocm_C"]
 heavy-objects = {{ second = 2 }}
 """
+
+
+def disk_settings_text():
+    return "[disk-gib]\n" + "".join(f"{step} = 0.01\n" for step in shipped.catalogue("disk"))
 
 
 def git(folder, *words):

@@ -140,6 +140,7 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
     release: Tables = ()
     signature: Tables = ()
     recipe: Tables = ()
+    disk_gib: dict[str, object] = field(default_factory=dict)
 
     given: frozenset[str] = frozenset()
     """The names of the settings that the user set explicitly."""
@@ -195,6 +196,8 @@ def load(flags: Mapping[str, object], config: Path | None = None) -> Settings:
     ) in _TABLES:  # Tables are merged; a later entry replaces an earlier one of the same name.
         if isinstance(first := in_own.get(name), list) and isinstance(in_file.get(name), list):
             in_file[name] = first + in_file[name]
+    if all(isinstance(values.get("disk-gib"), dict) for values in (in_own, in_file)):
+        in_file["disk-gib"] = in_own["disk-gib"] | in_file["disk-gib"]
     layers: list[tuple[str, Path, Mapping[str, object]]] = [
         *(
             (variable, here, {name: os.environ.get(variable)})

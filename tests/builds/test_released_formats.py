@@ -17,7 +17,10 @@ def released(tmp_path_factory):
     """Return the command that starts the released rocmbuild."""
     if not (command := first_release.command(tmp_path_factory.mktemp("released"))):
         pytest.skip(f"this checkout lacks the commit {first_release.COMMIT}")
-    return command
+    # That release wants room for a real vLLM, and has no setting for less.
+    python, flag, start, folder = command
+    roomy = "import shutil\nroom = shutil.disk_usage('/')._replace(free=1 << 40)\n"
+    return python, flag, f"{roomy}shutil.disk_usage = lambda _: room\n{start}", folder
 
 
 def pins(lock):

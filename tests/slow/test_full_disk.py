@@ -20,6 +20,7 @@ def small_disk(user):
             pytest.skip("no file system can be mounted here, as in the rehearsal's root")
         enter = ["/usr/bin/nsenter", "--preserve-credentials", "-U", "-m", "-t", str(holder.pid)]
         user.prefix = [*enter, f"--wd={user.home}"]
+        user.own_settings.unlink()  # So that the sizes of a real build hold.
         user.env |= {
             f"ROCMBUILD_{n}": f"{disk}/{n.lower()}" for n in ("WORK_DIR", "CACHE_DIR", "OUT")
         }

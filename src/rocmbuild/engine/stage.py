@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from rocmbuild.engine.workspace import Workspace
+from rocmbuild.host.disk import DiskNeeds
 from rocmbuild.packages.supply import Supply
 from rocmbuild.process import Task
 from rocmbuild.sources.git import Git, Pins
@@ -87,6 +88,7 @@ class Means(Struct, frozen=True):
     """Whether a git ref that a stage uses is resolved to a commit again."""
     jobs: Callable[[], int]
     supply: Callable[[Task, Path], Supply]
+    disk: DiskNeeds
 
     def git(self, task: Task) -> Git:
         return Git(task, self.cache, Pins(self.workspace.git_pins), self.offline)

@@ -12,6 +12,7 @@ from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
 from rocmbuild.events import Note
 from rocmbuild.host import resources
+from rocmbuild.host.disk import DiskNeeds, disk_needs
 from rocmbuild.host.view import HostView
 from rocmbuild.models import named as named_models
 from rocmbuild.packages import pins
@@ -125,8 +126,12 @@ class Request:
     @property
     def means(self) -> Means:
         given = self.settings
-        offline, upgrade = given.offline, given.upgrade
-        return Means(self.workspace, given.cache_dir, offline, upgrade, self.jobs, self.supply)
+        cache, offline, upgrade = given.cache_dir, given.offline, given.upgrade
+        return Means(self.workspace, cache, offline, upgrade, self.jobs, self.supply, self.disk)
+
+    @property
+    def disk(self) -> DiskNeeds:
+        return disk_needs(self.settings)
 
     @property
     def needs_pinning(self) -> bool:

@@ -2,7 +2,6 @@
 
 from rocmbuild.checks import passed
 from rocmbuild.engine.stage import Inputs, Job, Keyed, Outcomes
-from rocmbuild.host.resources import GIB
 from rocmbuild.packages import pins
 from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.uv import Python
@@ -44,7 +43,7 @@ class Install(BuildStage[_Inputs, Environment]):
         return f"a check failed, and these are damaged: {', '.join(mended)}" if mended else None
 
     def disk(self) -> int:
-        return GIB
+        return self.request.disk.install
 
     @staticmethod
     def run(inputs: _Inputs, job: Job) -> Environment:

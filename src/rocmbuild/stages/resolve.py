@@ -16,7 +16,6 @@ from rocmbuild.credentials import redact, without_credentials
 from rocmbuild.engine import records
 from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import RocmbuildError, UsageError
-from rocmbuild.host.resources import GIB
 from rocmbuild.packages import pins, torch_choice, vendor
 from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.resolver import Resolver
@@ -121,7 +120,7 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
         return [f"Left out as optional, because {where} lacks what it needs: {', '.join(extras)}."]
 
     def disk(self) -> int:
-        return GIB
+        return self.request.disk.resolve
 
     def precheck(self, task: Task) -> None:
         """Check the vendor's index before downloading the source, unless a stored lock may do."""

@@ -6,7 +6,6 @@ from rocmbuild import files
 from rocmbuild.compile.toolchain import own_code
 from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import PatchError, UsageError
-from rocmbuild.host.resources import GIB
 from rocmbuild.models import families, named
 from rocmbuild.models.families import Family
 from rocmbuild.sources import (
@@ -117,7 +116,7 @@ class Source(BuildStage[_Inputs, SourceTree]):
         return found
 
     def disk(self) -> int:
-        return GIB // 2
+        return self.request.disk.source
 
     @staticmethod
     def run(inputs: _Inputs, job: Job) -> SourceTree:

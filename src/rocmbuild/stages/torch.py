@@ -8,7 +8,7 @@ from rocmbuild.compile import programs
 from rocmbuild.compile.toolchain import own_code
 from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import CheckError, HostError
-from rocmbuild.host.resources import GIB, nearest_existing
+from rocmbuild.host.resources import nearest_existing
 from rocmbuild.host.view import HostView
 from rocmbuild.packages import pins
 from rocmbuild.packages.download import require_disk
@@ -25,7 +25,7 @@ from rocmbuild.wheelhouse import integrity
 from rocmbuild.wheels import metadata
 
 # `rocm-sdk init` unpacks the compiler and the headers into this folder of the environment.
-_UNPACKED_SDK, _SDK_BYTES = "lib/*/site-packages/_rocm_sdk_devel", 9 * GIB
+_UNPACKED_SDK = "lib/*/site-packages/_rocm_sdk_devel"
 _OTHER_TORCH = "Choose another --torch or --rocm, and check --torch-index."
 
 
@@ -61,7 +61,7 @@ class Torch(BuildStage[_Inputs, Compilers]):
 
     def disk(self) -> int:
         unpacked = any(self.request.workspace.envs.glob(f"build-*/{_UNPACKED_SDK}"))
-        return _SDK_BYTES if self.request.sdk_family and not unpacked else 0
+        return self.request.disk.unpack_sdk if self.request.sdk_family and not unpacked else 0
 
     @staticmethod
     def run(inputs: _Inputs, job: Job) -> Compilers:
@@ -121,7 +121,7 @@ def _unpack_sdk(job: Job, venv: Path, env: dict[str, str]) -> Rocm:
         return result.stdout.rpartition("\n")[2]
 
     if not any(venv.glob(_UNPACKED_SDK)):
-        require_disk(venv, _SDK_BYTES, "unpacking AMD's pip SDK")
+        require_disk(venv, job.means.disk.unpack_sdk, "unpacking AMD's pip SDK")
     sdk("init")
     root, version = Path(sdk("path", "--root")), sdk("version")
     rocm = layouts.read(HostView(), root, version)

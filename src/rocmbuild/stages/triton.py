@@ -10,7 +10,6 @@ from rocmbuild.compile import backend, trial
 from rocmbuild.compile.toolchain import find_ccache
 from rocmbuild.engine.stage import Inputs, Job, Keyed, Means
 from rocmbuild.errors import CheckError, FetchError, HostError
-from rocmbuild.host.resources import GIB
 from rocmbuild.packages import pins, vendor
 from rocmbuild.packages.download import require_disk
 from rocmbuild.packages.pins import Pin
@@ -127,7 +126,7 @@ def _build(inputs: _Inputs, source: GitRef, job: Job) -> tuple[Path, str]:
     if job.force:
         files.remove(home)
     if not (home / "source").exists():
-        require_disk(home, 8 * GIB, "building Triton")
+        require_disk(home, means.disk.build_triton, "building Triton")
         git.export(url, commit, job.scratch / "triton")
         home.mkdir(parents=True, exist_ok=True)
         (job.scratch / "triton").rename(home / "source")

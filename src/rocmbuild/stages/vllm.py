@@ -9,7 +9,6 @@ from rocmbuild.compile.toolchain import Toolchain
 from rocmbuild.compile.tree import CompileTree
 from rocmbuild.compile.vllm import PLACEHOLDER, Compilation
 from rocmbuild.engine.stage import Inputs, Job, Keyed, key_of
-from rocmbuild.host.resources import GIB
 from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.resolver import without_extras
 from rocmbuild.process import Task
@@ -88,7 +87,8 @@ class Vllm(BuildStage[_Inputs, VllmWheel]):
 
     def disk(self) -> int:
         debug = self.settings.debug or self.settings.stock
-        return (4 if debug else 2) * len(self.request.archs) * GIB
+        needs = self.request.disk
+        return (needs.compile_with_debug if debug else needs.compile) * len(self.request.archs)
 
     @staticmethod
     def run(inputs: _Inputs, job: Job) -> VllmWheel:

@@ -12,7 +12,7 @@ from rocmbuild.checks import passed
 from rocmbuild.credentials import without_credentials
 from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import UsageError
-from rocmbuild.host.resources import GIB, nearest_existing
+from rocmbuild.host.resources import nearest_existing
 from rocmbuild.packages import pins, vendor
 from rocmbuild.packages.download import require_disk
 from rocmbuild.packages.pins import Pin
@@ -106,7 +106,9 @@ class Seal(BuildStage[_Inputs, Sealed]):
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise UsageError(f"Can't write a wheelhouse in {folder}.", "Pass another --out.")
         seal.require_ours(Wheelhouse(self.settings.out))
-        require_disk(folder, (10 if self.settings.bundle else 1) * GIB // 2, "the wheelhouse")
+        needs = self.request.disk
+        size = needs.bundled_wheelhouse if self.settings.bundle else needs.wheelhouse
+        require_disk(folder, size, "the wheelhouse")
 
     @staticmethod
     def run(inputs: _Inputs, job: Job) -> Sealed:
