@@ -1,6 +1,5 @@
 import os
 import signal
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,7 @@ from rocmbuild import files
 from tests import world as worlds
 from tests.place import Place
 from tests.server import Server
-from tests.user import Resident
+from tests.user import resident
 
 
 def pytest_configure():
@@ -17,6 +16,14 @@ def pytest_configure():
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out the long tests, unless the command line chooses tests by path, -k or -m."""
+    if not (config.option.file_or_dir or config.option.keyword or config.option.markexpr):
+        long = [item for item in items if item.get_closest_marker("long")]
+        config.hook.pytest_deselected(items=long)
+        items[:] = [item for item in items if item not in long]
 
 
 @pytest.fixture(scope="session")
@@ -45,26 +52,17 @@ def places(tmp_path_factory, world):
         yield first, second
 
 
-@contextmanager
-def _resident(places, leftovers):
-    place = next(place for place in places if not place.is_taken)
-    try:
-        yield Resident(place)
-    finally:
-        place.vacate(leftovers)
-
-
 @pytest.fixture
 def user(places, tmp_path):
     """A user who has run nothing yet. If the test fails, its `tmp_path` keeps the home folder."""
-    with _resident(places, tmp_path / "home-of-user") as user:
+    with resident(places, tmp_path / "home-of-user") as user:
         yield user
 
 
 @pytest.fixture
 def builder(places, tmp_path):
     """A user who has built once, and who is not the test's `user`."""
-    with _resident(places, tmp_path / "home-of-builder") as user:
+    with resident(places, tmp_path / "home-of-builder") as user:
         user.first = user.build()
         user.first_compiled = user.compiled()
         yield user

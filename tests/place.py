@@ -1,7 +1,7 @@
 """A home folder and a server that one test after another uses, and the builds that were made there.
 
 A work folder holds its own path and its indexes' addresses, so a copy is good only in the same
-place. Putting a copy back costs a fiftieth of a first build.
+place. Putting a copy back costs a small part of a first build.
 """
 
 import subprocess
@@ -9,8 +9,9 @@ import subprocess
 from rocmbuild import files
 from tests.server import Server
 
-# All that a command makes, of what lies in the place.
-_MADE = ("home/work", "home/cache", "home/wheelhouse", "home/compiled", "uv")
+# All that the stages up to `vllm` leave in a place, and all that a whole build leaves.
+COMPILED = ("home/work", "home/cache", "home/compiled", "uv")
+BUILT = (*COMPILED, "home/wheelhouse")
 
 
 class Place:
@@ -23,24 +24,22 @@ class Place:
     def is_taken(self):
         return self.home.exists()
 
-    @property
-    def is_unused(self):
-        """Whether no command has left anything here."""
-        return not any((self._folder / name).exists() for name in _MADE)
+    def lacks(self, paths):
+        return not any((self._folder / path).exists() for path in paths)
 
-    def recall(self, name, make):
-        """Return what `make` returns and leave the files that it leaves, but call it only once."""
-        assert self.is_unused
-        copy = self._folder / name
-        if name in self._copies:
-            result, requests = self._copies[name]
-            _copy(copy, self._folder)
+    def recall(self, paths, make):
+        """Return what `make` returns and leave the `paths` that it makes, but call it only once."""
+        assert self.lacks(paths)
+        copy = self._folder / files.digest(paths)
+        if paths in self._copies:
+            result, requests = self._copies[paths]
+            _copy(paths, copy, self._folder)
             self.server.requests += requests
             return result
         earlier = len(self.server.requests)
         result = make()
-        _copy(self._folder, files.fresh(copy))
-        self._copies[name] = result, self.server.requests[earlier:]
+        _copy(paths, self._folder, files.fresh(copy))
+        self._copies[paths] = result, self.server.requests[earlier:]
         return result
 
     def vacate(self, leftovers):
@@ -50,7 +49,7 @@ class Place:
         self.server.faults, self.server.requests = {}, []
 
 
-def _copy(source, target):
+def _copy(paths, source, target):
     """Copy with the times and the hard links, which is how rocmbuild knows its files."""
-    names = [name for name in _MADE if (source / name).exists()]
+    names = [path for path in paths if (source / path).exists()]
     subprocess.run(["/bin/cp", "-a", "--parents", *names, target], cwd=source, check=True)

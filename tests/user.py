@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,7 @@ import psutil
 from rocmbuild import files
 from rocmbuild.errors import CheckError
 from tests import world as worlds
+from tests.place import BUILT, COMPILED
 
 CHECKOUT = Path(__file__).parents[1]
 PROGRAM = Path(sys.executable).with_name("rocmbuild")
@@ -73,7 +75,7 @@ class User:
         self.own_settings.write_text(worlds.disk_settings_text())
         # Only what a build needs, so that the host's own ccache, cargo or ROCm plays no part.
         for name in ("as", "ld", "nm", "gcc", "git", "sh", "tar", "uname", *["ccache"] * ccache):
-            (home / "bin" / name).symlink_to(shutil.which(name))
+            self.add_program(name)
         self.compiler("")
         self.env = {
             "HOME": str(home),
@@ -94,6 +96,9 @@ class User:
             "ROCMBUILD_CACHE_DIR": str(home / "cache"),
             "ROCMBUILD_JOBS": "2",
         }
+
+    def add_program(self, name):
+        (self.home / "bin" / name).symlink_to(shutil.which(name))
 
     def compiler(self, script):
         """Have g++ note its arguments and run `script` before it compiles."""
@@ -195,22 +200,31 @@ class Resident(User):
         """Leave what `stage vllm` leaves: a compiled wheel, and no build yet."""
         assert self._state() == self._at_start, "call precompile() before changing the user"
         env = {_OWN_KERNELS: None}
-        self._place.recall("compiled", lambda: self.run("stage", "vllm", env=env))
+        self._place.recall(COMPILED, lambda: self.run("stage", "vllm", env=env))
         self.compiled()
         self.server.requests.clear()
+
+    def prepare_toolchain(self):
+        """Leave what the stages before `vllm` leave, with none of vLLM compiled."""
+        self.precompile()
+        for pattern in ("records/vllm", "out/vllm-*", "trees/vllm-*"):
+            for path in self.work.glob(pattern):
+                files.remove(path)
 
     def build(self, *words, **options):
         if self._is_as_new() and options.keys() <= {"expect"}:
             expect, build = options.get("expect", 0), super().build
-            if not words and expect == 0 and _OWN_KERNELS not in self.env:
-                return self._place.recall("built", build)
+            is_plain = not words and expect == 0 and _OWN_KERNELS not in self.env
+            if is_plain and self._place.lacks(BUILT):
+                return self._place.recall(BUILT, build)
             flags = {str(word).partition("=")[0] for word in words if str(word).startswith("-")}
             if expect in (0, CheckError.exit_code) and flags <= _LATE_FLAGS:
                 self.precompile()
         return super().build(*words, **options)
 
     def _is_as_new(self):
-        return not self.from_nothing and self._place.is_unused and self._state() == self._at_start
+        is_unused = self._place.lacks(COMPILED)
+        return is_unused and not self.from_nothing and self._state() == self._at_start
 
     def _state(self):
         """Return all that decides how a first build goes, apart from its flags and its source."""
@@ -222,3 +236,13 @@ class Resident(User):
             files.stamp(self.own_settings),
             files.stamp(self.home / ".gitconfig"),
         )
+
+
+@contextmanager
+def resident(places, leftovers):
+    """Yield a new user in the first free place. Afterwards the home folder is `leftovers`."""
+    place = next(place for place in places if not place.is_taken)
+    try:
+        yield Resident(place)
+    finally:
+        place.vacate(leftovers)

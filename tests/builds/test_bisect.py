@@ -13,6 +13,7 @@ from tests import world as worlds
 @pytest.fixture
 def history(user):
     """Return a function that makes a repository of 8 commits after v0.1.0, and their hashes."""
+    user.prepare_toolchain()
 
     def make(changes):
         upstream = worlds.repository(

@@ -12,7 +12,6 @@ from rocmbuild import files
 from rocmbuild.process import Task
 from rocmbuild.sources import checkouts, git, trees
 from tests import world as worlds
-from tests.user import User
 
 
 def test_a_fetch_that_fails_leaves_the_cached_ref_for_offline(user):
@@ -104,6 +103,7 @@ def test_a_work_folder_behind_a_link_gives_the_same_wheel_and_survives_clean(use
 
 
 def test_the_copy_of_a_read_only_folder_can_be_written(user):
+    user.prepare_toolchain()
     folder = user.folder()
     subprocess.run(["chmod", "-R", "a-w", folder], check=True)
     # Root ignores modes unless it gives up that power.
@@ -123,8 +123,9 @@ def test_a_file_system_without_hard_links_will_do(user):
     assert next(user.work.glob("out/source-*/vllm/setup.py")).stat().st_nlink == 1
 
 
-def test_a_compiler_cache_that_cannot_be_written_only_warns(tmp_path, server):
-    user = User(tmp_path, server, ccache=True)
+def test_a_compiler_cache_that_cannot_be_written_only_warns(user, tmp_path):
+    user.prepare_toolchain()
+    user.add_program("ccache")
     (tmp_path / "a-file").touch()
     said = user.build(env={"CCACHE_DIR": str(tmp_path / "a-file/ccache")}).err
     assert "warning: Compiling without ccache" in said and user.answer() == 42
@@ -133,6 +134,7 @@ def test_a_compiler_cache_that_cannot_be_written_only_warns(tmp_path, server):
 
 
 def test_a_kill_for_memory_is_seen_behind_a_flood_of_warnings(user):
+    user.prepare_toolchain()
     flood = 'i=0; while [ $((i += 1)) -lt 400 ]; do echo "warning: line $i" >&2; done'
     user.compiler(
         'case "$MAX_JOBS $*" in 8*third.hip*) kill -KILL $$;;'
@@ -153,6 +155,7 @@ def test_tritons_build_halves_its_jobs_too(user):
 
 def test_the_usual_tools_fetch_nothing_during_a_compile(user):
     """docs/architecture.md names these tools. A build script's own sockets are not cut off."""
+    user.prepare_toolchain()
     folder, seen = user.folder(), user.home / "seen"
     upstream = worlds.repository(user.home / "upstream", folder)
     fetch = f"FetchContent_Declare(one URL {user.server.url}/public/vllm-0.1.0.tar.gz)"

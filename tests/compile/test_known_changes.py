@@ -5,22 +5,28 @@ import re
 import shutil
 import time
 import tomllib
+import typing
 import zipfile
 
 import pytest
 
 from rocmbuild import files
 from rocmbuild.compile import toolchain
+from rocmbuild.engine.stage import Inputs, Job, Keyed
+from rocmbuild.settings import Settings
 from rocmbuild.sources import trees
 from rocmbuild.stages import flow
+from rocmbuild.stages.context import Request
 from rocmbuild.wheels import write
 from tests import world as worlds
-from tests.user import User
 
 
 @pytest.fixture(params=["with ccache", "without"])
-def either(request, tmp_path, server):
-    return User(tmp_path, server, ccache=request.param == "with ccache")
+def either(request, user):
+    user.prepare_toolchain()
+    if request.param == "with ccache":
+        user.add_program("ccache")
+    return user
 
 
 def search(folder, *paths):
@@ -48,6 +54,7 @@ def test_a_header_that_moves_and_then_is_shadowed(either):
 
 
 def test_a_dropped_patch_takes_its_header_with_it(user):
+    user.precompile()
     adds = user.home / "adds.patch"
     adds.write_text(
         "--- /dev/null\n+++ b/csrc/added.h\n@@ -0,0 +1 @@\n+constexpr long kBase = 7;\n"
@@ -58,6 +65,7 @@ def test_a_dropped_patch_takes_its_header_with_it(user):
 
 
 def test_a_header_that_is_saved_while_the_folder_is_copied(user):
+    user.prepare_toolchain()
     folder, git = user.folder(), user.home / "bin/git"
     header = folder / "csrc/base.h"
     base(header, 50)
@@ -109,6 +117,7 @@ def test_a_header_in_a_linked_subfolder(user):
 
 
 def test_a_cmake_file_of_rocm_that_was_empty(user):
+    user.prepare_toolchain()
     script, folder = user.own_rocm() / "lib/cmake/hip/hip-config.cmake", user.folder()
     cmake, mark = folder / "CMakeLists.txt", "\nfunction(extension"
     cmake.write_text(cmake.read_text().replace(mark, f"find_package(hip CONFIG){mark}"))
@@ -118,6 +127,7 @@ def test_a_cmake_file_of_rocm_that_was_empty(user):
 
 
 def test_a_new_file_above_an_include_folder_starts_no_build(user):
+    user.prepare_toolchain()
     folder, rocm = user.folder(), user.own_rocm()
     files.write(rocm / "include/unused.h", "")
     search(folder, "$ENV{ROCM_PATH}/include")
@@ -153,6 +163,7 @@ def test_a_local_wheel_that_is_built_again_in_place(user):
 
 
 def test_a_git_ref_stays_at_its_commit_until_it_is_upgraded(user):
+    user.prepare_toolchain()
     upstream = worlds.repository(user.home / "upstream", user.folder())
     index = shutil.copytree(user.world / "public", user.home / "index")
     user.env["UV_DEFAULT_INDEX"] = (index / "simple").as_uri()
@@ -207,9 +218,30 @@ def test_each_field_of_a_release_is_an_input(user, pattern, new, stage):
     assert user.run("stage", "resolve", "--json", expect=4).json["error"]["stage"] == stage
 
 
+def reachable(function):
+    """Return the types of a function's parameters, and of their fields, and so on."""
+    found, waiting = [], list(typing.get_type_hints(function).values())
+    while waiting:
+        kind = waiting.pop()
+        if kind not in found:
+            found.append(kind)
+            waiting += kind if isinstance(kind, list) else typing.get_args(kind)
+            if isinstance(kind, type) and kind.__module__.startswith(("rocmbuild", "tests")):
+                waiting += typing.get_type_hints(kind).values()
+    return found
+
+
 def test_no_stage_can_read_what_it_did_not_declare():
+    class Leaky(Inputs, frozen=True):
+        request: Keyed[Request | None]
+
+    def leaky_run(inputs: Leaky, job: Job): ...
+
+    assert Settings in reachable(leaky_run)
     for stage in flow.STAGES:
         assert isinstance(vars(stage)["run"], staticmethod), stage.name
+        assert typing.get_type_hints(stage.run).keys() == {"inputs", "job", "return"}, stage.name
+        assert Settings not in reachable(stage.run), stage.name
 
 
 def test_a_change_to_rocmbuilds_own_code_is_an_input(monkeypatch):
@@ -220,8 +252,9 @@ def test_a_change_to_rocmbuilds_own_code_is_an_input(monkeypatch):
         assert toolchain.own_code.__wrapped__() != before
 
 
-def test_force_compiles_everything_again_even_with_ccache(tmp_path, server):
-    user = User(tmp_path, server, ccache=True)
+def test_force_compiles_everything_again_even_with_ccache(user):
+    user.prepare_toolchain()
+    user.add_program("ccache")
     assert "ccache is not installed" not in user.run("stage", "vllm").err
     every = user.compiled()
     # Nothing can see this change: it is in a file that the compiler's wrapper reads.
@@ -255,4 +288,5 @@ def test_force_makes_an_environment_and_a_source_anew(user):
 def test_without_ccache_its_use_is_said_once(user):
     assert "ccache is not installed" in user.run("stage", "vllm").err
     assert "ccache" not in user.run("stage", "vllm", *user.answering(52)).err
-    assert not (user.home / "cache/objects").exists()
+    kept = {path.name for path in (user.home / "cache").iterdir() if path.is_dir()}
+    assert kept == {"downloads", "indexes"}, "the cache has no compiler output"

@@ -18,6 +18,7 @@ WHEEL = "/rocm7.2/torch-2.11.0+rocm7.2-py3-none-any.whl"
 
 
 def test_each_signal_ends_the_compilers_and_the_next_run_compiles_only_what_is_left(user):
+    user.prepare_toolchain()
     stuck = user.home / "stuck"
     user.compiler(f'case "$*" in *second.hip*) echo $$ >{stuck}; exec /bin/sleep 200; esac')
     user.env |= {"ROCMBUILD_JOBS": "1", "CCACHE_DISABLE": "1"}
@@ -43,6 +44,7 @@ def test_each_signal_ends_the_compilers_and_the_next_run_compiles_only_what_is_l
 
 
 def test_a_compiler_that_is_killed_for_memory_halves_the_jobs(user):
+    user.prepare_toolchain()
     user.compiler('case "$MAX_JOBS $*" in 4*third.hip*) kill -KILL $$; esac')
     assert "Going on with 2 jobs" in user.run("stage", "vllm", "--jobs", "4").err
     user.compiler('case "$*" in *third.hip*) kill -KILL $$; esac')

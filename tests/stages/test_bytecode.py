@@ -8,6 +8,7 @@ def bytecode_of(venv, module):
 
 
 def test_install_takes_bytecode_from_the_build_environment_unless_forced(user):
+    user.precompile()
     user.run("stage", "install")
     (built_in,), (run_in,) = (user.work.glob(f"envs/{kind}-*") for kind in ("build", "run"))
     (ours,), (theirs,) = bytecode_of(run_in, "torchvision"), bytecode_of(built_in, "torchvision")

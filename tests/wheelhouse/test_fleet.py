@@ -14,19 +14,19 @@ from uv import find_uv_bin
 from rocmbuild import files
 from rocmbuild.sources import trees
 from tests.server import Server
-from tests.user import Result, User
+from tests.user import Result, resident
 
 pytestmark = pytest.mark.xdist_group("fleet")
 
 
 @pytest.fixture(scope="module")
-def sealed(tmp_path_factory, world):
+def sealed(tmp_path_factory, places):
     """A wheelhouse of builds that answer 50, 51 and 52, and of a named one that answers 53."""
-    with Server(world) as server:
-        maker = User(tmp_path_factory.mktemp("maker"), server)
+    home = tmp_path_factory.mktemp("maker") / "home"
+    with resident(places, home) as maker:
         ids = {n: maker.build("--bundle", *maker.answering(n)).id for n in (50, 51, 52)}
         ids[53] = maker.build("--bundle", "--name", "try", *maker.answering(53)).id
-    return maker.out, ids
+    return home / maker.out.name, ids
 
 
 @pytest.fixture

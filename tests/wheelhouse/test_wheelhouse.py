@@ -15,17 +15,25 @@ from rocmbuild.wheelhouse import choose, simple_index
 from rocmbuild.wheelhouse.manifest import Wheelhouse
 from rocmbuild.wheels import write
 from tests import world as worlds
+from tests.user import resident
 
 ANSWER = "import vllm._C; print(vllm._C.answer)"
 
 
+@pytest.fixture(scope="module")
+def bundled(tmp_path_factory, places):
+    home = tmp_path_factory.mktemp("bundler") / "home"
+    with resident(places, home) as maker:
+        maker.build("--bundle")
+    return home / maker.out.name
+
+
 @pytest.fixture
-def bundle(builder, user):
+def bundle(bundled, user):
     """A copy of a bundled wheelhouse, in the hands of someone with no compiler and empty caches."""
-    builder.build("--bundle", "--out", "bundle")
     (user.home / "bin/g++").unlink()
     user.env |= {"UV_CACHE_DIR": str(user.home / "uv"), "ROCMBUILD_ROCM": None}
-    return Path(shutil.copytree(builder.home / "bundle", user.home / "moved here/ü"))
+    return Path(shutil.copytree(bundled, user.home / "moved here/ü"))
 
 
 def test_it_describes_itself(builder):
