@@ -126,8 +126,6 @@ class User:
 
     def start(self, *words, env=None, **options):
         env = self.env | (env or {})
-        if self.program != User.program:  # An earlier release would refuse the user's own settings.
-            env.setdefault("XDG_CONFIG_HOME", str(self.home / "earlier-config"))
         return subprocess.Popen(
             [*self.prefix, *self.program, *map(os.fspath, words)],
             cwd=self.home,

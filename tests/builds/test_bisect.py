@@ -39,6 +39,7 @@ def bisect(user, *flags, **options):
     return user.run("bisect", "0.1.0", "main", "--json", *flags, **options)
 
 
+@pytest.mark.long
 def test_the_commit_that_breaks_the_compile_is_named_with_its_error(user, history):
     hashes = history({5: {"csrc/third.cu": "this is no C++\n"}})
     current = user.build().json["venv"]
@@ -52,6 +53,7 @@ def test_the_commit_that_breaks_the_compile_is_named_with_its_error(user, histor
     assert str((user.work / "current").resolve()) == current
 
 
+@pytest.mark.long
 def test_an_interruption_and_a_failed_download_are_no_verdicts(user, history):
     needs_more = {"requirements/rocm.txt": "-r common.txt\nsoundfile\n"}
     hashes = history(
@@ -75,6 +77,7 @@ def test_an_interruption_and_a_failed_download_are_no_verdicts(user, history):
     assert len((user.home / "runs").read_text()) == len(found["verdicts"]) + 1
 
 
+@pytest.mark.long
 def test_skipped_commits_leave_several_suspects_and_wrong_ends_are_refused(user, history):
     hashes = history({8: WRONG_BASE})
     found = user.run(
@@ -86,6 +89,7 @@ def test_skipped_commits_leave_several_suspects_and_wrong_ends_are_refused(user,
     assert "GOOD first" in user.run("bisect", "main", "0.1.0", expect=2).err
 
 
+@pytest.mark.long
 def test_a_finished_bisect_is_not_answered_from_memory_and_a_full_disk_is_no_verdict(user, history):
     hashes = history({})
     ends, script = (hashes[7], hashes[8], "--run", "sh repro.sh"), user.home / "repro.sh"

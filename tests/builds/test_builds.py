@@ -99,6 +99,7 @@ def test_a_name_that_would_mislead_is_refused_before_any_work(user, name):
     assert not user.work.exists()
 
 
+@pytest.mark.long
 def test_clean_keeps_what_is_pointed_at_and_frees_the_rest(user):
     user.precompile()
     uv, uv_cache = find_uv_bin(), user.home / "uv"

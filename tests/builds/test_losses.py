@@ -32,6 +32,7 @@ def test_a_branch_that_was_deleted_is_not_passed_off_as_upgraded(user):
     user.run(*source, "--force")
 
 
+@pytest.mark.long
 def test_submodules_are_part_of_a_git_source(user):
     folder = user.folder()
     files.write(user.home / "draft/value.h", "constexpr long kBase = 80;\n")
@@ -72,6 +73,7 @@ def test_versions_follow_the_order_of_the_commits_and_none_takes_a_tags_name(tmp
 
 
 @pytest.mark.parametrize("command", [("cp", "-a"), ("mv",)])
+@pytest.mark.long
 def test_a_work_folder_that_was_copied_or_moved_uses_its_new_path(user, command):
     first = user.build()
     user.compiled()
@@ -92,6 +94,7 @@ def test_a_work_folder_that_was_copied_or_moved_uses_its_new_path(user, command)
     assert user.answer(moved / "current") == 52 and trees.stamps(user.work) == old
 
 
+@pytest.mark.long
 def test_a_work_folder_behind_a_link_gives_the_same_wheel_and_survives_clean(user):
     wheel = Path(user.build("--debug").json["wheel"]).read_bytes()
     (user.home / "real").mkdir()
@@ -102,6 +105,7 @@ def test_a_work_folder_behind_a_link_gives_the_same_wheel_and_survives_clean(use
     assert user.build(*linked).ran == []
 
 
+@pytest.mark.long
 def test_the_copy_of_a_read_only_folder_can_be_written(user):
     user.prepare_toolchain()
     folder = user.folder()
@@ -114,6 +118,7 @@ def test_the_copy_of_a_read_only_folder_can_be_written(user):
     subprocess.run(["chmod", "-R", "u+w", folder], check=True)
 
 
+@pytest.mark.long
 def test_a_file_system_without_hard_links_will_do(user):
     source, library = user.home / "no-links.c", user.home / "no-links.so"
     refuse = "{ errno = EPERM; return -1; }"
@@ -123,6 +128,7 @@ def test_a_file_system_without_hard_links_will_do(user):
     assert next(user.work.glob("out/source-*/vllm/setup.py")).stat().st_nlink == 1
 
 
+@pytest.mark.long
 def test_a_compiler_cache_that_cannot_be_written_only_warns(user, tmp_path):
     user.prepare_toolchain()
     user.add_program("ccache")
@@ -133,6 +139,7 @@ def test_a_compiler_cache_that_cannot_be_written_only_warns(user, tmp_path):
     assert "three" in user.build("--patch", broken, expect=6).json["error"]["excerpt"]
 
 
+@pytest.mark.long
 def test_a_kill_for_memory_is_seen_behind_a_flood_of_warnings(user):
     user.prepare_toolchain()
     flood = 'i=0; while [ $((i += 1)) -lt 400 ]; do echo "warning: line $i" >&2; done'
@@ -153,6 +160,7 @@ def test_tritons_build_halves_its_jobs_too(user):
     assert "Going on with 2 jobs" in said
 
 
+@pytest.mark.long
 def test_the_usual_tools_fetch_nothing_during_a_compile(user):
     """docs/architecture.md names these tools. A build script's own sockets are not cut off."""
     user.prepare_toolchain()

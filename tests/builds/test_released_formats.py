@@ -11,22 +11,28 @@ from rocmbuild.sources import trees
 from rocmbuild.wheels import write
 from tests import world as worlds
 
+# That release wants the room of a real vLLM, and would refuse the settings that ask for less.
+ON_A_LARGE_DISK = """import os, shutil
+os.environ["XDG_CONFIG_HOME"] = os.path.expanduser("~/no-settings")
+room = shutil.disk_usage("/")._replace(free=1 << 40)
+shutil.disk_usage = lambda path: room
+"""
+
 
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
     """Return the command that starts the released rocmbuild."""
     if not (command := first_release.command(tmp_path_factory.mktemp("released"))):
         pytest.skip(f"this checkout lacks the commit {first_release.COMMIT}")
-    # That release wants room for a real vLLM, and has no setting for less.
     python, flag, start, folder = command
-    roomy = "import shutil\nroom = shutil.disk_usage('/')._replace(free=1 << 40)\n"
-    return python, flag, f"{roomy}shutil.disk_usage = lambda _: room\n{start}", folder
+    return python, flag, ON_A_LARGE_DISK + start, folder
 
 
 def pins(lock):
     return {p["name"]: p["version"] for p in tomllib.loads(lock.read_text())["packages"]}
 
 
+@pytest.mark.long
 def test_a_work_folder_a_lock_a_wheelhouse_and_an_install_open_whole(user, released):
     index = shutil.copytree(user.world / "public", user.home / "index")
     user.env["UV_DEFAULT_INDEX"] = (index / "simple").as_uri()

@@ -27,6 +27,7 @@ def redis(tmp_path):
         server.terminate()
 
 
+@pytest.mark.long
 def test_a_second_machine_compiles_only_what_differs_from_the_first(tmp_path, server, redis):
     first, second = (User(tmp_path / name, server, ccache=True) for name in ("one", "other/two"))
     for user in (first, second):

@@ -39,6 +39,7 @@ def base(file, value):
     files.write(file, f"constexpr long kBase = {value};\n")
 
 
+@pytest.mark.long
 def test_a_header_that_moves_and_then_is_shadowed(either):
     user, folder = either, either.folder()
     first = user.build("--vllm", folder).json["wheel"]
@@ -64,6 +65,7 @@ def test_a_dropped_patch_takes_its_header_with_it(user):
     assert "added.h" in user.run("stage", "vllm", "--patch", uses, expect=6).err
 
 
+@pytest.mark.long
 def test_a_header_that_is_saved_while_the_folder_is_copied(user):
     user.prepare_toolchain()
     folder, git = user.folder(), user.home / "bin/git"
@@ -85,6 +87,7 @@ def test_a_header_that_is_saved_while_the_folder_is_copied(user):
         assert user.answer() == after + 2
 
 
+@pytest.mark.long
 def test_a_rocm_header_or_device_library_that_is_edited_in_place(either):
     user, rocm, folder = either, either.own_rocm(), either.folder()
     bitcode, header = rocm / "lib/llvm/amdgcn/bitcode/ocml.bc", rocm / "include/base.h"
@@ -105,6 +108,7 @@ def test_a_rocm_header_or_device_library_that_is_edited_in_place(either):
     assert user.answer() == 246
 
 
+@pytest.mark.long
 def test_a_header_in_a_linked_subfolder(user):
     folder, outside = user.folder(), user.home / "outside"
     (folder / "csrc/base.h").unlink()
@@ -116,6 +120,7 @@ def test_a_header_in_a_linked_subfolder(user):
         assert user.answer() == value + 2
 
 
+@pytest.mark.long
 def test_a_cmake_file_of_rocm_that_was_empty(user):
     user.prepare_toolchain()
     script, folder = user.own_rocm() / "lib/cmake/hip/hip-config.cmake", user.folder()
@@ -126,6 +131,7 @@ def test_a_cmake_file_of_rocm_that_was_empty(user):
     assert "edited" in user.build("--vllm", folder, expect=6).err
 
 
+@pytest.mark.long
 def test_a_new_file_above_an_include_folder_starts_no_build(user):
     user.prepare_toolchain()
     folder, rocm = user.folder(), user.own_rocm()
@@ -138,6 +144,7 @@ def test_a_new_file_above_an_include_folder_starts_no_build(user):
     assert user.build("--vllm", folder).ran == []
 
 
+@pytest.mark.long
 def test_a_module_that_becomes_executable(user):
     folder = user.folder()
     user.build("--vllm", folder)
@@ -145,6 +152,7 @@ def test_a_module_that_becomes_executable(user):
     assert user.build("--vllm", folder).id == user.build("--vllm", folder, "--work-dir", "new").id
 
 
+@pytest.mark.long
 def test_the_clock_steps_back(user):
     user.build("--patch", user.patch("one.patch", "csrc/bindings.cpp", "answer())", "52)"))
     later = time.time() + 7200
@@ -162,6 +170,7 @@ def test_a_local_wheel_that_is_built_again_in_place(user):
         assert user.python("import plug; print(plug.VALUE)") == value
 
 
+@pytest.mark.long
 def test_a_git_ref_stays_at_its_commit_until_it_is_upgraded(user):
     user.prepare_toolchain()
     upstream = worlds.repository(user.home / "upstream", user.folder())
@@ -195,6 +204,7 @@ def test_a_git_ref_stays_at_its_commit_until_it_is_upgraded(user):
     assert "has no effect" in user.run("stage", "source", "--upgrade-source").err
 
 
+@pytest.mark.long
 def test_a_cached_commit_gets_its_version_from_todays_tags(user):
     upstream = worlds.repository(user.home / "upstream", user.folder(), "v0.2.0")
     commit = user.build("--vllm", f"file://{upstream}@main").json["build"]["commit"]
@@ -252,6 +262,7 @@ def test_a_change_to_rocmbuilds_own_code_is_an_input(monkeypatch):
         assert toolchain.own_code.__wrapped__() != before
 
 
+@pytest.mark.long
 def test_force_compiles_everything_again_even_with_ccache(user):
     user.prepare_toolchain()
     user.add_program("ccache")
@@ -285,6 +296,7 @@ def test_force_makes_an_environment_and_a_source_anew(user):
     assert "40" in next(user.work.glob("out/source-*/vllm/csrc/base.h")).read_text()
 
 
+@pytest.mark.long
 def test_without_ccache_its_use_is_said_once(user):
     assert "ccache is not installed" in user.run("stage", "vllm").err
     assert "ccache" not in user.run("stage", "vllm", *user.answering(52)).err

@@ -53,6 +53,7 @@ def disturb(scene, place, chance, *, ccache):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.long
 def test_a_rebuild_is_a_first_build(user, seed):
     chance = random.Random(seed)
     scene, story = Scene(user, chance), ["nothing is changed yet"]

@@ -17,6 +17,7 @@ from tests.user import Result, is_running, wait_for
 WHEEL = "/rocm7.2/torch-2.11.0+rocm7.2-py3-none-any.whl"
 
 
+@pytest.mark.long
 def test_each_signal_ends_the_compilers_and_the_next_run_compiles_only_what_is_left(user):
     user.prepare_toolchain()
     stuck = user.home / "stuck"
@@ -43,6 +44,7 @@ def test_each_signal_ends_the_compilers_and_the_next_run_compiles_only_what_is_l
     assert done and not done & set(user.compiled())
 
 
+@pytest.mark.long
 def test_a_compiler_that_is_killed_for_memory_halves_the_jobs(user):
     user.prepare_toolchain()
     user.compiler('case "$MAX_JOBS $*" in 4*third.hip*) kill -KILL $$; esac')

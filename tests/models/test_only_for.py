@@ -174,6 +174,7 @@ def test_only_for_contradicts_the_options_that_compile_everything(user, other):
     assert other in user.run("all", "--only-for=qwen3.5-4b", other, expect=2).err
 
 
+@pytest.mark.long
 def test_a_source_of_an_object_library_is_left_out_and_comes_back_with_a_model_for_it(user):
     tree = user.folder()
     files.write(

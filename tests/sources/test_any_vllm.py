@@ -38,6 +38,7 @@ def publish(user):
     return release
 
 
+@pytest.mark.long
 def test_a_release_with_no_row_gets_its_own_torch_and_says_that_it_is_untested(user, publish):
     publish("9.0.0")
     assert "hasn't been fetched yet" in user.run("plan", "--vllm", "9.0.0").err
@@ -70,6 +71,7 @@ def test_the_default_rocm_follows_the_release(user):
         assert planned["stack"]["rocm"] == rocm
 
 
+@pytest.mark.long
 def test_main_tags_commits_and_pull_requests_come_from_vllms_repository(user):
     upstream = worlds.repository(
         user.home / "github/vllm-project/vllm.git", user.folder(), "v0.1.1rc1"
@@ -138,6 +140,7 @@ def test_a_patch_by_address_is_recorded_by_hash_and_stays_until_it_is_upgraded(u
         assert "is not a patch" in said
 
 
+@pytest.mark.long
 def test_without_leaves_out_a_requirement_or_an_extra_and_the_lock_repeats_that(user, publish):
     index, folder = user.home / "index", user.folder()
     write.make(
@@ -172,6 +175,7 @@ ext_modules = []
 
 
 @pytest.mark.skipif(not shutil.which("cargo"), reason="there is no cargo")
+@pytest.mark.long
 def test_rust_is_built_only_on_request_and_its_absence_is_said(user):
     folder = user.folder()
     files.write(folder / "PKG-INFO", "Version: 0.36.0\n")

@@ -89,6 +89,7 @@ def test_everything_of_an_sdk_nightly_is_of_one_night(user):
         assert pins[name].endswith("7.13.0a20260425")
 
 
+@pytest.mark.long
 def test_two_targets_build_through_the_multi_arch_sdk_with_no_rocm_installed(user):
     sdk(user, "7.14")
     result = user.build("--arch", "gfx1151;gfx1150")
@@ -143,6 +144,7 @@ def test_amdsmi_is_only_read_and_a_rocm_upgrade_is_noticed(user):
     assert "amdsmi doesn't work" in user.run("stage", "amdsmi", "--rocm", rocm, expect=7).err
 
 
+@pytest.mark.long
 def test_a_git_ref_is_built_with_the_triton_kernels_that_its_cmake_names(user):
     kernels = user.home / "kernels"
     files.write(kernels / "python/triton_kernels/triton_kernels/__init__.py", "")
@@ -159,6 +161,7 @@ def test_a_git_ref_is_built_with_the_triton_kernels_that_its_cmake_names(user):
     assert "names no commit" in user.build("--vllm", f"{address}@nope", expect=4).err
 
 
+@pytest.mark.long
 def test_a_folder_is_left_as_it_is_unless_editable(user):
     folder = Path(shutil.copytree(TINY / "vllm", user.home / "my-vllm"))
     own_triton_kernels(user)
@@ -235,6 +238,7 @@ def test_every_patch_and_the_users_triton_kernels_are_inputs_whatever_their_name
         assert user.run("stage", "source", "--json", "--patch", first, "--patch", second).ran
 
 
+@pytest.mark.long
 def test_a_nightly_that_has_vanished_is_named_and_a_wheelhouse_still_has_it(user):
     index = Path(shutil.copytree(user.world / "rocm7.2", user.home / "served/nightly"))
     with Server(index.parent) as vendor:

@@ -187,6 +187,7 @@ def test_no_path_of_the_build_is_in_the_wheel(builder):
         assert not [n for n in wheel.namelist() if bytes(builder.home) in wheel.read(n)]
 
 
+@pytest.mark.long
 def test_a_lock_repeats_the_wheel_in_another_folder_from_the_compiler_cache(tmp_path, server):
     builder = User(tmp_path, server, ccache=True)
     wheel = Path(builder.build().json["wheel"])
@@ -205,6 +206,7 @@ def test_a_lock_warns_of_a_patch_that_its_build_lacked(builder):
     assert "the lock's" not in builder.run("stage", "source", "--lock", builder.out).err
 
 
+@pytest.mark.long
 def test_a_running_server_keeps_its_environment_through_a_rebuild_and_clean(builder):
     old = Path(builder.build("--with", "psutil").json["venv"])
     code = "print(flush=True); input(); import vllm._C; print(vllm._C.answer)"

@@ -51,6 +51,7 @@ def test_the_wheel_is_compiled_while_a_download_hangs_and_install_waits_for_it(c
     assert Result(child).ran[-4:] == ["vllm", "install", "verify", "wheelhouse"]
 
 
+@pytest.mark.long
 def test_a_download_that_fails_ends_the_compile_and_the_next_run_fails_before_it(cold):
     stuck = stick_the_compiler(cold)
     child = cold.start("all", "--json")
@@ -71,6 +72,7 @@ def test_a_download_that_fails_ends_the_compile_and_the_next_run_fails_before_it
     assert cold.build().ran == []
 
 
+@pytest.mark.long
 def test_an_interrupted_download_is_ended_and_the_next_run_finishes_it(cold):
     child = cold.start("stage", "resolve")
     assert cold.asked.wait(200)
@@ -114,6 +116,7 @@ def test_a_stage_runs_beside_the_canary_and_its_failure_ends_the_canarys_compile
     assert list(statuses)[-3:] == ["triton", "amdsmi", "canary"] and statuses["canary"] == "skipped"
 
 
+@pytest.mark.long
 def test_a_wheel_is_downloaded_once_from_an_index_that_sends_no_caching_headers(cold):
     cold.released.set()
     cold.run("stage", "resolve")

@@ -4,6 +4,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from rocmbuild import files
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
@@ -19,6 +21,7 @@ execute_process(COMMAND patch --batch --forward -p1 "--input=${CMAKE_BINARY_DIR}
 """
 
 
+@pytest.mark.long
 def test_the_default_route_needs_neither_pkg_config_nor_patch(user):
     folder = user.folder()
     user.env |= {
@@ -84,6 +87,7 @@ def test_every_release_has_the_address_of_its_official_wheel():
     assert all(f"/{version}/rocm" in row.official_index for version, row in rows.items())
 
 
+@pytest.mark.long
 def test_a_wheel_of_an_unknown_version_fails_without_a_module_that_its_source_declares(user):
     folder = user.folder()
     files.write(folder / "PKG-INFO", "Version: 0.5.0\n")

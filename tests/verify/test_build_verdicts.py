@@ -12,7 +12,6 @@ from tests.verify import standin_gpu
 
 def with_gpu(user):
     user.program = (sys.executable, "-P", standin_gpu.__file__)
-    user.env["XDG_CONFIG_HOME"] = str(user.home / ".config")
     return user
 
 
@@ -99,7 +98,9 @@ def test_a_failure_without_the_gpu_is_listed_and_a_misspelt_model_is_none(builde
 
 
 @pytest.mark.parametrize(("flags", "verdict"), [((), "failed"), (("--stock",), "known-faults")])
+@pytest.mark.long
 def test_a_known_fault_in_a_folder_is_tolerated_only_without_the_patches(user, flags, verdict):
+    user.prepare_toolchain()
     folder = with_gpu(user).folder()
     built = user.build("--vllm", folder, *flags, env={"STANDIN_GPU": "GPTQ"}, expect=None)
     assert (built.json["build"]["verdict"], built.code) == (verdict, 0 if flags else 7)
@@ -109,7 +110,9 @@ def test_a_known_fault_in_a_folder_is_tolerated_only_without_the_patches(user, f
     assert again.code == built.code and "Proven:" not in again.err
 
 
+@pytest.mark.long
 def test_bisect_tolerates_only_the_known_faults_of_its_good_end(user):
+    user.prepare_toolchain()
     upstream = user.home / "github/vllm-project/vllm.git"
     module = with_gpu(user).folder() / "vllm/__init__.py"
     files.write(module, module.read_text() + "# GPTQ\n")

@@ -115,6 +115,7 @@ def test_a_second_install_does_nothing(user, house, words):
     assert len(list(user.work.glob("envs/*"))) == (0 if words else 1)
 
 
+@pytest.mark.long
 def test_an_earlier_venv_is_upgraded_and_repaired_and_kept_if_that_fails(user, house, ids):
     user.env["UV_CACHE_DIR"] = str(user.home / "uv")
     venv, install = user.home / "env", ("install", house, "--json", "--venv", "env")
@@ -189,6 +190,7 @@ def test_a_damaged_build_blocks_no_other_and_is_pruned(user, house, ids):
 
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])
+@pytest.mark.long
 def test_plain_installers_get_the_default_build(user, house, ids, installer):
     assert with_pip(user, house, installer) == 52
     for number in (50, 51):
@@ -198,6 +200,7 @@ def test_plain_installers_get_the_default_build(user, house, ids, installer):
     assert with_pip(user, house, installer, f"vllm=={named['vllm']}") == 53
 
 
+@pytest.mark.long
 def test_a_marked_build_stays_the_default_through_a_new_build_and_a_prune(user, house, ids):
     user.run("wheelhouse", "--default", ids[50])
     newest = user.build("--bundle")
@@ -219,6 +222,7 @@ def test_a_marked_build_stays_the_default_through_a_new_build_and_a_prune(user, 
     assert_whole(house)
 
 
+@pytest.mark.long
 def test_prune_goes_by_the_names_and_refuses_when_they_are_lost(user, house, ids):
     user.build("--bundle", "--name", "try")
     choices = house / "rocmbuild-builds.json"

@@ -135,6 +135,7 @@ def test_plain_installers_can_use_it(bundle, user, installer):
     user.run("verify", "--venv", venv)
 
 
+@pytest.mark.long
 def test_builds_share_a_folder_and_each_machine_gets_its_own(builder, user):
     shared = ("--out", "shared")
     builder.build(*shared)
