@@ -238,8 +238,10 @@ def _lines(
                 raise TimeoutError
             if stop.is_set():
                 raise Stopped
+            # Asked before the wait: a child could write and end between the wait and the question.
+            has_ended = child.poll() is not None
             ready = selector.select(0.2 if selector.get_map() else 0.005)
-            if not ready and child.poll() is not None:
+            if has_ended and not ready:
                 return  # Something that the child left behind still holds the pipe.
             for key, _ in ready:
                 block = os.read(key.fd, 1 << 16)
