@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -195,10 +196,10 @@ class Resident(User):
         self._place, self._at_start = place, self._state()
 
     def precompile(self):
-        """Leave what `stage vllm` leaves: a compiled wheel, and no build yet."""
+        """Leave what the stages up to `vllm` leave: a compiled wheel, and no build yet."""
         assert self._state() == self._at_start, "call precompile() before changing the user"
-        env = {_OWN_KERNELS: None}
-        self._place.recall(COMPILED, lambda: self.run("stage", "vllm", env=env))
+        run = partial(self.run, "stage", env={_OWN_KERNELS: None})
+        self._place.recall(COMPILED, lambda: [run(name) for name in ("triton", "amdsmi", "vllm")])
         self.compiled()
         self.server.requests.clear()
 

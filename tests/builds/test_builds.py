@@ -15,6 +15,7 @@ def default_of(user):
     return json.loads((user.out / "manifest.json").read_text())["id"]
 
 
+@pytest.mark.long
 def test_a_named_build_is_tried_used_and_left_again(user):
     assert user.builds() == {} and not user.work.exists()
     plain = user.build()

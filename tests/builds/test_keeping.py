@@ -164,6 +164,7 @@ def test_all_and_plan_keep_a_release_and_say_first_what_differs(user):
     assert "source is kept: 0.1.0" in user.run("plan", *installed).err
 
 
+@pytest.mark.long
 def test_a_branch_stays_at_the_current_builds_commit_until_it_is_upgraded(user):
     upstream = worlds.repository(user.home / "upstream", user.folder())
     first = user.build("--vllm", f"file://{upstream}@main")

@@ -54,6 +54,7 @@ def test_a_header_that_moves_and_then_is_shadowed(either):
         assert user.answer(work / "current") == 92
 
 
+@pytest.mark.long
 def test_a_dropped_patch_takes_its_header_with_it(user):
     user.precompile()
     adds = user.home / "adds.patch"
@@ -278,6 +279,7 @@ def test_force_compiles_everything_again_even_with_ccache(user):
         assert b"forced" in wheel.read("vllm/_C.abi3.so") and user.compiled() == []
 
 
+@pytest.mark.long
 def test_force_makes_an_environment_and_a_source_anew(user):
     user.env["UV_CACHE_DIR"] = str(user.home / "uv")
     user.run("stage", "torch")

@@ -119,6 +119,7 @@ def test_rocms_own_triton_kernels_is_taken_and_the_wheels_only_while_it_cannot_b
     assert taken() == ("rocm", False)
 
 
+@pytest.mark.long
 def test_a_patch_by_address_is_recorded_by_hash_and_stays_until_it_is_upgraded(user):
     diff = user.home / "served/owner/vllm/pull/7.diff"
     files.copy(user.answering(50)[1], diff)

@@ -191,6 +191,7 @@ def checkout(user):
     return folder
 
 
+@pytest.mark.long
 def test_a_checkouts_version_and_the_date_of_its_packages_follow_its_tags(user, monkeypatch):
     folder = checkout(user)
     assert "no release tag" in user.run("stage", "resolve", "--vllm", folder).err

@@ -115,6 +115,7 @@ def test_a_patch_compiles_only_what_it_touches(builder, path, old, new, compiled
     assert "call_backend" not in builder.run("logs", "vllm").out
 
 
+@pytest.mark.long
 def test_the_short_way_and_the_backend_give_the_same_wheel(builder):
     patch = builder.patch("both.patch", "vllm/__init__.py", "hello", "again")
     wheel = Path(builder.build("--patch", patch).json["wheel"])
@@ -167,6 +168,7 @@ def test_a_removed_library_fails_verify_and_the_next_build_mends_it(builder):
     builder.run("verify")
 
 
+@pytest.mark.long
 def test_damaged_records_and_cache_entries_cost_only_time(builder):
     wheel = builder.build().json["wheel"]
     for file in builder.work.glob("records/vllm/*.json"):
@@ -248,6 +250,7 @@ def test_a_terminal_gets_the_live_view_within_80_columns(builder, colour):
     assert max(map(len, lines)) <= 80
 
 
+@pytest.mark.long
 def test_the_reasons_to_run_name_the_flag_and_plan_warns_of_a_full_compile(builder):
     def notes(*flags):
         return " ".join(builder.run("plan", "--json", "--name", "try", *flags).json["notes"])

@@ -2,13 +2,16 @@
 
 import shutil
 
+import pytest
+
+pytestmark = pytest.mark.long
+
 
 def bytecode_of(venv, module):
     return list(venv.glob(f"lib/*/site-packages/__pycache__/{module}.*.pyc"))
 
 
 def test_install_takes_bytecode_from_the_build_environment_unless_forced(user):
-    user.precompile()
     user.run("stage", "install")
     (built_in,), (run_in,) = (user.work.glob(f"envs/{kind}-*") for kind in ("build", "run"))
     (ours,), (theirs,) = bytecode_of(run_in, "torchvision"), bytecode_of(built_in, "torchvision")
@@ -21,6 +24,7 @@ def test_install_takes_bytecode_from_the_build_environment_unless_forced(user):
 
 
 def test_an_edited_modules_bytecode_is_left_even_if_its_size_and_time_are_the_same(user):
+    user.from_nothing = True  # From a copied cache, uv would unpack each wheel again.
     user.build()
     before = (user.work / "current").resolve()
     (module,) = before.glob("lib/*/site-packages/transformers.py")

@@ -38,6 +38,7 @@ def source_needing(user, *requirements):
     return folder
 
 
+@pytest.mark.long
 def test_lacking_extras_leave_the_lock_and_the_wheel_with_one_line(user, index):
     folder = source_needing(user, "Streamer[s3,gcs,Azure]==1", 'other[x]; python_version < "3"')
     built = user.build("--vllm", folder)

@@ -40,6 +40,7 @@ def stick_the_compiler(user):
     return stuck
 
 
+@pytest.mark.long
 def test_the_wheel_is_compiled_while_a_download_hangs_and_install_waits_for_it(cold):
     child = cold.start("all", "--json")
     for line in child.stderr:
