@@ -116,8 +116,10 @@ def _finish(request: Request, made: Outcomes, stages: list[str]) -> Result:
     record = replace(
         record, settings=record.settings | _as_typed(request, record), flags=_flags(request)
     )
-    records.write(venv, replace(record, checks=history.updated(before, checks)))
     is_accepted, replaced = passed(checks) or request.force, None
+    if not is_accepted:  # The flags of a run that failed don't replace those that made the build.
+        record = records.read(venv) or record
+    records.write(venv, replace(record, checks=history.updated(before, checks)))
     with store.switching():
         if is_accepted and request.settings.venv:
             store.link(venv, request.settings.venv)

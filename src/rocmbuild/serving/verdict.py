@@ -63,7 +63,7 @@ def due(
     skip = gpu.skipped(skip_patterns)
     on_gpu = [check for check in stored if check.id in ON_THE_GPU]
     if any(check.hosts for check in on_gpu):  # The user left these out of a run on a GPU.
-        skip |= {test for check in on_gpu for test in check.skipped}
+        skip |= {test for check in on_gpu for test in check.skipped} & {*gpu.TESTS, "answer"}
     archs = (plan.device.arch,) if plan.device.arch else ()
     label = Label.of(installed(venv, "vllm") or "")
     obstacle = devices.obstacle(view, archs)
