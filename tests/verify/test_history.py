@@ -44,6 +44,12 @@ def test_a_pass_counts_for_each_gpu_until_a_failure():
     assert after(on("x"), on("y", "fail"), on("z"))[0].hosts == ("z",)
 
 
+def test_a_wrong_answer_with_graphs_is_not_cleared_by_a_right_one_without():
+    wrong = Check("answer", "fail", "", failed=("Own",), models=("Own",))
+    assert not passed(after(wrong, Check("answer", "ok", "", models=("Own",), skipped=("graph",))))
+    assert passed(after(wrong, Check("answer", "ok", "", models=("Own",))))
+
+
 def test_a_known_fault_stands_until_its_test_passes():
     found = Check("gpu", "warn", "", faults={"fault": "a"})
     without = Check("gpu", "ok", "", skipped=("a",))

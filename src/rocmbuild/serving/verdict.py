@@ -125,7 +125,9 @@ def _verdict(stored: Sequence[Check], left: Due) -> Check:
         return Check("build", "warn", f"The build has the known faults {', '.join(known)}.")
     if not ran:
         return Check("build", "skip", "No check of this build has run on this GPU.")
-    return Check("build", "ok", f"The build passed {ran} on this GPU, driver and firmware.")
+    left_out = {test for one in stored if left.host in one.hosts for test in one.skipped}
+    less = f", less {len(left_out)} tests that --skip-gpu-test left out" if left_out else ""
+    return Check("build", "ok", f"The build passed {ran} on this GPU, driver and firmware{less}.")
 
 
 def _models(plan: Plan, venv: Path, stored: Sequence[Check]) -> tuple[str, ...]:

@@ -141,7 +141,7 @@ def _with_scope(check: Check, models: tuple[str, ...], skip: Collection[str], ho
         check = replace(check, models=models)
     if check.id not in ON_THE_GPU:
         return check
-    tests = gpu.TESTS if check.id == "gpu" else ["answer"]
+    tests = gpu.TESTS if check.id == "gpu" else ["answer", "graph"]
     skipped = tuple(name for name in tests if name in skip)
     return replace(check, skipped=skipped, hosts=() if check.status == "skip" else (host,))
 

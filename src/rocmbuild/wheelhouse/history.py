@@ -103,8 +103,9 @@ def _standing(old: Check, new: Check) -> Check:
         return replace(new, failed=_both(new.failed, old.failed), faults=old.faults | new.faults)
     if old.status == "fail":
         old = replace(old, detail=_NOT_AGAIN + old.detail.removeprefix(_NOT_AGAIN))
-        if new.status == "skip":
-            return old
+        # A model that was run with less, such as without graphs, isn't the test that failed.
+        if new.status == "skip" or (new.models and {*new.skipped} - {*old.skipped}):
+            return replace(old, hosts=_both(old.hosts, new.hosts))
         if left := tuple(test for test in old.failed if not _ran(new, test)):
             return replace(old, failed=left, hosts=_both(old.hosts, new.hosts))
     unseen = {
