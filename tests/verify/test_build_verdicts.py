@@ -59,6 +59,7 @@ def test_a_failed_build_replaces_nothing_unless_it_is_forced(builder):
     assert in_use(user) == default(user) == bad
 
 
+@pytest.mark.long
 def test_a_failure_stands_until_its_test_passes_and_clean_keeps_the_last_good_build(builder):
     user, good = with_gpu(builder), builder.first.id
     first, second = (user.build(*having(user, word)).id for word in ("one", "two"))
