@@ -54,23 +54,45 @@ def after_import(torch: ModuleType) -> None:
     architecture = ctypes.CDLL(None).emulated_architecture
     architecture.restype = ctypes.c_char_p
     torch._C._CudaDeviceProperties.gcnArchName = property(lambda _: architecture().decode())
-    sys.meta_path.insert(0, _UntunedTriton())
+    sys.meta_path.insert(0, _Untuned())
 
 
-class _UntunedTriton:
-    """Holds Triton's autotuner to its first configuration: an emulator's timings mean nothing."""
+def _untune_triton(module: ModuleType) -> None:
+    tuner, prune = module.Autotuner, module.Autotuner.prune_configs
+    tuner.prune_configs = lambda self, kwargs: list(prune(self, kwargs))[:1]
+    tuner._bench = lambda *_, **__: [1.0, 1.0, 1.0]
+
+
+def _untune_inductor(module: Any) -> None:
+    choose = module.check_autotune_cache
+    module.check_autotune_cache = lambda configs, *more, **named: choose(
+        configs[:1], *more, **named
+    )
+
+
+def _untime_inductor(module: ModuleType) -> None:
+    module.benchmarker.benchmark_gpu = lambda *_, **__: 1.0
+
+
+_CHANGES = {
+    "triton.runtime.autotuner": _untune_triton,
+    "torch._inductor.runtime.triton_heuristics": _untune_inductor,
+    "torch._inductor.runtime.benchmarking": _untime_inductor,
+}
+
+
+class _Untuned:
+    """Holds each autotuner to its first configuration: an emulator's timings mean nothing."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "triton.runtime.autotuner":
+        if name not in _CHANGES:
             return None
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
         load = spec.loader.exec_module
 
         def load_and_change(module: ModuleType) -> None:
             load(module)
-            tuner, prune = module.Autotuner, module.Autotuner.prune_configs
-            tuner.prune_configs = lambda self, kwargs: list(prune(self, kwargs))[:1]
-            tuner._bench = lambda *_, **__: [1.0, 1.0, 1.0]
+            _CHANGES[name](module)
 
         spec.loader.exec_module = load_and_change
         return spec
