@@ -16,7 +16,7 @@ class Gptq:
     layers = rf".*language_model.*{_FEED_FORWARD}"
 
     def __init__(self) -> None:
-        left_alone = ("attn", "shared_expert", "mtp", "visual")
+        left_alone = ("attn", "shared_expert", "mtp", "visual", r"mlp\.gate$")
         self.config = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
         self.config |= {"desc_act": False, "dynamic": {f"-:.*{n}.*": {} for n in left_alone}}
 

@@ -25,20 +25,21 @@ def use_only(device: int) -> None:
 def start(twin: dict[str, Any], checkpoint: Path, flags: dict[str, Any]) -> Any:
     """Return an engine that is compiled, captures graphs and caches prefixes, as a server does."""
     from vllm import LLM
-    from vllm.config import CacheConfig
 
     stop_tuning()
     register(twin["architecture"])
     _bound_kv_cache(twin["text"])
     _keep_inductors_work()
-    own = {"enable_prefix_caching": True, "max_logprobs": -1, "skip_mm_profiling": True}
-    # Older releases refuse to start unless this share is free, and a server may be running.
-    # For the extensible KV cache the share is only an upper limit, which has to leave room.
-    share = 1 if hasattr(CacheConfig, "enable_extensible_kv_cache") else 0.01
+    own: dict[str, Any] = {
+        "enable_prefix_caching": True,
+        "max_logprobs": -1,
+        "skip_mm_profiling": True,
+    }
+    # vLLM refuses to start unless this share is free, and a server may be running.
+    own["gpu_memory_utilization"] = 0.01
     return LLM(
         str(checkpoint),
         language_model_only=not twin["placeholders"],
-        gpu_memory_utilization=share,
         **flags | own | _SIZES,
     )
 
@@ -108,6 +109,8 @@ def _bound_kv_cache(text: dict[str, Any]) -> None:
     measure = Worker.determine_available_memory
 
     def bounded(worker: Any) -> Any:
+        # The extensible cache gets what graphs and libraries leave of this, up to its size.
+        worker.requested_memory = worker.init_snapshot.total_memory
         cache = worker.cache_config
         cache.kv_cache_memory_bytes = int(bytes_per_token * max(cache.block_size, 64) * _BLOCKS)
         try:
