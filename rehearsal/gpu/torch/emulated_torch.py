@@ -51,6 +51,7 @@ def after_import(torch: ModuleType) -> None:
     # Only GPUs have this matrix product, whose result has another type than its inputs.
     _LIBRARIES.append(library := torch.library.Library("aten", "IMPL"))
     library.impl("mm.dtype", lambda a, b, kind: torch.mm(a.float(), b.float()).to(kind), "CPU")
+    library.impl("mm.dtype_out", lambda a, b, _, out: out.copy_(a.float() @ b.float()), "CPU")
     architecture = ctypes.CDLL(None).emulated_architecture
     architecture.restype = ctypes.c_char_p
     torch._C._CudaDeviceProperties.gcnArchName = property(lambda _: architecture().decode())

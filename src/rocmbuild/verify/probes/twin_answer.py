@@ -41,7 +41,8 @@ def probe(
         checkpoint, plain = make(twin, Path(folder))
         reference = Reference(twin["architecture"], plain)
         engine = twin_engine.start(twin, checkpoint, flags)
-        script = Scenes(engine.llm_engine.vllm_config.cache_config.block_size)
+        block = engine.llm_engine.vllm_config.cache_config.block_size
+        script = Scenes(block, engine.get_tokenizer().eos_token_id)
         for scene in scenes:
             requests = getattr(script, scene)()
             replies = zip(requests, _send(engine, requests), strict=True)
@@ -62,8 +63,8 @@ def _send(engine: Any, requests: list[Request]) -> Any:
         SamplingParams(
             **{"temperature": 0} | one.sampling,
             seed=number,
-            max_tokens=one.length,
-            ignore_eos=True,
+            max_tokens=one.length + one.ends_itself,
+            ignore_eos=not one.ends_itself,
             logprobs=-1,
             prompt_logprobs=None if one.cached else -1,
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 # The most tokens in a step. With prefix caching, a step has to hold a block of a hybrid model.
 STEP = 192
-_SIZES = {"max_model_len": 384, "max_num_seqs": 8, "max_num_batched_tokens": STEP}
+_SIZES = {"max_num_seqs": 8, "max_num_batched_tokens": STEP}
 # The KV cache holds this many blocks, or runs of 64 tokens, for each layer. That is enough for
 # each scene, and too few for all of them, so later requests get the blocks of earlier ones.
 _BLOCKS = 6.5
@@ -37,6 +37,9 @@ def start(twin: dict[str, Any], checkpoint: Path, flags: dict[str, Any]) -> Any:
     }
     # vLLM refuses to start unless this share is free, and a server may be running.
     own["gpu_memory_utilization"] = 0.01
+    # Pictures and a hybrid model's large blocks make long prompts. The cache has to hold this.
+    is_long = twin["placeholders"] or "linear_key_head_dim" in twin["text"]
+    own["max_model_len"] = 2 * STEP + 64 if is_long else STEP + 32
     return LLM(
         str(checkpoint),
         language_model_only=not twin["placeholders"],

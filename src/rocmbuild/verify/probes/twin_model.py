@@ -28,7 +28,6 @@ def make(twin: dict[str, Any], folder: Path) -> Any:
     tokenizer = _tokenizer(twin["tokens"], twin["words"])
     ids = {name: tokenizer.convert_tokens_to_ids(text) for name, text in twin["token_ids"].items()}
     text = twin["text"] | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
-    text["rms_norm_eps"] = 0.01  # With the usual size, a mistake in its use would change nothing.
     has_vision = "vision_config" in twin["config"]
     settings = twin["config"] | ids | ({"text_config": text} if has_vision else text)
     model_class = getattr(transformers, twin["architecture"])

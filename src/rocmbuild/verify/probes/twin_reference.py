@@ -54,8 +54,14 @@ class Reference:
             rows = self._model(**inputs).logits[0, -len(listed) :]
         errors, logits = [], []
         for row, given in zip(rows, listed[-len(rows) :], strict=True):
-            got = torch.tensor(list(given.values())) + row.logsumexp(-1)
-            errors.append(((got - row[list(given)]).square().mean().sqrt() / row.std()).item())
+            got, expected = torch.tensor(list(given.values())), row[list(given)]
+            # The rounding of one large logit moves all log-probabilities alike. So they are
+            # compared as logits, and their probabilities have to add up to 1.
+            excess = got.logsumexp(-1) if len(got) == len(row) else 0
+            got += (expected - got).mean()
+            errors.append(
+                (((got - expected).square().mean() + excess**2).sqrt() / row.std()).item()
+            )
             logits.append(dict(zip(given, got.tolist(), strict=True)))
         return {
             "prompt": prompt,

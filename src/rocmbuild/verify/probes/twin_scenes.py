@@ -19,6 +19,8 @@ class Request:
     """The kind and the data URL of an image or a video, which goes into a chat with QUESTION."""
     sampling: dict[str, Any] = field(default_factory=dict)
     length: int = 8
+    ends_itself: bool = False
+    """Whether the end token, and not a limit, ends the answer at that length."""
     cached: tuple[int, int] | None = None
     """The fewest and the most tokens that may come from the prefix cache.
 
@@ -30,8 +32,8 @@ class Request:
 class Scenes:
     """Each method is a scene, for a KV cache with blocks of `block` tokens."""
 
-    def __init__(self, block: int) -> None:
-        self._block, self._random = block, random.Random(0)
+    def __init__(self, block: int, end_token: int) -> None:
+        self._block, self._end_token, self._random = block, end_token, random.Random(0)
         # With the other prompts of its batch, this one needs more than a step.
         self._long = self._tokens(self._whole_blocks(160) + 1)
 
@@ -65,10 +67,12 @@ class Scenes:
             "min-p": {"temperature": 1.5, "min_p": 0.3},
             "a high temperature": {"temperature": 2},
         }
-        return [
+        requests = [
             Request(f"{name} in reused blocks", [*self._tokens(2 + n), favoured[0]], None, way, 12)
             for n, (name, way) in enumerate(ways.items())
         ]
+        ending = {"logit_bias": {self._end_token: 50}}
+        return [Request("an end token", self._tokens(4), None, ending, 1, True), *requests]
 
     def image(self) -> list[Request]:
         """Two images that MiniCPM-V cuts into slices. Their prompts have the same tokens."""
