@@ -15,7 +15,7 @@ if(NOT (HIP_FOUND OR PYTORCH_FOUND_HIP)) # From 2.12, torch no longer loads Find
 endif()
 enable_language(HIP)
 
-Python_add_library(rocmbuild_canary MODULE WITH_SOABI module.cpp scale.hip)
+Python_add_library(rocmbuild_canary MODULE WITH_SOABI libraries.hip module.cpp scale.hip)
 set_target_properties(rocmbuild_canary PROPERTIES HIP_ARCHITECTURES "$ENV{PYTORCH_ROCM_ARCH}")
 target_compile_definitions(rocmbuild_canary PRIVATE USE_ROCM=1)
 target_link_libraries(rocmbuild_canary PRIVATE ${TORCH_LIBRARIES})

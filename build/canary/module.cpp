@@ -1,7 +1,7 @@
 // Built by the host compiler and linked with HIP code, as vLLM's bindings are.
 #include <Python.h>
 
-#include "libraries.h"
+#include "libraries.hip"
 
 // Returns HIP's error, or null.
 const char* scale(void* values, int count, float factor);

@@ -1,6 +1,4 @@
 // Needs what vLLM's kernels need: libstdc++, the device libraries, and torch's HIP headers.
-#include "libraries.h"
-
 #include <c10/hip/HIPStream.h>
 #include <c10/util/Half.h>
 #include <hip/hip_runtime.h>

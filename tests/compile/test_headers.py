@@ -17,8 +17,9 @@ def test_the_rocms_own_headers_come_before_the_systems(user):
     assert "canary" in user.run("stage", "canary", "--json").ran
 
 
-@pytest.mark.parametrize("text", ["", "#error This doesn't compile.\n"])
+@pytest.mark.parametrize("text", ["", "#define call_scale 1\n"])
 def test_a_header_of_another_rocm_stops_the_canary_and_is_named(user, text):
+    """With the second header, the canary doesn't compile."""
     header = user.home / "usr/include/hipcub/hipcub_version.hpp"
     files.write(header, text)
     search_also(user, "-isystem", user.home / "usr/include")

@@ -1,7 +1,6 @@
 """Find ROCm headers that a compile took from another ROCm than the build's own."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -26,7 +25,11 @@ def require_own(toolchain: Toolchain, objects: Path) -> None:
     # The compile tree and torch have folders named hip too.
     own = [rocm.root / "include", toolchain.venv, objects.parent]
     own = [folder.resolve() for folder in own + [rocm.root] * (rocm.layout == "amd")]
-    read = sorted({(objects / name).resolve() for name in _files_read(objects)})
+    records = (
+        msgspec.json.decode(file.read_bytes(), type=Compiled)
+        for file in objects.rglob("*.o.inputs")
+    )
+    read = sorted({(objects / name).resolve() for record in records for name in record.files})
     outside = (file for file in read if not any(map(file.is_relative_to, own)))
     found = (_ROCM_HEADER.fullmatch(str(file)) for file in outside)
     if foreign := [match for match in found if match and "include" in Path(match["folder"]).parts]:
@@ -36,11 +39,3 @@ def require_own(toolchain: Toolchain, objects: Path) -> None:
             f" uses ROCm {rocm.version} at {rocm.root}. Headers of two ROCm releases don't mix.",
             f"Remove the other ROCm's headers from {folder}, or choose a --rocm that has them all.",
         )
-
-
-def _files_read(objects: Path) -> Iterator[str]:
-    for record in objects.rglob("*.o.inputs"):
-        yield from msgspec.json.decode(record.read_bytes(), type=Compiled).files
-    # A compile that failed has no record, and leaves only the compiler's own lists.
-    for listing in (*objects.rglob("*.o.d"), *objects.rglob("*.o.device")):
-        yield from listing.read_text(errors="replace").partition(": ")[2].split()

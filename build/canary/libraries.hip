@@ -1,5 +1,5 @@
 // One small header of each ROCm library that vLLM includes, so that the canary stage can see in
-// which folder each compiler finds that library.
+// which folder the compilers find that library. This file compiles even with the wrong headers.
 #if __has_include(<hip/hip_version.h>)
 #include <hip/hip_version.h>
 #endif
