@@ -72,9 +72,33 @@ def test_a_failure_stands_until_its_test_passes_and_clean_keeps_the_last_good_bu
     skipped = user.run("verify", "--check", "gpu", "--skip-gpu-test", "rms_norm", "--json")
     assert skipped.json["verdict"] == "failed" and "has to pass rms_norm" in skipped.err
     user.build(*having(user, "two"), env={"STANDIN_GPU": "FULL"}, expect=7)
-    assert default(user) == first
+    assert default(user) == good
     assert user.build(*having(user, "two")).ran[0] == "verify"
     assert (verdicts(user)[second], default(user)) == ("passed", second)
+
+
+@pytest.mark.long
+def test_what_verify_finds_reaches_only_the_wheelhouse_that_all_wrote(builder):
+    user, good = with_gpu(builder), builder.first.id
+    newer = user.build(*having(user, "one")).id
+    gpu, broken = ("verify", "--check=gpu"), {"env": {"STANDIN_GPU": "WRONG"}, "expect": 7}
+    user.run("install", user.out, "--venv", "env")
+    user.run(*gpu, "--venv", "env", **broken)
+    assert default(user) == newer
+
+    assert "now lists this build as failed" in user.run(*gpu, **broken).err
+    user.run(*gpu, "--skip-gpu-test=rms_norm")
+    assert default(user) == user.run("install", user.out, "--venv", "env", "--json").id == good
+    user.run(*gpu, "--build", good, **broken)
+    assert default(user) is None
+    assert "no longer lists" in user.run(*gpu, "--build", good).err and default(user) == good
+    user.build(*having(user, "one"))
+    assert default(user) == newer
+
+    (module,) = user.work.glob("current/lib/*/site-packages/vllm/__init__.py")
+    files.write(module, module.read_text() + "# WRONG\n")
+    user.run(*gpu, expect=7)
+    assert default(user) == newer
 
 
 def test_all_checks_again_after_a_lack_of_memory_and_on_another_override(builder):

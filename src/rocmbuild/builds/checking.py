@@ -2,23 +2,26 @@
 
 import contextlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from rocmbuild.builds import records
+from rocmbuild.builds import earlier, records
 from rocmbuild.builds.records import Record
 from rocmbuild.builds.store import Store
 from rocmbuild.checks import Check, passed
 from rocmbuild.engine.workspace import Workspace
+from rocmbuild.errors import RocmbuildError
+from rocmbuild.events import Note
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
 from rocmbuild.verify import ladder, recorded
-from rocmbuild.wheelhouse import environment, history
+from rocmbuild.wheelhouse import environment, history, integrity, upkeep
+from rocmbuild.wheelhouse.manifest import Wheelhouse
 
 
 def record_of(venv: Path) -> Record | None:
@@ -96,3 +99,29 @@ def remember(venv: Path, found: Sequence[Check]) -> tuple[Check, ...]:
             return checks
     recorded.write_outside(venv, checks)
     return checks
+
+
+def tell_wheelhouses(venv: Path, found: Sequence[Check], emit: Callable[[Note], None]) -> None:
+    """Record a failure, or its end, in each wheelhouse that `all` wrote this build to.
+
+    A wheelhouse that the build was only installed from may be shared, and is left alone.
+    """
+    venv, record = venv.resolve(), record_of(venv)
+    written = earlier.sealed_files(Workspace(venv.parent.parent), venv) if record else []
+    roots = sorted({file.parent for file in written if file == Wheelhouse(file.parent).sums_file})
+    if not (record and roots) or (not passed(found) and _is_damaged(venv, found)):
+        return
+    for house in map(Wheelhouse, roots):
+        try:
+            if upkeep.record_failure(house, record.id, found):
+                state = "now lists" if house.named(record.id)[0].failed else "no longer lists"
+                default = house.default(house.sums()) or "no build"
+                emit(Note(f"{house.root} {state} this build as failed. Its default is {default}."))
+        except (OSError, RocmbuildError) as error:
+            emit(Note(f"The results can't be recorded in {house.root}: {error}", warning=True))
+
+
+def _is_damaged(venv: Path, found: Sequence[Check]) -> bool:
+    """Return whether the environment is damaged, which says nothing about its wheels."""
+    local = (check for check in found if check.id in ("wheel", "environment", "extensions"))
+    return not passed(local) or bool(integrity.damage_of(venv).names)

@@ -24,14 +24,14 @@ def record_of(workspace: Workspace, venv: Path) -> Record | None:
         return None
     marker, wheel = environment.marker_of(venv), venv / environment.WHEEL_LINK
     finished = workspace.is_pointed_at(venv) or (
-        marker and not marker.recorded and (wheel.is_symlink() or _sealed_files(workspace, venv))
+        marker and not marker.recorded and (wheel.is_symlink() or sealed_files(workspace, venv))
     )
     if not (marker and finished):
         return None
     vllm, torch = (marker.packages.get(name, "0").partition(" ")[0] for name in ("vllm", "torch"))
     record = Record.of_versions(venv.name.split("-")[1], vllm, torch)
     beside = sorted(wheel.resolve().parent.glob("manifest.*.json"))
-    for file in (*_sealed_files(workspace, venv), *beside):
+    for file in (*sealed_files(workspace, venv), *beside):
         if (found := _manifest_in(file)) and found.vllm == vllm:
             record = Record.of_manifest(found)
             named = _source_named(workspace, found)
@@ -60,10 +60,18 @@ def _manifest_in(file: Path) -> Manifest | None:
     return None
 
 
-def _sealed_files(workspace: Workspace, venv: Path) -> list[Path]:
+def sealed_files(workspace: Workspace, venv: Path) -> list[Path]:
+    """Return the files that `all` wrote to wheelhouses for the build in `venv`."""
     stored = records.every(workspace.records("wheelhouse"))
-    sealed = [record for record in stored if record.inputs.get("environment") == venv.name]
+    sealed = [record for record in stored if _environment_in(record) == venv.name]
     return [Path(name) for record in sealed for name in ("", *record.stamps)]
+
+
+def _environment_in(record: records.Record) -> str:
+    match record.inputs:
+        case {"environment": str(name)} | {"manifest": {"environment": str(name)}}:
+            return name.partition(" (")[0]
+    return ""
 
 
 def bring_up_to_date(workspace: Workspace) -> None:

@@ -79,6 +79,7 @@ def build(
         venv, checks = made[Environment].venv, made[Proof].checks
         if request.tolerated is None and checking.record_of(venv):
             checking.remember(venv, checks)
+            checking.tell_wheelhouses(venv, checks, emit)
     return Result(venv, checks)
 
 

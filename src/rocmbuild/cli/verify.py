@@ -62,6 +62,7 @@ def command(call: Call, only: Sequence[str], build: str | None) -> None:
 
 def remember(venv: Path, checks: Sequence[Check]) -> tuple[Check, ...]:
     """Store the results, or warn if there is no place for them. Return the build's checks."""
+    checking.tell_wheelhouses(venv, checks, show_note)
     try:
         return checking.remember(venv, checks)
     except OSError as error:

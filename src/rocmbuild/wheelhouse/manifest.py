@@ -76,6 +76,8 @@ class Choices(Struct):
     marked: str | None = None
     forced: str | None = None
     """The build that was made the default with --force, although it failed a check."""
+    rechecked: dict[str, tuple[Check, ...]] = {}
+    """By build id, the results that replace a manifest's, because a later run changed them."""
 
 
 class Entry(Struct, frozen=True):
@@ -180,6 +182,7 @@ class Wheelhouse(Struct, frozen=True):
         for one in found:
             own = one.manifest.judged_checks if one.manifest else ()
             checks[one.id] = history.updated(checks.get(one.id, ()), own)
+        checks |= choices.rechecked
         judged = [replace(one, checks=checks[one.id]) for one in reversed(found)]
         return sorted(judged, key=lambda one: one.name != default)
 

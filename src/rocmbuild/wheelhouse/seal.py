@@ -17,7 +17,7 @@ from rocmbuild.packages import pins
 from rocmbuild.packages.download import require_disk
 from rocmbuild.packages.pins import Pin
 from rocmbuild.shipped import shipped
-from rocmbuild.wheelhouse import sbom, upkeep
+from rocmbuild.wheelhouse import history, sbom, upkeep
 from rocmbuild.wheelhouse.lock import LockedBuild
 from rocmbuild.wheelhouse.manifest import DEPENDENCIES, SETUP_SCRIPT, TOOL, Manifest, Wheelhouse
 from rocmbuild.wheels import contents
@@ -95,6 +95,8 @@ def _choose(
     has_others = sum(manifest.id in other for other in choices.order) > 1
     if is_new or has_others or not given_name:
         choices.order = [*(other for other in choices.order if other != name), name]
+    if rechecked := choices.rechecked.get(manifest.id):
+        choices.rechecked[manifest.id] = history.updated(rechecked, manifest.checks)
     failed = {entry.name: entry.failed for entry in house.entries_in(draft.sums, choices)}
     is_barred = failed[name] and not force
     if given_name:

@@ -1,14 +1,16 @@
 """Change a wheelhouse's builds and default, keeping it consistent at every moment."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from rocmbuild import files
-from rocmbuild.checks import failures, verdict_of
+from rocmbuild.checks import Check, failures, passed, verdict_of
 from rocmbuild.errors import CheckError, RocmbuildError, UsageError
-from rocmbuild.wheelhouse import simple_index
+from rocmbuild.wheelhouse import history, simple_index
 from rocmbuild.wheelhouse.manifest import SETUP_SCRIPT, TOOL, Choices, Entry, Wheelhouse
 
 
@@ -35,6 +37,8 @@ def _publish(house: Wheelhouse, draft: Draft) -> None:
     sums, choices, default = draft.sums, draft.choices, draft.default
     entries = house.entries_in(sums, choices)
     barred = {one.name for one in entries if one.failed and one.name != choices.forced}
+    ids = {one.id for one in entries}
+    choices.rechecked = {key: checks for key, checks in choices.rechecked.items() if key in ids}
     if choices.marked in barred:
         choices.marked = None
     if default in barred:
@@ -113,6 +117,26 @@ def mark_default(house: Wheelhouse, word: str | None, *, force: bool = False) ->
             draft.default = draft.choices.marked = entry.name
         else:
             draft.default = _newest(house, house.entries(), draft.choices)
+
+
+def record_failure(house: Wheelhouse, build_id: str, found: Sequence[Check]) -> bool:
+    """Record a later run of a build's checks, if that run finds a failure or clears one.
+
+    Return whether the build's listing as failed has changed.
+    """
+
+    def listed() -> tuple[Check, ...]:
+        entries = house.entries_in(house.sums(), house.choices())
+        return next((one.checks for one in entries if one.id == build_id), ())
+
+    if not (before := listed()) or passed((*before, *found)):
+        return False
+    with changing(house) as draft:
+        after = history.updated(listed(), [replace(check, hosts=()) for check in found])
+        draft.choices.rechecked[build_id] = after
+        entries = house.entries_in(draft.sums, draft.choices)
+        draft.default = draft.default or _newest(house, entries, draft.choices)
+    return passed(before) != passed(after)
 
 
 def superseded(house: Wheelhouse, keep: int) -> list[Entry]:
