@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 Verdict = Literal["ok", "warn", "fail", "skip"]
-BuildVerdict = Literal["passed", "unchecked", "known-faults", "failed"]
+BuildVerdict = Literal["passed", "partly-checked", "unchecked", "known-faults", "failed"]
 
 
 class Check(Struct, frozen=True, omit_defaults=True):
@@ -25,6 +25,8 @@ class Check(Struct, frozen=True, omit_defaults=True):
     hosts: tuple[str, ...] = ()
     """Each GPU, with its driver and firmware, on which the check gave this result."""
     lacked_memory: bool = False
+    outdated: bool = False
+    """Whether the result is from an earlier rocmbuild, whose check found fewer faults."""
 
 
 def passed(checks: Iterable[Check]) -> bool:
@@ -46,4 +48,6 @@ def verdict_of(checks: Iterable[Check]) -> BuildVerdict:
         return "failed"
     if known_faults(listed):
         return "known-faults"
-    return "passed" if listed and all(check.status != "skip" for check in listed) else "unchecked"
+    if not listed or any(check.status == "skip" for check in listed):
+        return "unchecked"
+    return "partly-checked" if any(one.skipped or one.outdated for one in listed) else "passed"

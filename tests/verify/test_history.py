@@ -58,6 +58,17 @@ def test_a_known_fault_stands_until_its_test_passes():
     assert verdict_of(history.updated(stored, [Check("gpu", "ok", "")])) == "passed"
 
 
+def test_only_a_full_run_of_todays_checks_gives_passed():
+    full = [Check("gpu", "ok", "", hosts=("x",)), Check("answer", "ok", "", models=("Own",))]
+    some = Check("gpu", "ok", "", skipped=("a",), hosts=("x",))
+    old = history.migrated([Check("gpu", "ok", ""), Check("answer", "ok", "")], without_fixes=False)
+    for runs in ([full[1], some], [*old], [*old, Check("gpu", "skip", "")], [*old, full[0]]):
+        stored = history.migrated(after(*runs), without_fixes=False)
+        assert verdict_of(stored) == "partly-checked"
+        assert verdict_of(history.updated(stored, full)) == "passed"
+    assert verdict_of(after(full, some)) == "passed"
+
+
 def test_a_model_that_a_build_was_not_made_for_counts_only_if_it_answers_wrongly():
     own = [Check(name, "ok", "", models=("Own",)) for name in ("registry", "answer")]
     assert after(own, Check("registry", "fail", "", models=("Typo",))) == tuple(own)

@@ -7,7 +7,7 @@ import pytest
 from rocmbuild import files
 from rocmbuild.builds import records
 from rocmbuild.builds.records import Record
-from rocmbuild.checks import Check
+from rocmbuild.checks import Check, verdict_of
 from rocmbuild.serving import launch
 from tests.data.hosts.builder import CARD, GPU, KERNEL, NODES, gpu, write_host
 from tests.serving.kit import alone, ask, build_of, checkpoint, free_port, program  # noqa: F401
@@ -107,6 +107,15 @@ def test_tests_that_were_left_out_on_a_gpu_stay_left_out(monkeypatch):
     assert serve("--skip-gpu-test=rms_norm")["ran"] == ["gpu", "answer", "server"]
     write_host(Path("host"), {KERNEL: "6.19.0"})
     assert [serve()["ran"] for _ in range(2)] == [["gpu", "answer", "server"], ["server"]]
+    said = serve()["checks"]["build"]
+    assert said["status"] == "warn" and "left out 1 of the" in said["detail"]
+
+
+def test_a_build_that_passed_an_earlier_releases_checks_is_checked_again():
+    build(OURS, Check("gpu", "ok", ""), Check("answer", "ok", ""))
+    assert verdict_of(records.read(Path("v")).checks) == "partly-checked"
+    assert serve()["ran"] == ["gpu", "answer", "server"]
+    assert verdict_of(records.read(Path("v")).checks) == "passed"
 
 
 def test_a_build_for_another_gpu_is_refused():

@@ -125,9 +125,13 @@ def _verdict(stored: Sequence[Check], left: Due) -> Check:
         return Check("build", "warn", f"The build has the known faults {', '.join(known)}.")
     if not ran:
         return Check("build", "skip", "No check of this build has run on this GPU.")
-    left_out = {test for one in stored if left.host in one.hosts for test in one.skipped}
-    less = f", less {len(left_out)} tests that --skip-gpu-test left out" if left_out else ""
-    return Check("build", "ok", f"The build passed {ran} on this GPU, driver and firmware{less}.")
+    if left_out := {test for one in stored for test in one.skipped} & {*left.skip}:
+        detail = (
+            "The build is only partly checked on this GPU, because --skip-gpu-test left out"
+            f" {len(left_out)} of the {len(gpu.TESTS) + 1} tests."
+        )
+        return Check("build", "warn", detail, "Run rocmbuild verify without that setting.")
+    return Check("build", "ok", f"The build passed {ran} on this GPU, driver and firmware.")
 
 
 def _models(plan: Plan, venv: Path, stored: Sequence[Check]) -> tuple[str, ...]:

@@ -51,5 +51,9 @@ def _checks(record: Record) -> str:
     for status, verb in (("fail", "failed"), ("warn", "warned"), ("skip", "skipped")):
         if named := [check.id for check in record.checks if check.status == status]:
             parts.append(f"{' and '.join(named)} {verb}")
+    if left_out := {test for one in record.checks if one.status != "skip" for test in one.skipped}:
+        parts.append(f"{len(left_out)} of the GPU tests left out")
+    if outdated := [check.id for check in record.checks if check.outdated]:
+        parts.append(f"{' and '.join(outdated)} by an earlier rocmbuild's weaker tests")
     faults = ", ".join(known_faults(record.checks))
     return ", ".join(parts) + (f"; known faults: {faults}" if faults else "")

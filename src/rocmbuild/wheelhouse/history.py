@@ -67,13 +67,16 @@ def migrated(checks: Sequence[Check], *, without_fixes: bool) -> tuple[Check, ..
     """Return stored checks as they are judged today.
 
     An earlier rocmbuild didn't list the failed tests, and recorded a known fault as a plain
-    warning, also in builds that were meant to have its fix.
+    warning, also in builds that were meant to have its fix. Its `gpu` and `answer` were weaker.
     """
+    is_earlier = not any(check.hosts or check.models for check in checks)
 
     def today(check: Check) -> Check:
         if check.id not in ("gpu", *_ABOUT_MODELS) or check.hosts or check.models:
             return check
-        if check.status not in ("warn", "fail") or check.failed or check.faults:
+        if check.status == "ok":
+            return replace(check, outdated=True) if is_earlier and check.id != "model" else check
+        if check.status == "skip" or check.failed or check.faults:
             return check
         tests = {text: test for text in check.detail.split("; ") if (test := _test_in(text))}
         if check.status == "fail":

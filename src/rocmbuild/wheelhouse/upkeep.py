@@ -166,7 +166,8 @@ def superseded(house: Wheelhouse, keep: int) -> list[Entry]:
             newer = seen.setdefault((build.archs, build.python, build.bundled), [])
             verdict = verdict_of(entry.checks)
             rivals = [other for other in newer if entry.failed or other != "failed"]
-            is_last_good = verdict == "passed" and verdict not in newer
+            has_passed = verdict in ("passed", "partly-checked")
+            is_last_good = has_passed and {verdict, "passed"}.isdisjoint(newer)
             if len(rivals) >= keep and entry.name != default and not is_last_good:
                 found.append(entry)
             newer.append(verdict)
