@@ -15,6 +15,7 @@ from rocmbuild.wheelhouse import choose, simple_index
 from rocmbuild.wheelhouse.manifest import Wheelhouse
 from rocmbuild.wheels import write
 from tests import world as worlds
+from tests.builds.test_keeping import name_no_vllm
 from tests.user import resident
 
 ANSWER = "import vllm._C; print(vllm._C.answer)"
@@ -155,11 +156,17 @@ def test_the_official_wheel_goes_through_the_same_checks(builder, user):
     worlds.add_triton(index, "triton-rocm", "3.6.0")
     shutil.copy(next(builder.out.glob("amdsmi-*")), index)
     worlds.write_pages(index)
-    result = user.run("install", "--official", "--json", "--torch-index", index / "simple")
+    official = ("install", "--official", "--json", "--torch-index", index / "simple")
+    result = user.run(*official)
     assert [check["status"] for check in result.json["checks"]] == [*["ok"] * 5, "skip", "skip"]
     assert (
         user.python("import importlib.metadata as m; print(m.version('vllm'))") == "0.1.0+rocm722"
     )
+    name_no_vllm(user)
+    assert "is kept: 0.1.0" in user.run(*official).err
+    (user.home / "prod").symlink_to((user.work / "current").resolve())
+    (user.work / "current").unlink()
+    assert user.run(*official, "--venv", "prod").id == result.id
 
 
 def test_names_stay_text_in_the_index():

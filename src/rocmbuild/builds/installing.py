@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rocmbuild import files
-from rocmbuild.builds import records
+from rocmbuild.builds import checking, keeping, records
 from rocmbuild.builds.records import Record
 from rocmbuild.builds.store import Store
 from rocmbuild.engine.workspace import Workspace, users_of
@@ -67,6 +67,12 @@ def from_wheelhouse(
 
 
 def from_vllm(settings: Settings, supply: Supply) -> Offer:
+    """Offer vLLM's own wheel. With no --vllm, it has the release of the build that it replaces."""
+    old = checking.record_of(settings.venv) if settings.venv else None
+    old = old or keeping.current_record(settings)
+    settings = keeping.with_source_of(old, settings)
+    if old and (kept := keeping.kept_source(old, settings)):
+        supply.uv.task.note(f"No setting names a vLLM, so the build {old.id}'s is kept: {kept}.")
     python, known = supply.uv.find_python(settings.python), catalogue.load(settings)
     origin = naming.origin(settings, known)
     if isinstance(origin, Unlisted):

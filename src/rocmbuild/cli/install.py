@@ -8,7 +8,7 @@ import click
 from msgspec.structs import replace
 
 from rocmbuild import files
-from rocmbuild.builds import checking, earlier, installing, keeping, records
+from rocmbuild.builds import checking, earlier, installing, records
 from rocmbuild.builds.installing import Offer
 from rocmbuild.builds.store import Store
 from rocmbuild.checks import Check, passed
@@ -81,8 +81,7 @@ def command(
             if wheelhouse:
                 offer = installing.from_wheelhouse(settings, supply, wheelhouse, name, force=force)
             else:
-                old = records.read(own_folder) if own_folder else keeping.current_record(settings)
-                offer = installing.from_vllm(keeping.with_source_of(old, settings), supply)
+                offer = installing.from_vllm(settings, supply)
             for flag, why in _idle_flags(call, offer, published, name):
                 task.note(f"{flag} has no effect: {why}.", warning=True)
             venv = own_folder or installing.place_in(store, offer)
