@@ -12,6 +12,7 @@ import pytest
 from rocmbuild import files
 from rocmbuild.wheels import write
 from tests import world as worlds
+from tests.builds.test_keeping import name_no_vllm
 from tests.server import Server
 
 NEWER_TORCH = "ARG TORCH_VERSION=2.14.0+rocm10.1.0\nARG TORCHVISION_VERSION=0.29.2+rocm10.1.0\n"
@@ -23,10 +24,12 @@ def publish(user):
     index = shutil.copytree(user.world / "public", user.home / "index")
     user.env["UV_DEFAULT_INDEX"] = (index / "simple").as_uri()
 
-    def release(version, python=">=3.11"):
+    def release(version, python=">=3.11", needs=""):
         source = user.folder(f"draft-{version}")
         files.write(source / "docker/Dockerfile.rocm_base", NEWER_TORCH)
         files.write(source / "PKG-INFO", f"Metadata-Version: 2.2\nName: vllm\nVersion: {version}\n")
+        with (source / "requirements/rocm.txt").open("a") as file:
+            file.write(f"{needs}\n")
         with (source / "pyproject.toml").open("a") as project:
             project.write(f'[project]\nname = "vllm"\nrequires-python = "{python}"\n')
             project.write('dynamic = ["version", "dependencies"]\n')
@@ -40,10 +43,14 @@ def publish(user):
 
 @pytest.mark.long
 def test_a_release_with_no_row_gets_its_own_torch_and_says_that_it_is_untested(user, publish):
-    publish("9.0.0")
+    write.make(
+        user.home / "index", "streamer", "1", requires=['absent; extra=="azure"'], extras=["azure"]
+    )
+    publish("9.0.0", needs="streamer[azure]")
     assert "hasn't been fetched yet" in user.run("plan", "--vllm", "9.0.0").err
     result = user.build("--vllm", "latest")
     assert result.json["untested"] and "vLLM 9.0.0 is untested" in result.err
+    assert "Left out as optional" in result.err and "streamer[azure]" in result.err
     assert "0004-moe-table-name.patch doesn't fit, and is left out" in result.err
     assert user.python("import torch; print(torch.__version__)") == "2.14.0+rocm7.2"
     assert user.build("--vllm", "9.0.0", "--offline").ran == []
@@ -54,6 +61,8 @@ def test_a_release_with_no_row_gets_its_own_torch_and_says_that_it_is_untested(u
     assert "vLLM 9.1.0," in user.run("stage", "source", "--vllm", "latest").err
     assert "vLLM 9.1.0," in user.run("stage", "source", "--vllm", "latest", "--offline").err
     assert "has no vLLM 9.2" in user.run("stage", "source", "--vllm", "9.2", expect=2).err
+    name_no_vllm(user)
+    assert user.build().id == result.id
 
 
 def test_a_source_is_refused_with_a_python_or_a_rocm_that_it_cannot_have(user, publish):
