@@ -95,6 +95,11 @@ def test_what_verify_finds_reaches_only_the_wheelhouse_that_all_wrote(builder):
     user.build(*having(user, "one"))
     assert default(user) == newer
 
+    for command in (("install", user.out), ("all", *having(user, "one"), "--out=other")):
+        user.run(*command, "--skip-gpu-test=graph", **broken)
+        assert default(user) == good
+        user.build(*having(user, "one"))
+
     (module,) = user.work.glob("current/lib/*/site-packages/vllm/__init__.py")
     files.write(module, module.read_text() + "# WRONG\n")
     user.run(*gpu, expect=7)

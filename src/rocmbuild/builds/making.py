@@ -75,7 +75,10 @@ def build(
         if Proof not in made:
             return Result()
         if last == flow.NAMES[-1]:
-            return _finish(request, made, [stage.name for stage in stages if not stage.off()])
+            result = _finish(request, made, [stage.name for stage in stages if not stage.off()])
+            if not passed(result.checks):  # An earlier run may have published the build.
+                checking.tell_wheelhouses(made[Environment].venv, result.checks, emit)
+            return result
         venv, checks = made[Environment].venv, made[Proof].checks
         if request.tolerated is None and checking.record_of(venv):
             checking.remember(venv, checks)

@@ -141,6 +141,7 @@ def _verify(
     if [check.status for check in stored] != [check.status for check in checks]:
         asked = ""  # The record doesn't show what this run found.
     records.write(venv, replace(known or offer.record, checks=stored, checked_with=asked))
+    checking.tell_wheelhouses(venv, found, messages.show_note)
     return checks, log
 
 

@@ -57,7 +57,8 @@ def command(call: Call, only: Sequence[str], build: str | None) -> None:
         tests = ", ".join(test for check in stored for test in check.failed or ()) or "those checks"
         text = f"The build is still failed, from an earlier run of: {failures(stored)}."
         show_note(Note(f"{text} To clear that, verify has to pass {tests}.", warning=True))
-    require_passed(checks, log)
+    fate = "The build is recorded as failed, and serve refuses it."
+    require_passed(checks, log, "" if passed(stored) else fate)
 
 
 def remember(venv: Path, checks: Sequence[Check]) -> tuple[Check, ...]:

@@ -129,7 +129,10 @@ def record_failure(house: Wheelhouse, build_id: str, found: Sequence[Check]) -> 
         entries = house.entries_in(house.sums(), house.choices())
         return next((one.checks for one in entries if one.id == build_id), ())
 
-    if not (before := listed()) or passed((*before, *found)):
+    def failing(checks: Sequence[Check]) -> dict[str, set[str]]:
+        return {check.id: {*check.failed} for check in checks if check.status == "fail"}
+
+    if not (before := listed()) or failing(before) == failing(history.updated(before, found)):
         return False
     with changing(house) as draft:
         after = history.updated(listed(), [replace(check, hosts=()) for check in found])
