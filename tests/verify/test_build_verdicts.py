@@ -141,6 +141,15 @@ def test_a_known_fault_in_a_folder_is_tolerated_only_without_the_patches(user, f
 
 
 @pytest.mark.long
+def test_a_reused_pass_clears_no_known_fault_that_was_found_since(builder):
+    user, faulty = with_gpu(builder), {"STANDIN_GPU": "GPTQ"}
+    user.build("--stock")
+    user.run("verify", "--check=gpu", env=faulty)
+    assert user.build("--stock", env=faulty).json["build"]["verdict"] == "known-faults"
+    assert user.build("--stock", env=faulty).ran == []
+
+
+@pytest.mark.long
 def test_bisect_tolerates_only_the_known_faults_of_its_good_end(user):
     user.prepare_toolchain()
     upstream = user.home / "github/vllm-project/vllm.git"

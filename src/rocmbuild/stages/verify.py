@@ -4,7 +4,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from rocmbuild import files
-from rocmbuild.checks import Check, passed
+from rocmbuild.checks import Check, known_faults, passed
 from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.host import identity
 from rocmbuild.host.view import HostView
@@ -31,7 +31,7 @@ class _Inputs(Inputs, frozen=True):
     catalogue: Keyed[Catalogue]
     rocmbuild: str
     earlier: Keyed[tuple[Check, ...]]
-    """Not in the cache key: `stale` runs the stage if these hold a failure."""
+    """Not in the cache key: `stale` runs the stage if these hold a failure or a new fault."""
     force: Keyed[bool]
     """Not in the cache key: a failure is never reused."""
     tolerated: tuple[str, ...] | None = None
@@ -66,6 +66,8 @@ class Verify(BuildStage[_Inputs, Proof]):
     def stale(self, outcome: Proof) -> str | None:
         if not passed((*outcome.checks, *self._earlier())):
             return "a check failed last time"
+        if {*known_faults(self._earlier())} - {*known_faults(outcome.checks)}:
+            return "a later check found a known fault"
         lacked_memory = any(check.lacked_memory for check in outcome.checks)
         return "a check ran out of memory last time" if lacked_memory else None
 
