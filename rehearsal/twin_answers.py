@@ -57,7 +57,8 @@ def main() -> None:
     def check(name: str) -> bool:
         recipe, findings = known[name], Findings("answer")
         twin = recipe_twins.twin_of(recipe)
-        if recipe.flags.get("language-model-only"):
+        if recipe.quantization and recipe.flags.get("language-model-only"):
+            # No number format changes the vision tower, which the 16-bit twin has run.
             twin = replace(twin, placeholders={})
         with (OUT / f"{name}.log").open("w", 1) as log, tempfile.TemporaryDirectory() as caches:
             env = recipe_twins.ENV | process.inherited("TRITON_CACHE_DIR")

@@ -202,6 +202,7 @@ def test_a_twin_that_matches_passes_and_a_model_with_no_twin_is_named(host):
         ("got = [1.0, float('nan')]", "differ from transformers' by nan"),
         ("prompt = [5]", "prompt of 1 tokens differs from transformers' of 2"),
         ("os.abort()", "it crashed with SIGABRT"),
+        ("steps.clear(); given['results'] = os.devnull", "there was no reply"),
     ],
 )
 def test_a_wrong_answer_fails_with_its_request(host, change, said):

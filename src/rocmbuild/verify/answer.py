@@ -87,8 +87,9 @@ def ask(
             prober.task.log(f"# {name}, {reply.request}: error {reply.error:.3f}")
             if problem := reply.problem:
                 add(name, f"{problem}, for {reply.request}", DOCTOR)
-    if failure:
-        add(names[min(len(scenes), len(names) - 1)], str(failure), fix_for(failure.output))
+    if failure or len(scenes) < len(names):
+        fix = fix_for(failure.output) if failure else DOCTOR
+        add(names[min(len(scenes), len(names) - 1)], str(failure or "there was no reply"), fix)
     error = max((reply.error for scene in scenes for reply in scene.replies), default=math.nan)
     not_run = [f"{name} (no decoder)" for name, scene in played.items() if not scene.replies]
     not_run += ["graphs (skipped as asked)"] * (not graphs)

@@ -110,7 +110,7 @@ def mismatch(got: Sequence[float], expected: Sequence[float]) -> str | None:
 def _applies(test: str, arch: str) -> bool:
     """Return whether vLLM uses the kernels of `test` on `arch`."""
     tuned = arch.startswith(("gfx11", "gfx12", "gfx90a", "gfx942", "gfx950"))
-    return tuned or test not in ("skinny_gemm", "long_row_gemm")
+    return tuned or test not in ("skinny_gemm", "long_row_gemm", "mxfp4_experts")
 
 
 def _judge(findings: Findings, name: str, result: _Result, device: Device) -> None:

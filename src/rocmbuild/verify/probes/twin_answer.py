@@ -10,6 +10,8 @@ from typing import Any
 import twin_engine
 from twin_scenes import QUESTION, Request, Scenes
 
+# Listing every token at each position of a prompt would take most of the time.
+_LISTED_FOR_A_PROMPT = 64
 Maker = Callable[[dict[str, Any], Path], tuple[Path, Path]]
 
 
@@ -41,8 +43,9 @@ def probe(
         checkpoint, plain = make(twin, Path(folder))
         reference = Reference(twin["architecture"], plain)
         engine = twin_engine.start(twin, checkpoint, flags)
-        block = engine.llm_engine.vllm_config.cache_config.block_size
-        script = Scenes(block, engine.get_tokenizer().eos_token_id)
+        cache = engine.llm_engine.vllm_config.cache_config
+        print(f"# The KV cache has {cache.num_gpu_blocks} blocks of {cache.block_size} tokens.")
+        script = Scenes(cache.block_size, engine.get_tokenizer().eos_token_id)
         for scene in scenes:
             requests = getattr(script, scene)()
             replies = zip(requests, _send(engine, requests), strict=True)
@@ -59,14 +62,16 @@ def _send(engine: Any, requests: list[Request]) -> Any:
 
     if not requests:
         return []
+    # Up to vLLM 0.23, one model runner takes -1 for no log-probabilities, and not for all.
+    vocabulary = engine.llm_engine.model_config.get_vocab_size()
     sampling = [
         SamplingParams(
             **{"temperature": 0} | one.sampling,
             seed=number,
             max_tokens=one.length + one.ends_itself,
             ignore_eos=not one.ends_itself,
-            logprobs=-1,
-            prompt_logprobs=None if one.cached else -1,
+            logprobs=vocabulary,
+            prompt_logprobs=None if one.cached else _LISTED_FOR_A_PROMPT,
         )
         for number, one in enumerate(requests)
     ]

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import math
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ def start(twin: dict[str, Any], checkpoint: Path, flags: dict[str, Any]) -> Any:
         "max_logprobs": -1,
         "skip_mm_profiling": True,
     }
+    own["tokenizer_mode"] = "hf"  # A twin has a chat template, and no tokenizer class of its own.
     # vLLM refuses to start unless this share is free, and a server may be running.
     own["gpu_memory_utilization"] = 0.01
     # Pictures and a hybrid model's large blocks make long prompts. The cache has to hold this.
@@ -105,15 +107,13 @@ def _bound_kv_cache(text: dict[str, Any]) -> None:
 
     Given as an option, a size would turn off the extensible KV cache, the default from vLLM 0.34.
     """
-    from vllm.v1.worker.gpu_worker import Worker
+    from vllm.v1.worker import gpu_worker
 
     head = max(text["head_dim"], text.get("global_head_dim", 0))
     bytes_per_token = text["num_hidden_layers"] * text["num_key_value_heads"] * head * 2 * 2
-    measure = Worker.determine_available_memory
+    measure = gpu_worker.Worker.determine_available_memory
 
     def bounded(worker: Any) -> Any:
-        # The extensible cache gets what graphs and libraries leave of this, up to its size.
-        worker.requested_memory = worker.init_snapshot.total_memory
         cache = worker.cache_config
         cache.kv_cache_memory_bytes = int(bytes_per_token * max(cache.block_size, 64) * _BLOCKS)
         try:
@@ -121,4 +121,6 @@ def _bound_kv_cache(text: dict[str, Any]) -> None:
         finally:
             cache.kv_cache_memory_bytes = None
 
-    Worker.determine_available_memory = bounded
+    gpu_worker.Worker.determine_available_memory = bounded
+    # The extensible cache would shrink until gigabytes stay free. It never grows beyond that size.
+    gpu_worker.measure_kv_cache_blocks = lambda *_, **__: sys.maxsize

@@ -1,5 +1,7 @@
 """Make a twin: a tiny checkpoint with a real model's architecture, and seeded random weights."""
 
+import itertools
+import string
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +9,9 @@ import tokenizers
 import torch
 import transformers
 
+# From vLLM 0.34, a warm-up step samples from NaN and goes on with the result, which can be any
+# number below this one.
+_VOCABULARY = 1024
 # ChatML, with the switch for thinking that Qwen's and MiniCPM-V's own templates have.
 _TEMPLATE = """\
 {% for message in messages %}<|im_start|>{{ message.role }}
@@ -25,7 +30,8 @@ _TEMPLATE = """\
 
 def make(twin: dict[str, Any], folder: Path) -> Any:
     """Save the twin that an entry of twins.toml describes in `folder`, and return its model."""
-    tokenizer = _tokenizer(twin["tokens"], twin["words"])
+    needed = len(_tokenizer(twin["tokens"], twin["words"], 0))
+    tokenizer = _tokenizer(twin["tokens"], twin["words"], _VOCABULARY - needed)
     ids = {name: tokenizer.convert_tokens_to_ids(text) for name, text in twin["token_ids"].items()}
     text = twin["text"] | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
     has_vision = "vision_config" in twin["config"]
@@ -61,10 +67,11 @@ def make(twin: dict[str, Any], folder: Path) -> Any:
     return model
 
 
-def _tokenizer(special: dict[str, str], words: list[str]) -> Any:
-    """Return a tokenizer with a token for each byte. It needs no training and no download."""
+def _tokenizer(special: dict[str, str], words: list[str], more: int) -> Any:
+    """Return a tokenizer with a token for each byte, and `more` that only the model says."""
     by_byte = tokenizers.pre_tokenizers.ByteLevel
-    vocabulary = {letter: n for n, letter in enumerate(sorted(by_byte.alphabet()))}
+    pairs = itertools.islice(map("".join, itertools.product(string.ascii_letters, repeat=2)), more)
+    vocabulary = {text: n for n, text in enumerate([*sorted(by_byte.alphabet()), *pairs])}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     backend.pre_tokenizer = by_byte(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()

@@ -56,9 +56,11 @@ class Reference:
         for row, given in zip(rows, listed[-len(rows) :], strict=True):
             got, expected = torch.tensor(list(given.values())), row[list(given)]
             # The rounding of one large logit moves all log-probabilities alike. So they are
-            # compared as logits, and their probabilities have to add up to 1.
-            excess = got.logsumexp(-1) if len(got) == len(row) else 0
-            got += (expected - got).mean()
+            # compared as logits, and their probabilities have to add up to 1. Without every
+            # token, only a large move shows that they don't.
+            offset = (expected - got).mean()
+            excess = got.logsumexp(-1) if len(got) == len(row) else (offset - row.logsumexp(-1)) / 8
+            got += offset
             errors.append(
                 (((got - expected).square().mean() + excess**2).sqrt() / row.std()).item()
             )
