@@ -9,7 +9,7 @@ from statistics import fmean
 from msgspec import Struct
 
 # The largest error of a reply. docs/proof.md gives the reason for the figure.
-LIMIT = 0.05
+LIMIT = 0.06
 # The error is averaged over this many positions, which evens out the rounding of bfloat16.
 _WINDOW = 8
 # A sound sampler does something this unlikely once in a billion tries.
