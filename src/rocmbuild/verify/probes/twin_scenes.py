@@ -47,11 +47,13 @@ class Scenes:
     def prefix(self) -> list[Request]:
         long, block = self._long, self._block
         # No other prompt has the token 0.
-        near, twice = [*long[: block - 1], 0, *self._tokens(4)], [*long[:block] * 2, 0]
+        near = [*long[: block - 1], 0, *self._tokens(4)]
+        # The last block is the one for which a hybrid model has kept its state too.
+        moved = [*long[-1 - block : -1], 0]
         return [
             Request("a cached prefix", [*long[:-1], 0, *self._tokens(10)], cached=(1, len(long))),
             Request("a prefix that differs in a block's last token", near, cached=(0, block - 1)),
-            Request("a cached block at another position", twice, cached=(0, block)),
+            Request("a cached block at another position", moved, cached=(0, 0)),
         ]
 
     def sampling(self) -> list[Request]:
