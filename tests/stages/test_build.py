@@ -244,7 +244,7 @@ def test_a_terminal_gets_the_live_view_within_80_columns(builder, colour):
         while True:
             shown += terminal.read(1 << 16)
     assert child.communicate()[0] == ""
-    assert "✓" in shown.decode() and "of 4 objects" in shown.decode()
+    assert "✓" in shown.decode() and "of 5 objects" in shown.decode()
     assert (b"\x1b[32m" in shown) == colour
     lines = re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", shown.decode()).splitlines()
     assert max(map(len, lines)) <= 80
