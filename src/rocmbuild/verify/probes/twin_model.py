@@ -40,6 +40,7 @@ def make(twin: dict[str, Any], folder: Path) -> Any:
     torch.manual_seed(0)
     model = model_class(model_class.config_class(**settings))
     _randomize(model, twin["weight_scales"])
+    _attend_to_self(model)
     # A twin that said special tokens or spaces at random would seem to think, or to answer nothing.
     blank = [n for n in range(len(tokenizer)) if not tokenizer.decode([n]).strip()]
     model.get_output_embeddings().weight.data[[*tokenizer.get_added_vocab().values(), *blank]] *= (
@@ -108,3 +109,15 @@ def _randomize(model: Any, scales: dict[str, float]) -> None:
         if name.endswith("A_log"):
             values.uniform_(-5, -2)  # Lets linear attention remember more than the last few tokens.
         values *= next((scale for end, scale in scales.items() if name.endswith(end)), 1)
+
+
+def _attend_to_self(model: Any) -> None:
+    """Have one query head of each group give its own token about half of its attention.
+
+    Otherwise a single token that is missing from the KV cache would hardly change an answer.
+    """
+    for layer in model.modules():
+        if getattr(layer, "num_key_value_groups", 1) > 1:
+            keys = layer.k_proj.weight.data.unflatten(0, (-1, layer.head_dim))
+            queries = layer.q_proj.weight.data.unflatten(0, (len(keys), -1))[:, : layer.head_dim]
+            keys += queries * (keys.std() / queries.std() * 3.5 / layer.head_dim**0.5)
