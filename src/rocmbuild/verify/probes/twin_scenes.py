@@ -34,8 +34,8 @@ class Scenes:
 
     def __init__(self, block: int, end_token: int) -> None:
         self._block, self._end_token, self._random = block, end_token, random.Random(0)
-        # With the other prompts of its batch, this one needs more than a step.
-        self._long = self._tokens(self._whole_blocks(160) + 1)
+        # This prompt has several blocks, and with the others of its batch needs more than a step.
+        self._long = self._tokens(self._whole_blocks(max(160, 2 * block)) + 1)
 
     def batch(self) -> list[Request]:
         return [
