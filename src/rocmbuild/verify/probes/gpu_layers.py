@@ -11,12 +11,15 @@ from vllm import _custom_ops as ops
 
 
 def silu_and_mul() -> Cases:
-    """The gates of the feed-forward layers and of the experts: SiLU, and Gemma's GELU."""
+    """The gates of the feed-forward layers and of the experts: SiLU, and Gemma's GELU.
+
+    A row of an odd width takes a kernel of its own.
+    """
     gates = {
         "silu_and_mul": functional.silu,
         "gelu_tanh_and_mul": partial(functional.gelu, approximate="tanh"),
     }
-    for (name, gate), dtype, width in product(gates.items(), HALVES, (704, 12288)):
+    for (name, gate), dtype, width in product(gates.items(), HALVES, (1077, 12288)):
         x, on_cpu = random(dtype, 2, 2 * width, scale=2)
         out = x.new_zeros(2, width)
         getattr(torch.ops._C, name)(out, x)
