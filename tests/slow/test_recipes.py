@@ -153,7 +153,9 @@ def is_read(variable: str, vllm) -> bool:
     # Only a ROCm torch has AOTriton compiled in; any other names its switch in its test helpers.
     torch = (*SITE.glob("torch/_inductor/runtime/*.py"), *SITE.glob("torch/testing/_internal/*.py"))
     rocm = (f for n in ("amdhip64", "MIOpen") for f in Path("/usr/lib").glob(f"*/lib{n}.so"))
-    return holds([*torch, *rocm, SITE / "torch/lib/libtorch_cpu.so"], variable)
+    return holds(
+        [*torch, *rocm, *SITE.glob("tvm_ffi/*.py"), SITE / "torch/lib/libtorch_cpu.so"], variable
+    )
 
 
 @pytest.mark.parametrize("name", COMMANDS)
