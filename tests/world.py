@@ -2,6 +2,7 @@
 
 import compileall
 import importlib.metadata
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 from rehearsal import standin_sdk
 from rehearsal.standin_index import write_pages
 from rocmbuild import files, shipped
+from rocmbuild.shipped import shipped
 from rocmbuild.stacks.layouts import CMAKE_PACKAGES
 from rocmbuild.wheels import write
 
@@ -59,6 +61,10 @@ def make_rocm(root):
     files.write(root / ".info/version", "7.2.4\n")
     for name in CMAKE_PACKAGES:
         files.write(root / f"lib/cmake/{name}/{name}-config.cmake", "")
+    # Without these the canary would find the headers of a ROCm that this machine has, and stop.
+    canary = (shipped("build") / "canary/libraries.hip").read_text()
+    for header in re.findall(r"#include <(.*)>", canary):
+        files.write(root / "include" / header, "")
     files.write(root / "lib/llvm/amdgcn/bitcode/ocml.bc", "")
     files.write(root / "lib/llvm/bin/clang++", "#!/bin/sh\necho clang version 22\n")
     (root / "lib/llvm/bin/clang++").chmod(0o755)
