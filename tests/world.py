@@ -12,7 +12,6 @@ from pathlib import Path
 from rehearsal import standin_sdk
 from rehearsal.standin_index import write_pages
 from rocmbuild import files, shipped
-from rocmbuild.shipped import shipped
 from rocmbuild.stacks.layouts import CMAKE_PACKAGES
 from rocmbuild.wheels import write
 
@@ -62,7 +61,7 @@ def make_rocm(root):
     for name in CMAKE_PACKAGES:
         files.write(root / f"lib/cmake/{name}/{name}-config.cmake", "")
     # Without these the canary would find the headers of a ROCm that this machine has, and stop.
-    canary = (shipped("build") / "canary/libraries.hip").read_text()
+    canary = (shipped.shipped("build") / "canary/libraries.hip").read_text()
     for header in re.findall(r"#include <(.*)>", canary):
         files.write(root / "include" / header, "")
     files.write(root / "lib/llvm/amdgcn/bitcode/ocml.bc", "")
