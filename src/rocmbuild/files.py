@@ -2,19 +2,18 @@
 
 import fcntl
 import hashlib
+import io
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from rocmbuild.errors import UsageError
-
-T = TypeVar("T")
 
 # For settings, patches and locks. A real lock has about 0.2 MiB.
 MOST_TEXT = 16 << 20
@@ -86,32 +85,41 @@ def digest(value: object) -> str:
     return hashlib.sha256(to_json(value)).hexdigest()[:10]
 
 
-def read_text(path: Path, what: str) -> str:
-    """Read a user's text file, accepting CRLF line ends and a byte-order mark."""
+def read_bytes(path: Path, what: str, most: int = MOST_TEXT) -> bytes:
+    """Return a file's contents, or raise an error if it is unreadable or has over `most` bytes."""
     try:
-        with path.open(encoding="utf-8-sig") as stream:
-            text = stream.read(MOST_TEXT + 1)
-    except UnicodeDecodeError:
-        raise UsageError(f"The {what} {path} is not UTF-8 text.", "Save it as UTF-8.") from None
+        with path.open("rb") as stream:
+            # A pipe or a device has no size, so the read is limited too.
+            is_large = os.fstat(stream.fileno()).st_size > most
+            content = b"" if is_large else stream.read(most + 1)
     except OSError as error:
         raise UsageError(
             f"Can't read the {what} {path}: {error.strerror}.", "Check the path."
         ) from None
-    if len(text) > MOST_TEXT:
-        raise UsageError(f"The {what} {path} is over {MOST_TEXT >> 20} MiB.", "Check the path.")
-    return text
+    if is_large or len(content) > most:
+        raise UsageError(f"The {what} {path} is over {most >> 20} MiB.", "Check the path.")
+    return content
 
 
-class _Versioned(msgspec.Struct):
-    format: int
+def read_text(path: Path, what: str, most: int = MOST_TEXT) -> str:
+    """Read a user's text file, accepting CRLF line ends and a byte-order mark."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path, what, most)), "utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise UsageError(f"The {what} {path} is not UTF-8 text.", "Save it as UTF-8.") from None
 
 
-def read_versioned(path: Path, what: str, kind: type[T], format: int) -> T:
-    """Return a JSON file's contents as `kind`, and refuse a file that has another format number."""
-    text = read_text(path, what)
-    if (found := msgspec.json.decode(text, type=_Versioned).format) != format:
-        raise UsageError(f"{path} has format {found}, not {format}.", "Upgrade rocmbuild.")
-    return msgspec.json.decode(text, type=kind)
+def expand(path: Path | str) -> Path:
+    """Return a path that a user typed, with a leading ~ or ~USER replaced by that home folder."""
+    if "\0" in str(path):
+        raise UsageError(f"The path {str(path)!r} holds a NUL character.", "Correct it.")
+    expanded = Path(os.path.expanduser(path))  # noqa: PTH111
+    if (top := str(expanded).partition("/")[0]).startswith("~") and not Path(top).exists():
+        raise UsageError(
+            f"{path} starts with {top}, but there is no such user or folder.",
+            f"For a path in your home folder, write ~/{str(path)[1:]}.",
+        )
+    return expanded
 
 
 def _sync(path: Path) -> None:

@@ -4,7 +4,6 @@ import difflib
 import functools
 import os
 import re
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ import msgspec
 import platformdirs
 from msgspec import Meta, Struct, field
 
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.errors import UsageError, suggest
 
 FORMAT = 1
@@ -187,7 +186,7 @@ def load(flags: Mapping[str, object], config: Path | None = None) -> Settings:
     here = Path.cwd()
     _refuse_misspelt_variables()
     chosen = config or os.environ.get("ROCMBUILD_CONFIG")
-    file = here / Path(chosen or FILE_NAME).expanduser()
+    file = here / files.expand(chosen or FILE_NAME)
     own = platformdirs.user_config_path("rocmbuild") / FILE_NAME
     in_own = _read(own) if own.exists() and own.resolve() != file.resolve() else {}
     in_file = _read(file) if chosen or file.exists() else {}
@@ -242,10 +241,7 @@ def _refuse_misspelt_variables() -> None:
 
 
 def _read(file: Path) -> dict[str, Any]:
-    try:
-        table = tomllib.loads(files.read_text(file, "settings file"))
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{file} is not valid TOML: {error}.", "Correct that line.") from None
+    table = stored.read_toml(file, "settings file")
     if not str(version := table.pop("format", FORMAT)).isdecimal():
         raise UsageError(f"{file}: format = {version!r} is no number.", f"Write format = {FORMAT}.")
     if int(version) != FORMAT:
@@ -302,13 +298,13 @@ def _tidy(name: str, value: Any, folder: Path) -> Any:
     elif name in ("torch", "triton", "exclude-newer"):
         texts = [texts[0].lower().removeprefix("torch==")]
     elif name == "torch-index":
-        url = texts[0] if "://" in texts[0] else (folder / Path(texts[0]).expanduser()).as_uri()
+        url = texts[0] if "://" in texts[0] else (folder / files.expand(texts[0])).as_uri()
         texts = [url.rstrip("/") + "/"]
     return texts if option.kind == "list" else texts[0]
 
 
 def _absolute(text: str, folder: Path) -> str:
-    return os.path.normpath(folder / Path(text).expanduser())
+    return os.path.normpath(folder / files.expand(text))
 
 
 def _models(text: str, folder: Path) -> list[str]:

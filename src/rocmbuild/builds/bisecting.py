@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rocmbuild import diagnose, files
+from rocmbuild import diagnose, files, stored
 from rocmbuild.builds import making, records
 from rocmbuild.checks import Check, known_faults, passed
 from rocmbuild.errors import (
@@ -123,16 +122,15 @@ class Bisection:
 
     def _verdict(self, commit: str) -> Verdict:
         file = self.folder / f"{commit}.json"
-        if file.exists():
-            found = msgspec.json.decode(file.read_bytes(), type=Verdict, dec_hook=files.decode_path)
-            # An earlier rocmbuild listed no checks, and called a commit with any known fault good.
-            if found.verdict != "good" or found.checked:
-                return found
+        found = stored.recall(file, Verdict)
+        # An earlier rocmbuild listed no checks, and called a commit with any known fault good.
+        if found and (found.verdict != "good" or found.checked):
+            return found
         try:
             found = self._try(commit)
         except RocmbuildError as error:
             found = self._judged(commit, error)
-        files.write_json(file, found)
+        stored.write(file, found)
         self.emit(Note(f"{commit[:12]} is {found.verdict}. {found.message}".strip()))
         return found
 

@@ -1,18 +1,17 @@
 """Open a work folder that was moved, or made by a rocmbuild that kept no records of builds."""
 
 import contextlib
-import json
 import re
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.builds.records import Record
 from rocmbuild.engine import records
 from rocmbuild.engine.workspace import FORMAT, Workspace
-from rocmbuild.errors import UsageError
 from rocmbuild.sources.git import Commit, GitRef, Pins
 from rocmbuild.wheelhouse import environment
 from rocmbuild.wheelhouse.manifest import Manifest
@@ -54,16 +53,13 @@ def _source_named(workspace: Workspace, manifest: Manifest) -> dict[str, str]:
 
 
 def _manifest_in(file: Path) -> Manifest | None:
-    with contextlib.suppress(OSError, msgspec.MsgspecError):
-        if file.name.startswith("manifest."):
-            return msgspec.json.decode(file.read_bytes(), type=Manifest)
-    return None
+    return stored.recall(file, Manifest) if file.name.startswith("manifest.") else None
 
 
 def sealed_files(workspace: Workspace, venv: Path) -> list[Path]:
     """Return the files that `all` wrote to wheelhouses for the build in `venv`."""
-    stored = records.every(workspace.records("wheelhouse"))
-    sealed = [record for record in stored if _environment_in(record) == venv.name]
+    every = records.every(workspace.records("wheelhouse"))
+    sealed = [record for record in every if _environment_in(record) == venv.name]
     return [Path(name) for record in sealed for name in ("", *record.stamps)]
 
 
@@ -76,19 +72,16 @@ def _environment_in(record: records.Record) -> str:
 
 def bring_up_to_date(workspace: Workspace) -> None:
     """Migrate the work folder, whose lock the caller holds. A second call does nothing."""
-    marker = json.loads(workspace.marker.read_bytes() or "{}")
-    if marker.get("format", FORMAT) != FORMAT:
-        raise UsageError(f"{workspace.root} has format {marker['format']}.", "Upgrade rocmbuild.")
+    marker = stored.recall(workspace.marker, dict[str, Any], FORMAT) or {}
     if marker.get("path") == str(workspace.root):
         return
-    stored = {file: file.read_text() for file in workspace.root.glob("records/*/*.json")}
-    named = re.search(
-        r'"(/[^"]*)/(?:out/[\w-]+|envs/build)-[0-9a-f]{10}/', "".join(stored.values())
-    )
+    readable = filter(records.read, workspace.root.glob("records/*/*.json"))
+    texts = {file: files.read_text(file, "record", stored.MOST_JSON) for file in readable}
+    named = re.search(r'"(/[^"]*)/(?:out/[\w-]+|envs/build)-[0-9a-f]{10}/', "".join(texts.values()))
     if "path" not in marker:
         _keep_pinned_commits(workspace)
     if (old := marker.get("path") or (named and named[1])) and old != str(workspace.root):
-        for file, text in stored.items():
+        for file, text in texts.items():
             files.write(file, text.replace(f'"{old}/', f'"{workspace.root}/'))
         # The SDK in a build environment has links with the old path. Recreating it is quick.
         for made in (workspace.records("venv"), *workspace.envs.glob("build-*")):

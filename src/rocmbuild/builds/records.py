@@ -9,9 +9,8 @@ import msgspec
 from msgspec import Struct
 from packaging.version import Version
 
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.checks import Check
-from rocmbuild.errors import UsageError
 from rocmbuild.shipped import shipped
 from rocmbuild.wheelhouse import environment, history
 from rocmbuild.wheelhouse.manifest import Manifest
@@ -66,6 +65,10 @@ class Record(Struct, frozen=True, kw_only=True):
         rocm, arch = (label.rocm, label.archs) if label else (None, ())
         return cls(id=build_id, date=now(), vllm=vllm, torch=torch, rocm=rocm, arch=arch)
 
+    def migrated(self) -> Self:
+        checks = history.migrated(self.checks, without_fixes=self.is_without_fixes)
+        return msgspec.structs.replace(self, checks=checks)
+
     @property
     def release(self) -> str:
         """Return vLLM's version, with its commit if the source was git."""
@@ -111,14 +114,7 @@ def now() -> str:
 
 
 def read(venv: Path) -> Record | None:
-    try:
-        record = msgspec.json.decode((venv / FILE).read_bytes(), type=Record)
-    except (OSError, msgspec.MsgspecError):
-        return None
-    if record.format != FORMAT:
-        raise UsageError(f"{venv / FILE} has format {record.format}.", "Upgrade rocmbuild.")
-    checks = history.migrated(record.checks, without_fixes=record.is_without_fixes)
-    return msgspec.structs.replace(record, checks=checks)
+    return stored.recall(venv / FILE, Record, FORMAT)
 
 
 def write(venv: Path, record: Record) -> None:

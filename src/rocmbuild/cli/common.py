@@ -65,7 +65,9 @@ def subcommand(
 
             def work() -> int | None:
                 call.settings = settings.load(flags, config)
-                return function(call, **given)
+                # No shell expands the ~ of --option=~/path.
+                paths = {k: files.expand(v) for k, v in given.items() if isinstance(v, Path)}
+                return function(call, **given | paths)
 
             code = _guarded(call, work)
             if as_json:

@@ -1,9 +1,9 @@
 """Track which folders of the cache belong to rocmbuild, and so may be deleted."""
 
-import json
 from pathlib import Path
+from typing import Any
 
-from rocmbuild import files
+from rocmbuild import files, stored
 
 # `objects` is no longer written, but a cache may still have it.
 _FOLDERS = ("built", "ccache", "downloads", "git", "indexes", "objects", "triton", "uv")
@@ -18,6 +18,5 @@ def claim_cache(cache: Path) -> None:
 
 
 def our_folders(cache: Path) -> list[Path]:
-    marker = cache / _MARKER
-    ours = json.loads(marker.read_text())["folders"] if marker.exists() else ()
+    ours = (stored.recall(cache / _MARKER, dict[str, Any]) or {}).get("folders", [])
     return [cache / name for name in _FOLDERS if name in ours and (cache / name).exists()]

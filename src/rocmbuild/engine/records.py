@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.engine import watch
 from rocmbuild.engine.stage import Outcome, R
 
@@ -68,11 +68,7 @@ def every(folder: Path) -> list[Record]:
 
 def read(file: Path) -> Record | None:
     """Return the record in `file`, or None if it is missing or damaged. Its stage then reruns."""
-    try:
-        record = msgspec.json.decode(file.read_bytes(), type=Record)
-    except (OSError, msgspec.MsgspecError):
-        return None
-    return record if record.format == FORMAT else None
+    return stored.recall(file, Record, FORMAT)
 
 
 def changes(old: Any, new: Any, path: str = "") -> Iterator[str]:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 
+from rocmbuild import stored
 from rocmbuild.errors import UsageError
 from rocmbuild.host.anonymous import Anonymiser
 from rocmbuild.host.view import Disk, HostView, Node
@@ -23,10 +23,6 @@ class SavedHost(Struct):
     disks: dict[str, Disk] = {}
     contents: list[str] = []
     """Every saved file and folder, so that a later save replaces nothing else."""
-
-
-class _Header(Struct):
-    format: int
 
 
 class SavedView(HostView):
@@ -83,12 +79,7 @@ def read_manifest(folder: Path) -> SavedHost | None:
     if not view.exists(f"/{MANIFEST}"):
         return None
     text = view.read(f"/{MANIFEST}")
-    try:
-        if (found := msgspec.json.decode(text, type=_Header).format) != FORMAT:
-            raise UsageError(f"{file} has format {found}, not {FORMAT}.", "Upgrade rocmbuild.")
-        manifest = msgspec.json.decode(text, type=SavedHost)
-    except msgspec.DecodeError as error:
-        raise UsageError(f"{file} is damaged: {error}.", "Save the host to a new folder.") from None
+    manifest = stored.decode(text, SavedHost, file, FORMAT, fix="Save the host to a new folder.")
     for path in (*manifest.programs.values(), *manifest.links.values()):
         if not path.startswith("/") or "\0" in path:
             raise UsageError(f"{file} is damaged: {path!r} is not an absolute path.", "Correct it.")

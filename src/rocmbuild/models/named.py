@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
-
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.errors import FetchError, UsageError
 from rocmbuild.models import checkpoints, families, lookup, recipes
 from rocmbuild.models.checkpoints import Checkpoint
@@ -40,7 +38,7 @@ def fetch(names: Sequence[str], settings: Settings, kept: Path) -> None:
                 f"Can't get the config.json of {recipe.model}, which says what kernels it needs.",
                 "Check the id, and set HF_TOKEN if the model is gated. Or name its folder.",
             )
-        files.write_json(_copy_of(recipe, kept), _with_architecture(found, recipe))
+        stored.write(_copy_of(recipe, kept), _with_architecture(found, recipe))
 
 
 def shapes_of_our_recipes() -> set[Shape]:
@@ -67,10 +65,7 @@ def _checkpoint(recipe: Recipe, kept: Path) -> Checkpoint | None:
     if not checkpoints.is_hub_id(recipe.model):
         found = checkpoints.read(recipe.model, "", online=False, token=None)
         return _with_architecture(found, recipe)
-    try:
-        return msgspec.json.decode(_copy_of(recipe, kept).read_bytes(), type=Checkpoint)
-    except (OSError, msgspec.MsgspecError):
-        return None
+    return stored.recall(_copy_of(recipe, kept), Checkpoint)
 
 
 def _with_architecture(checkpoint: Checkpoint | None, recipe: Recipe) -> Checkpoint:

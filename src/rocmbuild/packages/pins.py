@@ -11,7 +11,7 @@ from msgspec import Struct
 from packaging import tags
 from packaging.utils import parse_wheel_filename
 
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.credentials import without_credentials
 from rocmbuild.errors import FetchError, UsageError
 
@@ -84,8 +84,8 @@ def read_pylock(file: Path) -> "Pylock":
     from packaging.pylock import Pylock, PylockValidationError
 
     try:
-        return Pylock.from_dict(tomllib.loads(files.read_text(file, "lock")))
-    except (tomllib.TOMLDecodeError, PylockValidationError) as error:
+        return Pylock.from_dict(stored.parse(tomllib.loads, files.read_text(file, "lock")))
+    except (ValueError, PylockValidationError) as error:
         raise UsageError(
             f"{file} is not a pylock.toml: {error}.", "Use the one in a wheelhouse, unchanged."
         ) from None

@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from rocmbuild import diagnose, files, process
+from rocmbuild import diagnose, process, stored
 from rocmbuild.errors import CheckError, UsageError
 from rocmbuild.process import Task
 from rocmbuild.serving import command, secrets
@@ -118,10 +118,7 @@ def measure(venv: Path, client: Client, model: Model, load: Load, concurrency: i
             env=env,
             on_line=lambda line: lines.append(secrets.scrub(line, env)),
         )
-        try:
-            result = msgspec.json.decode(file.read_bytes(), type=_Result)
-        except (OSError, msgspec.DecodeError):
-            result = None
+        result = stored.recall(file, _Result, None)
     if not (done.ok and result and result.completed):
         what = "completed no request" if result else f"gave no result (exit code {done.code})"
         raise _failure(f"vllm bench serve {what} at concurrency {concurrency}.", lines)
@@ -146,10 +143,11 @@ def report(model: Model, load: Load, runs: Sequence[Run]) -> BenchResult:
 
 def read(path: Path) -> BenchResult:
     try:
-        return files.read_versioned(path, "saved run", BenchResult, FORMAT)
-    except msgspec.DecodeError as error:
+        return stored.read(path, BenchResult, FORMAT)
+    except stored.Unreadable as error:
         raise UsageError(
-            f"{path} is not a saved run: {error}.", "Make one with rocmbuild bench --save FILE."
+            f"{path} is not a saved run: {error.reason}.",
+            "Make one with rocmbuild bench --save FILE.",
         ) from None
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.errors import UsageError
 from rocmbuild.stacks.releases import Facts
 
@@ -99,8 +99,10 @@ def _newest(*versions: str | None) -> str | None:
 
 def _python_range(project: str) -> str:
     try:
-        return str(tomllib.loads(project).get("project", {}).get("requires-python", ""))
-    except tomllib.TOMLDecodeError as error:
+        return str(
+            stored.parse(tomllib.loads, project).get("project", {}).get("requires-python", "")
+        )
+    except ValueError as error:
         raise UsageError(f"vLLM's pyproject.toml is not valid: {error}.", "Correct it.") from None
 
 

@@ -8,11 +8,10 @@ from datetime import date
 from pathlib import Path
 from typing import Self
 
-import msgspec
 from msgspec import Struct
 from packaging.version import Version
 
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.credentials import without_credentials
 from rocmbuild.errors import FetchError, UsageError
 from rocmbuild.process import NETWORK, Completed, Task, inherited
@@ -56,16 +55,13 @@ class Pins(Struct, frozen=True):
     folder: Path
 
     def get(self, source: GitRef) -> Commit | None:
-        try:
-            return msgspec.json.decode(self._file(source).read_bytes(), type=Commit)
-        except (OSError, msgspec.MsgspecError):
-            return None
+        return stored.recall(self._file(source), Commit)
 
     def set(self, source: GitRef, commit: Commit) -> None:
         # A build of the former commit can then be made again without the repository.
         if (old := self.get(source)) and old.hash != commit.hash:
-            files.write_json(self._file(GitRef(source.url, old.hash)), old)
-        files.write_json(self._file(source), commit)
+            stored.write(self._file(GitRef(source.url, old.hash)), old)
+        stored.write(self._file(source), commit)
 
     def _file(self, source: GitRef) -> Path:
         return self.folder / f"{files.digest(str(source))}.json"

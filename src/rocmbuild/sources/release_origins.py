@@ -5,9 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import msgspec
-
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.errors import FetchError, UsageError
 from rocmbuild.packages.supply import Supply
 from rocmbuild.sources import published, trees
@@ -83,9 +81,7 @@ class Unlisted(Origin):
         return self.place
 
     def as_pinned(self, pins: Pins) -> Origin:
-        try:
-            found = msgspec.json.decode(self._file(pins).read_bytes(), type=Release)
-        except (OSError, msgspec.MsgspecError):
+        if not (found := stored.recall(self._file(pins), Release)):
             return self if self.version else Published(self.catalogue.newest)
         return Published(self.catalogue.matching(found.version) or found)
 
@@ -108,7 +104,7 @@ class Unlisted(Origin):
             return known
         row = self.catalogue.matching(listing.version) or published.describe(supply, listing)
         for name in (self, replace(self, version=row.version)):  # A lock names it by its number.
-            files.write_json(name._file(client.pins), row)
+            stored.write(name._file(client.pins), row)
         return Published(row)
 
     def fetch(self, means: Fetching, tree: Path) -> Fetched:

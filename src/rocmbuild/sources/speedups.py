@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.errors import PatchError
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
@@ -134,6 +134,6 @@ def _remembered_places(omission: Omission, pristine: reach.Code) -> dict[str, st
     """Return the omission's places in an unpacked sdist, cached since a search takes seconds."""
     key = files.digest([omission.word, omission.names, files.sha256(Path(reach.__file__))])
     file = pristine.tree.with_name(f"places-{key}.json")
-    if not file.exists():
-        files.write_json(file, pristine.places(omission.word, omission.names))
-    return msgspec.json.decode(file.read_bytes(), type=dict[str, str])
+    if (places := stored.recall(file, dict[str, str], None)) is None:
+        files.write_json(file, places := pristine.places(omission.word, omission.names))
+    return places

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-import msgspec
-
+from rocmbuild import stored
 from rocmbuild.checks import Check
 from rocmbuild.engine.stage import Outcome
 from rocmbuild.packages.pins import Pin
@@ -40,7 +39,7 @@ class SourceTree(Outcome, frozen=True):
     kernels: Kernels | None = None
 
     def hashes(self) -> Hashes:
-        return msgspec.json.decode(self.files[0].read_bytes(), type=Hashes)
+        return stored.read(self.files[0], Hashes, None)
 
 
 class Resolved(Outcome, frozen=True):

@@ -3,12 +3,10 @@
 import statistics
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rocmbuild import files
-from rocmbuild.errors import UsageError
+from rocmbuild import files, stored
 from rocmbuild.models.recipes import Candidate
 from rocmbuild.serving.setup import Setup, installed
 
@@ -94,11 +92,8 @@ class Store:
         found = self._results.measured.get(key)
         if not found or found.failure:
             return found
-        try:
-            kept = msgspec.json.decode((self._folder / f"{key}.json").read_bytes(), type=_Answers)
-        except (OSError, msgspec.DecodeError):
-            return None
-        return replace(found, answers=kept.answers) if kept.format == FORMAT else None
+        kept = stored.recall(self._folder / f"{key}.json", _Answers, FORMAT)
+        return replace(found, answers=kept.answers) if kept else None
 
     def add(self, key: str, found: Measurement) -> None:
         files.write(self._folder / f"{key}.json", files.to_json(_Answers(FORMAT, found.answers)))
@@ -125,10 +120,7 @@ def read(work: Path, setup: Setup) -> Results:
     if not (file := file_for(work, setup)).exists():
         model, gpu, vllm, torch = _subject(setup)
         return Results(model=model, gpu=gpu, vllm=vllm, torch=torch)
-    try:
-        return files.read_versioned(file, "result of tune", Results, FORMAT)
-    except msgspec.DecodeError as error:
-        raise UsageError(f"{file} is damaged: {error}.", "Delete it, and tune again.") from None
+    return stored.read(file, Results, FORMAT, fix="Delete it, and tune again.")
 
 
 def _subject(setup: Setup) -> tuple[str, str | None, str | None, str | None]:

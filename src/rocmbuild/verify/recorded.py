@@ -6,14 +6,14 @@ user's state folder, and count only until the environment's packages change.
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
-import msgspec
 import platformdirs
 from msgspec import Struct
+from msgspec.structs import replace
 
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.checks import Check
-from rocmbuild.errors import UsageError
 from rocmbuild.wheelhouse import environment, history
 
 FORMAT = 1
@@ -26,6 +26,10 @@ class _InRecord(Struct, frozen=True):
     settings: dict[str, object] = {}
     checks: tuple[Check, ...] = ()
 
+    def migrated(self) -> Self:
+        without_fixes = environment.is_without_fixes(self.vllm, self.settings)
+        return replace(self, checks=history.migrated(self.checks, without_fixes=without_fixes))
+
 
 class _Outside(Struct, frozen=True):
     format: int
@@ -37,22 +41,13 @@ class _Outside(Struct, frozen=True):
 def checks_of(venv: Path) -> tuple[Check, ...]:
     if outside := read_outside(venv):
         return outside
-    try:
-        record = msgspec.json.decode((venv / environment.RECORD).read_bytes(), type=_InRecord)
-    except (OSError, msgspec.MsgspecError):
-        return ()
-    without_fixes = environment.is_without_fixes(record.vllm, record.settings)
-    return history.migrated(record.checks, without_fixes=without_fixes)
+    record = stored.recall(venv / environment.RECORD, _InRecord, FORMAT)
+    return record.checks if record else ()
 
 
 def read_outside(venv: Path) -> tuple[Check, ...]:
-    try:
-        stored = msgspec.json.decode(_file(venv).read_bytes(), type=_Outside)
-    except (OSError, msgspec.MsgspecError):
-        return ()
-    if stored.format != FORMAT:
-        raise UsageError(f"{_file(venv)} has format {stored.format}.", "Upgrade rocmbuild.")
-    return stored.checks if stored.packages == _packages(venv) else ()
+    outside = stored.recall(_file(venv), _Outside, FORMAT)
+    return outside.checks if outside and outside.packages == _packages(venv) else ()
 
 
 def write_outside(venv: Path, checks: Sequence[Check]) -> None:

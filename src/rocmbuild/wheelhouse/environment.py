@@ -8,10 +8,9 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
 from rocmbuild.packages import pins
@@ -93,10 +92,7 @@ def share_bytecode(other: Path, venv: Path) -> None:
 
 
 def marker_of(venv: Path) -> Marker | None:
-    try:
-        return msgspec.json.decode((venv / MARKER).read_bytes(), type=Marker)
-    except (OSError, msgspec.MsgspecError):
-        return None
+    return stored.recall(venv / MARKER, Marker, FORMAT)
 
 
 def require_ours(venv: Path) -> None:

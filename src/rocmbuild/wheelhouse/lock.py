@@ -1,18 +1,17 @@
 """A build's lock, and what else a wheelhouse's pylock.toml records to repeat the build."""
 
 from pathlib import Path
-from typing import TypedDict, TypeVar
+from typing import TypedDict
 
 import msgspec
 from msgspec import Struct
 
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.errors import UsageError
 from rocmbuild.packages import pins
 from rocmbuild.packages.pins import Pin
 from rocmbuild.settings import Settings
 
-T = TypeVar("T")
 FORMAT = 1
 # The settings that decide the pins, and so can't be changed when a build is repeated.
 PINNED = ("arch", "rocm", "python", "with", "without")
@@ -66,19 +65,7 @@ def read_locked_build(path: Path) -> LockedBuild:
     table = (pins.read_pylock(file).tool or {}).get("rocmbuild")
     if not table:
         raise UsageError(f"{file} records no rocmbuild build.", "Use a wheelhouse's pylock.toml.")
-    return convert(table, LockedBuild, file, FORMAT)
-
-
-def convert(table: object, kind: type[T], file: Path, version: int) -> T:
-    """Convert `table` to a `kind`, or raise an error if it is damaged or in another format."""
-    if isinstance(table, dict) and table.get("format", version) != version:
-        raise UsageError(
-            f"{file} has format {table['format']}, not {version}.", "Upgrade rocmbuild."
-        )
-    try:
-        return msgspec.convert(table, kind, dec_hook=files.decode_path)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"{file} is damaged: {error}.", "Restore it from a copy.") from None
+    return stored.convert(table, LockedBuild, file, FORMAT)
 
 
 def repeating(settings: Settings, recipe: LockedBuild) -> Settings:

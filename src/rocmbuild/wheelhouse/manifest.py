@@ -1,21 +1,18 @@
 """A wheelhouse's build manifests, and the checksums of all its files."""
 
-import json
 import re
-import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.checks import Check, passed
 from rocmbuild.errors import CheckError, RocmbuildError, UsageError, suggest
 from rocmbuild.wheelhouse import environment, history
-from rocmbuild.wheelhouse.lock import LockedSettings, convert
+from rocmbuild.wheelhouse.lock import LockedSettings
 
 T = TypeVar("T")
 FORMAT = 1
@@ -131,11 +128,8 @@ class Wheelhouse(Struct, frozen=True):
     def choices(self) -> Choices:
         """Return the owner's choices, or defaults if their file is unreadable, so builds still
         work."""
-        try:
-            table = msgspec.json.decode(self.choices_file.read_bytes())
-        except (OSError, msgspec.MsgspecError):
-            return Choices()
-        return convert(table, Choices, self.choices_file, FORMAT)
+        table = stored.recall(self.choices_file, dict[str, object], FORMAT)
+        return stored.convert(table or {}, Choices, self.choices_file, FORMAT)
 
     def sums(self) -> dict[str, str]:
         """Return the hash of each file in SHA256SUMS, keyed by relative path."""
@@ -169,7 +163,7 @@ class Wheelhouse(Struct, frozen=True):
             names = [given for given, full in choices.names.items() if full == name]
             try:
                 file = self.require_unchanged(self.manifest(name).name, sums)
-                manifest = convert(json.loads(file.read_bytes()), Manifest, file, FORMAT)
+                manifest = stored.read(file, Manifest, FORMAT)
                 self.require_unchanged(self.pylock(name).name, sums)
             except (CheckError, UsageError) as fault:
                 return Entry(name, None, fault, names)
@@ -197,7 +191,7 @@ class Wheelhouse(Struct, frozen=True):
 
     def files_of(self, name: str) -> set[str]:
         """Return the packages that a build keeps here, by their relative paths."""
-        packages = tomllib.loads(self.pylock(name).read_text())["packages"]
+        packages = stored.read_toml(self.pylock(name), "lock")["packages"]
         listed = (file for one in packages for file in one.get("wheels") or [one["sdist"]])
         return {file["path"] for file in listed if "path" in file}
 

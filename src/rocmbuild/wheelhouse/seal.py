@@ -1,7 +1,6 @@
 """Add one build to a wheelhouse, leaving the others in it as they are."""
 
 import itertools
-import json
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -11,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 from packaging.version import Version
 
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.errors import UsageError
 from rocmbuild.packages import pins
 from rocmbuild.packages.download import require_disk
@@ -121,7 +120,7 @@ def _name_for(house: Wheelhouse, manifest: Manifest, rocm: str, sums: dict[str, 
         file = house.manifest(name)
         if (
             not _is_sealed(file, sums)
-            or json.loads(file.read_bytes())["contents"] == manifest.contents
+            or stored.read(file, dict[str, object]).get("contents") == manifest.contents
         ):
             break
     return name

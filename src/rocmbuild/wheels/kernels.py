@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 
-from rocmbuild.errors import UsageError
+from rocmbuild import stored
 
 FORMAT = 1
 # A file in the dist-info folder of our vLLM wheels. A wheel that suits every model has none.
@@ -51,10 +50,4 @@ def architectures(models: tuple[Model, ...]) -> tuple[str, ...]:
 
 def installed(info: Path) -> Kernels:
     """Return the record in the dist-info folder `info`. RECORD's check finds a damaged one."""
-    try:
-        found = msgspec.json.decode((info / FILE_IN_WHEEL).read_bytes(), type=Kernels)
-    except (OSError, msgspec.MsgspecError):
-        return Kernels()
-    if found.format != FORMAT:
-        raise UsageError(f"{info / FILE_IN_WHEEL} has format {found.format}.", "Upgrade rocmbuild.")
-    return found
+    return stored.recall(info / FILE_IN_WHEEL, Kernels, FORMAT) or Kernels()

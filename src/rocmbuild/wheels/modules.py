@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
+
+from rocmbuild import stored
 
 # A file in the dist-info folder of our vLLM wheels.
 LIST_IN_WHEEL = "rocmbuild-modules.json"
@@ -27,15 +28,14 @@ class Modules(Struct, frozen=True):
 def listed(text: bytes) -> Modules | None:
     """Return the modules that the text of a wheel's list names. RECORD's check finds damage."""
     try:
-        return msgspec.json.decode(text, type=Modules)
-    except msgspec.MsgspecError:
+        return stored.decode(text, Modules, Path(LIST_IN_WHEEL))
+    except stored.Unreadable:
         return None
 
 
 def installed(info: Path) -> Modules | None:
     """Return the modules that an installed wheel lists in its dist-info folder `info`."""
-    file = info / LIST_IN_WHEEL
-    return listed(file.read_bytes()) if file.exists() else None
+    return stored.recall(info / LIST_IN_WHEEL, Modules)
 
 
 def of_any_version(present: Collection[str]) -> Modules:
