@@ -19,9 +19,9 @@ rocmbuild.cli.main()
 """
 
 
-def command(folder: Path) -> tuple[str, ...] | None:
+def command(folder: Path, commit: str = COMMIT) -> tuple[str, ...] | None:
     """Unpack the release in `folder` and return its command, or None if git lacks the commit."""
-    words = ["git", "-C", str(CHECKOUT), "archive", COMMIT, "src", "build", "patches"]
+    words = ["git", "-C", str(CHECKOUT), "archive", commit, "src", "build", "patches"]
     archive = subprocess.run(words, capture_output=True)
     if archive.returncode:
         return None

@@ -110,7 +110,7 @@ def main() -> None:
     options = parser.parse_args()
     venv, out = options.venv.absolute(), options.out.absolute()
     os.environ.setdefault("UV_CACHE_DIR", str(HOME / "uv"))
-    os.environ |= {"VLLM_API_KEY": secrets.token_hex(), "VLLM_NO_USAGE_STATS": "1"}
+    os.environ["VLLM_API_KEY"] = secrets.token_hex()
     os.environ["ROCMBUILD_SKIP_GPU_TEST"] = "*"  # This vLLM runs on the CPU, even beside a GPU.
     out.mkdir(parents=True, exist_ok=True)
     environment(venv)

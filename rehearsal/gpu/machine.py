@@ -14,7 +14,6 @@ VARIABLES = {
     "ROCMBUILD_SKIP_GPU_TEST": "graph,torch_*",
     # Every command shares the kernels that Triton compiled for the checks.
     "TRITON_CACHE_DIR": str(CACHE / "triton/checks"),
-    "VLLM_NO_USAGE_STATS": "1",  # vLLM would report a GPU that doesn't exist to its makers.
 }
 _MEMORY = 8 << 30
 _AMD = 0x1002

@@ -317,14 +317,6 @@ def test_an_architecture_that_the_build_lacks_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("where", [[], ["--container"]])
-@pytest.mark.parametrize("how", [["--host", "0.0.0.0"], ["--", "--host=::"]])
-def test_an_open_server_with_no_key_is_warned_of(where, how, monkeypatch):
-    assert dry("a/b", *where, *how)["checks"]["exposure"]["status"] == "warn"
-    monkeypatch.setenv("VLLM_API_KEY", "key")
-    assert dry("a/b", *where, *how)["checks"]["exposure"]["status"] == "ok"
-
-
-@pytest.mark.parametrize("where", [[], ["--container"]])
 @pytest.mark.parametrize("form", [[], ["--json"]])
 def test_no_secret_is_shown(where, form, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "SECRET1")
@@ -357,21 +349,20 @@ def test_rootless_podman_keeps_the_users_groups(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "image", "arch", "status", "runs_vllm"),
+    ("recipe", "image", "arch", "status"),
     [
-        ("qwen3.5-4b", OLD_IMAGE, "gfx1151", "ok", True),
-        ("minicpm-v-4.6", OLD_IMAGE, "gfx1151", "fail", True),
-        ("qwen3.5-4b", OLD_IMAGE, "gfx1150", "fail", True),
-        ("minicpm-v-4.6", "vllm/vllm-openai-rocm:v0.22.0", "gfx1151", "ok", False),
-        ("minicpm-v-4.6", "vllm/vllm-openai-rocm:v0.21.0", "gfx1151", "fail", False),
-        ("minicpm-v-4.6", "rocm/vllm-dev:nightly", "gfx1151", "warn", True),
-        ("minicpm-v-4.6", "localhost:5000/mine:v0.1.0", "gfx1151", "skip", True),
+        ("qwen3.5-4b", OLD_IMAGE, "gfx1151", "ok"),
+        ("minicpm-v-4.6", OLD_IMAGE, "gfx1151", "fail"),
+        ("qwen3.5-4b", OLD_IMAGE, "gfx1150", "fail"),
+        ("minicpm-v-4.6", "vllm/vllm-openai-rocm:v0.22.0", "gfx1151", "ok"),
+        ("minicpm-v-4.6", "vllm/vllm-openai-rocm:v0.21.0", "gfx1151", "fail"),
+        ("minicpm-v-4.6", "rocm/vllm-dev:nightly", "gfx1151", "warn"),
+        ("minicpm-v-4.6", "localhost:5000/mine:v0.1.0", "gfx1151", "skip"),
     ],
 )
-def test_an_images_age_gpu_and_entry_point_are_known(recipe, image, arch, status, runs_vllm):
+def test_an_images_age_and_gpu_are_known(recipe, image, arch, status):
     answer = dry(recipe, "--container", image, arch=arch)
     assert answer["checks"]["image"]["status"] == status
-    assert (f"{image} serve " in " ".join(answer["argv"])) == runs_vllm
 
 
 def test_a_refusal_is_said_once_and_suggests_only_what_the_build_runs():

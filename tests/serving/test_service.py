@@ -8,7 +8,8 @@ import pytest
 
 from rocmbuild import files
 from rocmbuild.serving import service
-from tests.serving.kit import alone, ask, build_of, free_port, program, run  # noqa: F401
+from tests.models import standin_hub
+from tests.serving.kit import alone, ask, build_of, checkpoint, free_port, program, run  # noqa: F401
 
 UNIT = Path("home/.config/systemd/user/rocmbuild-qwen3.5-9b.service")
 VARIABLES = Path("home/.config/rocmbuild/rocmbuild-qwen3.5-9b.env")
@@ -107,3 +108,21 @@ def test_a_rocmbuild_that_runs_from_a_cache_is_warned_of(tmp_path, monkeypatch):
     assert "cache is cleared" not in install("--dry-run")["said"]
     monkeypatch.setattr("sys.prefix", str(tmp_path / "home/.cache/uv/archive"))
     assert "cache is cleared" in install("--dry-run")["said"]
+
+
+def test_a_service_keeps_its_key_until_told_otherwise(monkeypatch):
+    where = "--host=0.0.0.0", f"--port={free_port()}"
+    monkeypatch.setenv("VLLM_API_KEY", 'a"$b\\')
+    assert install(*where)["code"] == 0
+    line = next(line for line in VARIABLES.read_text().split("\n") if "VLLM_API_KEY" in line)
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    assert install(*where)["checks"]["exposure"]["status"] == "ok" and line in VARIABLES.read_text()
+    monkeypatch.delenv("VLLM_API_KEY")
+    assert install()["code"] == 0 and line in VARIABLES.read_text()
+    assert install(*where, "--no-key")["code"] == 0 and "API_KEY" not in VARIABLES.read_text()
+
+
+def test_a_service_never_gives_up_and_never_updates_by_itself(monkeypatch):
+    with standin_hub.hub(checkpoint("on-hub", model=0), monkeypatch):
+        assert install("--update")["code"] == 0
+    assert "\nStartLimitIntervalSec=0\n" in UNIT.read_text() and "--update" not in UNIT.read_text()

@@ -25,8 +25,9 @@ def test_each_variable_that_explain_or_the_docs_advise_reaches_the_server(monkey
     for place in ((), ("--container",)):
         answer = dry("qwen3.5-9b", *place)
         given = answer["env"].keys() | {word.partition("=")[0] for word in answer["argv"]}
-        assert not names - given and not {"PYTHONPATH", "AWS_REGION"} & given
-    assert {dry("qwen3.5-9b")["env"][name] for name in names} == {"7"}
+        assert not names - given and "AWS_REGION" not in given
+    env = dry("qwen3.5-9b", "--", "--nnodes=2")["env"]  # One machine keeps its sockets on loopback.
+    assert {env[name] for name in names} == {"7"} and "7" not in env["PYTHONPATH"].split(":")
 
 
 @pytest.mark.parametrize(

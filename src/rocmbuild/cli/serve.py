@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import click
+from msgspec.structs import replace
 
 from rocmbuild.cli import choosing, serve_list, serve_service, serve_trial, servers
 from rocmbuild.cli.common import Call, subcommand
@@ -14,7 +15,8 @@ from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
 from rocmbuild.models import checkpoints, hub, lookup, recipes
 from rocmbuild.models.recipes import Candidate
-from rocmbuild.serving import container, flags, launch, preflight, service
+from rocmbuild.serving import access, container, flags, guard, launch, preflight, service
+from rocmbuild.serving import plan as plans
 from rocmbuild.serving import setup as setups
 from rocmbuild.serving.command import Command, in_venv, require_vllm
 from rocmbuild.serving.plan import Plan
@@ -28,6 +30,18 @@ from rocmbuild.ui.messages import STYLES, duration, say, show_note
 @servers.model_option
 @click.option("--host", metavar="ADDRESS", help="Default: 127.0.0.1, for this machine only.")
 @click.option("--port", metavar="N", help="Default: 8000.")
+@click.option("--no-key", is_flag=True, help="Listen beyond loopback with no key, behind a proxy.")
+@click.option(
+    "--allow-host", multiple=True, metavar="NAME", help="With no key, answer to this name too."
+)
+@click.option(
+    "--allow-origin", multiple=True, metavar="URL", help="Let this site's pages call the server."
+)
+@click.option(
+    "--allow-media", multiple=True, metavar="HOST", help="Fetch media from this host, or any: '*'."
+)
+@click.option("--usage-stats", is_flag=True, help="Let vLLM send statistics to its makers.")
+@click.option("--update", is_flag=True, help="Move the model to its newest revision on the hub.")
 @click.option(
     "--container", "image", is_flag=False, flag_value="", metavar="[IMAGE]", help="Run in an image."
 )
@@ -57,6 +71,12 @@ def command(
     model: str | None,
     host: str | None,
     port: str | None,
+    no_key: bool,
+    allow_host: tuple[str, ...],
+    allow_origin: tuple[str, ...],
+    allow_media: tuple[str, ...],
+    usage_stats: bool,
+    update: bool,
     image: str | None,
     engine: str | None,
     dry_run: bool,
@@ -119,12 +139,21 @@ def command(
     release = container.release_of(reference, entry) if in_container else None
     gpu = setups.choose_gpu(settings, view)
     setup = setups.by_recipe(recipe, listed, gpu, venv, [*address, *given], release)
-    setup = setups.with_checkpoint(setup, offline=settings.offline, dry_run=dry_run)
+    opened = access.Access(
+        no_key,
+        access.hosts("--allow-host", allow_host),
+        access.origins("--allow-origin", allow_origin),
+        access.hosts("--allow-media", allow_media, wildcard=True),
+        usage_stats,
+        unit.key() if as_service else "",
+    )
+    setup = replace(setup, access=opened)
+    setup = setups.with_checkpoint(setup, offline=settings.offline, dry_run=dry_run, update=update)
     plan = setup.plan([] if untuned or not venv else _tuned(call, setup))
 
     def command_for(plan: Plan) -> Command:
         if engine:
-            return container.run(plan, engine, reference, entry, view)
+            return container.run(plan, engine, reference, view)
         return in_venv(plan, venv, settings.cache_dir)
 
     server = command_for(plan)
@@ -132,10 +161,9 @@ def command(
         checks = [*setup.quick_checks(plan), container.check(reference, entry, plan)]
     else:
         checks = setup.checks(plan)
-    if not (trial or plan.is_headless):
-        checks.append(preflight.exposure(plan, bool(server.env.get("VLLM_API_KEY"))))
-        if not (dry_run or (as_service and unit.is_active())):
-            checks.append(preflight.port(plan))
+    checks += guard.checks(plans.private(plan) if trial else plan, in_container=in_container)
+    if not (trial or plan.is_headless or dry_run or (as_service and unit.is_active())):
+        checks.append(preflight.port(plan))
     if venv:
         checks = servers.with_verdict(call, plan, venv, view, checks, dry_run=dry_run, force=force)
     call.answer.update(
@@ -143,6 +171,8 @@ def command(
     )
     servers.require_passed(plan, checks, listed, force, setup.target.vllm)
 
+    if not (dry_run or trial):
+        servers.pin_revisions(setup)
     log = log or servers.log_file("trial" if trial else f"serve-{plan.port}")
     if as_service:
         follows = not (in_container or settings.venv) and build in (None, "current")

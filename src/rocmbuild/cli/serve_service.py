@@ -18,7 +18,7 @@ from rocmbuild.serving.plan import SECRET_FLAGS, Plan
 from rocmbuild.serving.service import Service
 from rocmbuild.ui.messages import STYLES, say, show_note
 
-_NOT_REPEATED = ("words", "as_service", "dry_run", "as_json", "work_dir", "image")
+_NOT_REPEATED = ("words", "as_service", "dry_run", "as_json", "work_dir", "image", "update")
 _OURS = ("ROCMBUILD_*", "XDG_*_HOME")
 
 

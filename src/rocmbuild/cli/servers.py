@@ -18,6 +18,7 @@ from rocmbuild.models import recipes
 from rocmbuild.models.recipes import Recipe
 from rocmbuild.serving import launch, preflight, verdict
 from rocmbuild.serving.plan import Plan
+from rocmbuild.serving.setup import Setup
 from rocmbuild.ui import summary
 from rocmbuild.ui.messages import duration, say, show_checks, show_note
 from rocmbuild.verify import ladder
@@ -96,7 +97,11 @@ def require_passed(
     """
     for warning in plan.warnings:
         show_note(Note(warning, warning=True))
-    failed = None if force else next((c for c in checks if c.status == "fail"), None)
+    failures = [check for check in checks if check.status == "fail"]
+    # --force is for a check that may be wrong, and must not open a server by the way.
+    if exposed := next((check for check in failures if check.id == "exposure"), None):
+        raise UsageError(f"{plan.recipe.name} was not started. {exposed.detail}", exposed.fix)
+    failed = None if force else next(iter(failures), None)
     show_checks(check for check in checks if check is not failed)
     if not failed:
         return
@@ -109,6 +114,11 @@ def require_passed(
     raise (CheckError if failed.id in ("build", "faults") else HostError)(
         f"{plan.recipe.name} was not started. {failed.detail}", f"{fix} --force tries anyway."
     )
+
+
+def pin_revisions(setup: Setup) -> None:
+    for sentence in setup.revisions.save() if setup.revisions else ():
+        show_note(Note(sentence))
 
 
 def watcher(verbose: bool, ready: Callable[[float], None] | None = None) -> launch.Watcher:

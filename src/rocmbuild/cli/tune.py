@@ -16,7 +16,7 @@ from rocmbuild.errors import BusyError, CheckError, UsageError, suggest
 from rocmbuild.host.view import HostView
 from rocmbuild.models import checkpoints, lookup, recipes
 from rocmbuild.models.recipes import Candidate
-from rocmbuild.serving import flags, launch, verdict
+from rocmbuild.serving import flags, guard, launch, verdict
 from rocmbuild.serving import plan as plans
 from rocmbuild.serving import setup as setups
 from rocmbuild.serving.client import KEY_VARIABLE, Client
@@ -98,7 +98,7 @@ def command(
             f"{load.input_len} + {load.output_len} tokens exceed the server's {most:.0f}.",
             "Lower --input-len or --output-len.",
         )
-    checks = setup.checks(plan)
+    checks = [*setup.checks(plan), *guard.checks(plan)]
     checks = servers.with_verdict(
         call, plan, venv, HostView(), checks, dry_run=dry_run, force=force
     )
@@ -177,6 +177,7 @@ class _Session:
             say(f"{name}, from the earlier run", "measured: ")
             return kept
         log = servers.log_file(f"tune-{key}")
+        servers.pin_revisions(self._setup)
         say(f"{name}; its log is {log}", "measuring: ")
         try:
             found = self._start_and_measure(plans.private(plan), log)

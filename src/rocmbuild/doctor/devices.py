@@ -14,6 +14,8 @@ from rocmbuild.host.view import HostView, Node
 from rocmbuild.stacks.choose import Choice
 
 _KFD = Path("/dev/kfd")
+# With lingering, the user's services keep their old groups across a new login.
+_THEN = "then log in again, or restart the machine if vLLM runs as a service"
 _PASS_DEVICES = "in a container, run it with --device /dev/kfd --device /dev/dri"
 _SELECTORS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
@@ -140,7 +142,7 @@ def _grant(path: Path, node: Node | None) -> str:
         return remark(
             f"echo {rule} | sudo tee -a /etc/udev/rules.d/70-amdgpu.rules"
             ' && sudo udevadm trigger && sudo usermod -aG render "$USER"',
-            "then log in again",
+            _THEN,
         )
     group = shlex.quote(node.group or "render")
-    return remark(f'sudo usermod -aG {group} "$USER"', "then log in again")
+    return remark(f'sudo usermod -aG {group} "$USER"', _THEN)

@@ -20,15 +20,37 @@ def is_offline() -> bool:
     return constants.HF_HUB_OFFLINE
 
 
-def cached_folder(model: str, revision: str) -> Path | None:
-    """Return the model's folder in the cache, if its config.json has been downloaded."""
+def cached_folder(model: str, revision: str, holding: str = "config.json") -> Path | None:
+    """Return the model's folder in the cache, if the file `holding` has been downloaded."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(model, "config.json", revision=revision)
+        config = try_to_load_from_cache(model, holding, revision=revision)
     except ValueError:  # The hub allows no such id.
         return None
     return Path(config).parent if isinstance(config, str) else None
+
+
+def cached_commit(model: str, revision: str) -> str | None:
+    """Return the commit that a branch or a tag had when the hub's client last downloaded it."""
+    for name in ("config.json", "params.json", "tokenizer_config.json"):
+        if folder := cached_folder(model, revision, name):
+            return folder.name
+    return None
+
+
+def newest_commit(model: str, revision: str, token: str | None) -> str:
+    """Return the commit that a branch or a tag has on the hub."""
+    from huggingface_hub import HfApi
+
+    try:
+        return str(HfApi(token=token).model_info(model, revision=revision, timeout=15).sha)
+    except Exception as error:  # The library's errors and its HTTP client's share no other base.
+        said = str(error).strip().partition("\n")[0]
+        raise FetchError(
+            f"Can't ask the hub for the newest revision of {model}: {said}",
+            "Check the id and the network. For a gated model, run hf auth login or set HF_TOKEN.",
+        ) from None
 
 
 def config_and_sizes(

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from rocmbuild.errors import UsageError, suggest
 from rocmbuild.models import checkpoints
-from rocmbuild.models.recipes import Recipe
+from rocmbuild.models.recipes import Recipe, for_another_model
 
 _SETTINGS = ("flags", "env", "why", "on", "candidate")
 
@@ -36,6 +36,8 @@ def find_recipe(name: str, model: str | None, recipes: Mapping[str, Recipe]) -> 
     chosen = model or recipe.model
     if not checkpoints.is_hub_id(chosen):
         chosen = os.path.normpath(Path(chosen).expanduser().absolute())
+    if not _is_same(chosen, recipe.model):
+        recipe = for_another_model(recipe)
     if checkpoints.is_hub_id(chosen) and chosen != recipe.model:
         # Another model, of which this recipe's figures say nothing.
         other = by_model.get(chosen.lower()) or Recipe(name=name, model=chosen)
@@ -44,3 +46,9 @@ def find_recipe(name: str, model: str | None, recipes: Mapping[str, Recipe]) -> 
         # Clients go on asking for the same name, wherever the files are.
         recipe = replace(recipe, flags={"served-model-name": recipe.model, **recipe.flags})
     return replace(recipe, model=chosen)
+
+
+def _is_same(chosen: str, model: str) -> bool:
+    if checkpoints.is_hub_id(model):
+        return chosen.lower() == model.lower()
+    return chosen == os.path.normpath(Path(model).expanduser().absolute())

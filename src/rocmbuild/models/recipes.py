@@ -1,9 +1,11 @@
 """Load the recipes and the serving catalogue. The user's recipes override the built-in ones."""
 
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 from packaging.specifiers import SpecifierSet
 
 from rocmbuild import shipped
@@ -30,6 +32,11 @@ class Layer(_Entry, frozen=True, kw_only=True):
     flags: dict[FlagName, FlagValue] = {}
     env: dict[VariableName, str | int] = {}
     why: dict[str, str] = {}
+
+
+_L = TypeVar("_L", bound=Layer)
+_LAYERS = ("flags", "on", "candidate")
+_OWN_MODEL = re.compile(r"trust-rem|(code-|tokenizer-)?rev")
 
 
 class Target(Struct, frozen=True):
@@ -90,7 +97,6 @@ class Recipe(Layer, frozen=True, kw_only=True):
 class Image(_Entry, frozen=True):
     name: str
     tag: str
-    starts_server: bool = False
     deprecated: bool = False
 
 
@@ -101,6 +107,17 @@ class ServingCatalogue(_Entry, frozen=True):
     image: tuple[Image, ...]
     steps: dict[str, str]
     candidate: tuple[Candidate, ...] = ()
+
+
+def for_another_model(recipe: Recipe) -> Recipe:
+    """Return `recipe` without the flags that trust or pin its own model."""
+
+    def cleared(layer: _L) -> _L:
+        kept = {n: v for n, v in layer.flags.items() if not _OWN_MODEL.match(n.replace("_", "-"))}
+        return replace(layer, flags=kept)
+
+    on, candidates = tuple(map(cleared, recipe.on)), tuple(map(cleared, recipe.candidate))
+    return replace(cleared(recipe), on=on, candidate=candidates)
 
 
 def knowledge() -> ServingCatalogue:
@@ -134,6 +151,9 @@ def _with_base(table: dict[str, Any], earlier: dict[str, dict[str, Any]]) -> dic
     if (name := str(own.pop("base")).lower()) not in earlier:
         raise UsageError(f"There is no recipe {name} to be a base.", suggest(name, earlier))
     merged = {key: value for key, value in earlier[name].items() if key != "name"}
+    if own.get("model", merged["model"]) != merged["model"]:
+        base = for_another_model(msgspec.convert(earlier[name], Recipe))
+        merged |= {key: msgspec.to_builtins(getattr(base, key)) for key in _LAYERS}
     for key, value in own.items():
         both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = merged[key] | value if both_tables else value

@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 
 from rocmbuild import diagnose, process, stored
 from rocmbuild.errors import CheckError, UsageError
+from rocmbuild.models import revisions
 from rocmbuild.process import Task
 from rocmbuild.serving import command, secrets
 from rocmbuild.serving.client import Client, Model
@@ -88,6 +89,8 @@ def arguments(url: str, model: Model, load: Load, concurrency: int, result: Path
         "result-dir": result.parent,
         "result-filename": result.name,
     }
+    if tokenizer := revisions.pinned_folder(model.root or model.id):
+        flags["tokenizer"] = tokenizer
     switches = ("--ignore-eos", "--save-result", "--disable-tqdm")
     return ["bench", "serve", *(f"--{n}={v}" for n, v in flags.items()), *switches, *load.extra]
 

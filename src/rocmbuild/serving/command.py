@@ -9,7 +9,7 @@ from msgspec import Struct
 from rocmbuild import files, process
 from rocmbuild.credentials import redact
 from rocmbuild.errors import UsageError
-from rocmbuild.serving import secrets
+from rocmbuild.serving import guard, secrets
 from rocmbuild.serving.flags import Flag
 from rocmbuild.serving.plan import Plan, Variable
 
@@ -65,7 +65,11 @@ class Command(Struct, frozen=True):
         A secret appears only by name, in a form that stops the command if the variable isn't set.
         """
         lines = [
-            *(f'{name}="${{{name}:?}}"' for name in self.passed if secrets.is_secret(name)),
+            *(
+                f'{name}="${{{name}:?}}"'
+                for name, value in self.passed.items()
+                if value and secrets.is_secret(name)
+            ),
             *(f"{name}={shlex.quote(one.value)}" for name, one in self.variables.items()),
             *(shlex.join(part.words) for part in self.parts),
         ]
@@ -80,7 +84,7 @@ def require_vllm(venv: Path) -> Path:
 
 def in_venv(plan: Plan, venv: Path | None, cache: Path) -> Command:
     """Return the command that serves `plan` from `venv`, or else with the vllm on PATH."""
-    program = str(venv / "bin/vllm") if venv else "vllm"
+    plan, program = guard.guarded(plan), str(venv / "bin/vllm") if venv else "vllm"
     passed = process.inherited(*PASSED) | plan.secrets
     variables, plumbing = dict(plan.env), process.inherited(*NETWORK) | {"PYTHONUNBUFFERED": "1"}
     if venv:

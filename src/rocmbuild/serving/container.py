@@ -15,7 +15,7 @@ from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.models import checkpoints
 from rocmbuild.models.recipes import Image
-from rocmbuild.serving import command
+from rocmbuild.serving import command, guard, secrets
 from rocmbuild.serving import flags as flag
 from rocmbuild.serving.command import Command
 from rocmbuild.serving.flags import Flag
@@ -24,6 +24,7 @@ from rocmbuild.serving.plan import Plan
 ENGINES = ("docker", "podman")
 CLIENT = ("DOCKER_*", "CONTAINER*", "REGISTRY_AUTH_FILE", "DBUS_SESSION_BUS_ADDRESS")
 _HUB_CACHE = "/root/.cache/huggingface/hub"
+_GUARD = "/opt/rocmbuild-guard"
 
 
 def find_image(reference: str, listed: Sequence[Image]) -> tuple[str, Image | None]:
@@ -74,13 +75,15 @@ def check(reference: str, image: Image | None, plan: Plan) -> Check:
     return Check("image", "skip", "The oldest vLLM that knows this model is not recorded.")
 
 
-def run(plan: Plan, engine: str, reference: str, image: Image | None, view: HostView) -> Command:
+def run(plan: Plan, engine: str, reference: str, view: HostView) -> Command:
+    plan = guard.guarded(plan, in_container=True)
     name = f"rocmbuild-serve-{plan.port}"
     address = {"localhost": "127.0.0.1"}.get(plan.host, plan.host)
     published = f"{f'[{address}]' if ':' in address else address}:{plan.port}:{plan.port}"
     inherited = process.inherited(*command.PASSED, "*_PROXY", "*_proxy")
     # Drop variables that hold host paths, which mean nothing in the container.
-    passed = {n: value for n, value in inherited.items() if value[:1] not in "/~"} | plan.secrets
+    paths = {n for n, v in inherited.items() if v[:1] in ("/", "~") and not secrets.is_secret(n)}
+    passed = {n: value for n, value in inherited.items() if n not in paths} | plan.secrets
     parts = [
         Flag((engine, "run", "--rm", "--init", "--name", name), ""),
         Flag(("--device", "/dev/kfd", "--device", "/dev/dri"), "the GPU"),
@@ -96,11 +99,8 @@ def run(plan: Plan, engine: str, reference: str, image: Image | None, view: Host
         *(Flag(("--env", f"{n}={one.value}"), one.why) for n, one in plan.env.items()),
         # Pass these variables by name, so that their values stay out of the command line.
         *(Flag(("--env", n), "") for n in sorted(passed.keys() - plan.env.keys())),
+        Flag(("--entrypoint", f"{_GUARD}/vllm-serve", reference), "runs vllm serve with the guard"),
     ]
-    if image and image.starts_server:
-        parts.append(Flag((reference,), "its entry point is already vllm serve"))
-    else:
-        parts.append(Flag(("--entrypoint", "vllm", reference, "serve"), ""))
     inside = flag.make("host", "0.0.0.0", "inside the container; --publish says who can connect")
     parts += [Flag((plan.recipe.model,), ""), *(plan.flags | {"host": inside}).values()]
     kill = (engine, "rm", "--force", name)
@@ -125,6 +125,7 @@ def _mounts(model: str, reference: str) -> Iterator[Flag]:
             raise UsageError(f"{source} can't be mounted: it has a colon.", "Rename the folder.")
         return Flag(("--volume", f"{source}:{target}:{mode}"), why)
 
+    yield volume(guard.folder(), _GUARD, "rocmbuild's guard for the server", "ro")
     kernels = f"rocmbuild-serve-{files.digest(reference)}"
     yield volume(kernels, "/root/.cache", "keeps this image's compiled and tuned kernels")
     yield Flag(("--env", "TRITON_CACHE_DIR=/root/.cache/triton"), "")

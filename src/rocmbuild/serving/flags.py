@@ -3,9 +3,11 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from msgspec import Struct
 
+from rocmbuild import files
 from rocmbuild.errors import UsageError
 from rocmbuild.models.recipes import FlagValue
 
@@ -21,7 +23,9 @@ _SHORT = {
 _BEGINNINGS = {
     "api-k": "api-key",
     "hf-t": "hf-token",
-    "hos": "host",
+    "ho": "host",
+    "rev": "revision",
+    "trust-rem": "trust-remote-code",
     "por": "port",
     "gpu-m": "gpu-memory-utilization",
     "max-mo": "max-model-len",
@@ -38,7 +42,9 @@ class Flag(Struct, frozen=True):
     def name(self) -> str:
         """The normalized name, which is the same for --x-y, --x_y=1, --no-x-y and a short form."""
         typed = self.words[0].partition("=")[0]
-        name = _SHORT.get(typed, typed).removeprefix("--").replace("_", "-").removeprefix("no-")
+        start, dot, rest = typed.partition(".")
+        typed = _SHORT.get(start, start) + dot + rest
+        name = typed.removeprefix("--").replace("_", "-").removeprefix("no-")
         whole = (full for start, full in _BEGINNINGS.items() if name.startswith(start))
         return next((full for full in whole if full.startswith(name)), name)
 
@@ -72,6 +78,20 @@ def parse(words: Sequence[str], why: str) -> list[Flag]:
                 f"{word} is not a flag.", "Name one recipe or model, and put vLLM's flags after --."
             )
     return [Flag(tuple(group), why) for group in groups]
+
+
+def in_config(flags: Flags) -> dict[str, Flag]:
+    """Return the flags in the YAML file that --config names."""
+    if not (name := text(flags, "config")):
+        return {}
+    import yaml  # Imported late, since few servers have such a file.
+
+    try:
+        table = dict(yaml.safe_load(files.read_text(Path(name), "--config file")) or {})
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError):
+        raise UsageError(f"{name} is not a YAML table of flags.", "Correct that file.") from None
+    values = {key: [*map(str, v)] if isinstance(v, list) else v for key, v in table.items()}
+    return merge(make(str(key), v, f"from {name}") for key, v in values.items() if v is not False)
 
 
 def merge(weakest_first: Iterable[Flag]) -> dict[str, Flag]:

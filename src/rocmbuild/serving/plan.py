@@ -1,6 +1,7 @@
 """Merge a server's flags and variables from the GPU, the recipe, tuning and the user."""
 
 import os
+import re
 import socket
 from collections.abc import Mapping, Sequence
 
@@ -13,15 +14,14 @@ from rocmbuild.models.checkpoints import Checkpoint
 from rocmbuild.models.recipes import FlagValue, Layer, Recipe, ServingCatalogue, Target
 from rocmbuild.serving import flags as flag
 from rocmbuild.serving import memory, secrets
+from rocmbuild.serving.access import ANY, CLOSED, NO_MEDIA, Access
+from rocmbuild.serving.client import KEY_VARIABLE
 from rocmbuild.serving.device import Device
 from rocmbuild.serving.flags import Flag
 
 YOURS = "given by you"
-SECRET_FLAGS = {"api-key": "VLLM_API_KEY", "hf-token": "HF_TOKEN"}
-_DEFAULTS = Layer(
-    flags={"host": "127.0.0.1", "port": 8000},
-    why={"host": "only this machine can connect", "port": "vLLM's usual port"},
-)
+_MEDIA = "allowed-media-domains"
+SECRET_FLAGS = {"api-key": KEY_VARIABLE, "hf-token": "HF_TOKEN"}
 
 
 class Variable(Struct, frozen=True):
@@ -37,6 +37,13 @@ class Plan(Struct, frozen=True):
     secrets: dict[str, str]
     checkpoint: Checkpoint
     warnings: tuple[str, ...]
+    access: Access
+    configured: dict[str, Flag]
+    """The flags in the user's --config file, which vLLM reads itself."""
+
+    @property
+    def all_flags(self) -> dict[str, Flag]:
+        return self.configured | self.flags
 
     @property
     def host(self) -> str:
@@ -70,18 +77,25 @@ def make(
     given: Sequence[str] = (),
     target: Target | None = None,
     tuned: Sequence[Layer] = (),
+    access: Access | None = None,
 ) -> Plan:
     """Return a plan that uses the recipe's estimates. No checkpoint is read."""
-    target = target or Target(device.arch)
+    target, access = target or Target(device.arch), access or Access()
     gpu, on = ([one for one in some if one.applies_to(target)] for some in (known.gpu, recipe.on))
     env: dict[str, Variable] = {}
     listed, warnings = [], []
-    for layer in (_DEFAULTS, *gpu, recipe, *on, *tuned):
+    for layer in (CLOSED, *gpu, recipe, *on, *tuned, access.layer()):
         why = dict.fromkeys([*layer.flags, *layer.env], "from the recipe") | known.why | layer.why
         why |= dict.fromkeys(why if layer in tuned else (), "chosen by rocmbuild tune")
         listed += [flag.make(name, value, why[name]) for name, value in layer.flags.items()]
         env |= {name: Variable(str(value), why[name]) for name, value in layer.env.items()}
     flags = flag.merge([*listed, *flag.parse(given, YOURS)])
+    configured = flag.in_config(flags)
+    media = flags[_MEDIA].values
+    if ANY in media or (_MEDIA in configured and media == (NO_MEDIA,)):
+        del flags[_MEDIA]
+    if ANY not in media:
+        env["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] = Variable("0", "a redirect could lead to any host")
     if flag.number(flags, "node-rank") > 0 and not any("data-parallel" in name for name in flags):
         flags.setdefault("headless", flag.make("headless", True, "the first machine has the API"))
     if device.select:
@@ -98,7 +112,9 @@ def make(
                 raise UsageError(f"--{name} has several values.", f"Set one, in {variable}.")
             hidden[variable] = values[0]
             warnings.append(f"--{name} goes to vLLM as {variable}. Set that, to keep it out of ps.")
-    plan = Plan(recipe, device, flags, env, hidden, checkpoints.of_recipe(recipe), tuple(warnings))
+    hidden |= _key(hidden.get(KEY_VARIABLE) or flag.text(configured, "api-key"), access)
+    estimate = checkpoints.of_recipe(recipe)
+    plan = Plan(recipe, device, flags, env, hidden, estimate, tuple(warnings), access, configured)
     _require_sound(plan)
     return plan
 
@@ -128,6 +144,17 @@ def private(plan: Plan) -> Plan:
         address = {"host": "127.0.0.1", "port": free.getsockname()[1]}
     plain = {name: one for name, one in plan.flags.items() if not name.startswith("ssl-")}
     return with_flags(replace(plan, flags=plain), "only rocmbuild connects", address)
+
+
+def _key(given: str, access: Access) -> dict[str, str]:
+    """Return the API key's variable, without the white space that a file's line leaves in it."""
+    key = (given or os.environ.get(KEY_VARIABLE, "")).strip()
+    if not re.fullmatch(r"[ -~]*", key):
+        raise UsageError(f"{KEY_VARIABLE} is not one line of ASCII.", "Set it again.")
+    if key and access.keyless:
+        raise UsageError("--no-key contradicts the API key.", f"Unset {KEY_VARIABLE}, or keep it.")
+    key = key or ("" if access.keyless else access.kept_key)
+    return {KEY_VARIABLE: key} if key or KEY_VARIABLE in os.environ else {}
 
 
 def _require_sound(plan: Plan) -> None:

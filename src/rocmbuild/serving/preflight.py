@@ -12,7 +12,6 @@ from rocmbuild.process import Task
 from rocmbuild.serving import flags as flag
 from rocmbuild.serving import memory
 from rocmbuild.serving import plan as plans
-from rocmbuild.serving.client import is_loopback
 from rocmbuild.serving.device import Device
 from rocmbuild.serving.plan import Plan
 from rocmbuild.stacks.releases import OLDEST, is_among
@@ -73,16 +72,6 @@ def fitting(recipes: Iterable[Recipe], device: Device, known: ServingCatalogue) 
     """Return the names of the recipes that fail no check on `device`."""
     sized = (plans.sized(plans.make(recipe, device, known), None) for recipe in recipes)
     return [plan.recipe.name for plan in sized if passed(fit(plan, known))]
-
-
-def exposure(plan: Plan, has_key: bool) -> Check:
-    if is_loopback(plan.host):
-        return Check("exposure", "ok", f"Only this machine can connect to {plan.host}.")
-    if has_key:
-        detail = f"The server listens on {plan.host}, and its /v1 routes need the API key."
-        return Check("exposure", "ok", detail)
-    detail = f"The server listens on {plan.host} with no API key: whoever reaches it can use it."
-    return Check("exposure", "warn", detail, "Set VLLM_API_KEY.")
 
 
 def port(plan: Plan) -> Check:

@@ -14,14 +14,15 @@ from rocmbuild import files, process
 from rocmbuild.errors import HostError, UsageError
 from rocmbuild.host.view import HostView
 from rocmbuild.process import Completed, Task
+from rocmbuild.serving.client import KEY_VARIABLE
 
 _FIRST_LINE = "# Written by rocmbuild serve --service. Running that again replaces this file."
 _UNIT = """\
 {first_line}
 [Unit]
 Description=vLLM server ({name})
-StartLimitIntervalSec=30min
-StartLimitBurst=5
+# The network, the hub or the GPU may be late at boot, so systemd must not give up.
+StartLimitIntervalSec=0
 X-FollowsCurrentBuildOf={follows}
 
 [Service]
@@ -75,6 +76,12 @@ class Service(Struct, frozen=True):
             variables=str(self.variables_file).replace("%", "%%"),
             command=" ".join(map(_quoted, argv)),
         )
+
+    def key(self) -> str:
+        """Return the API key of the installed service, or "" if there is none."""
+        text = self.variables_file.read_text() if self.variables_file.exists() else ""
+        found = re.search(rf"(?m)^{KEY_VARIABLE}=(?:\"((?:\\.|[^\"\\])*)\"|'(.*)'|(.*))", text)
+        return re.sub(r"\\(.)", r"\1", found[found.lastindex or 0]).strip() if found else ""
 
     def is_active(self) -> bool:
         return self.unit_file.exists() and _systemctl("is-active", self.name, check=False).ok

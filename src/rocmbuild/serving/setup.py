@@ -14,8 +14,10 @@ from rocmbuild.host.view import HostView
 from rocmbuild.models import checkpoints, hub, lookup, recipes
 from rocmbuild.models.checkpoints import Checkpoint
 from rocmbuild.models.recipes import Layer, Recipe, ServingCatalogue, Target
-from rocmbuild.serving import device, flags, kernels, preflight
+from rocmbuild.models.revisions import Revisions
+from rocmbuild.serving import device, flags, kernels, preflight, trust
 from rocmbuild.serving import plan as plans
+from rocmbuild.serving.access import Access
 from rocmbuild.serving.device import Device
 from rocmbuild.serving.plan import Plan
 from rocmbuild.settings import Settings
@@ -34,9 +36,14 @@ class Setup(Struct, frozen=True):
     venv: Path | None
     target: Target
     checkpoint: Checkpoint | None = None
+    access: Access = Access()
+    revisions: Revisions | None = None
 
     def plan(self, tuned: Sequence[Layer] = ()) -> Plan:
-        made = plans.make(self.recipe, self.device, self.known, self.given, self.target, tuned)
+        made = plans.make(
+            self.recipe, self.device, self.known, self.given, self.target, tuned, self.access
+        )
+        made = trust.pinned(trust.limited(made), self.revisions) if self.revisions else made
         return plans.sized(made, self.checkpoint)
 
     def quick_checks(self, plan: Plan) -> list[Check]:
@@ -84,11 +91,17 @@ def by_recipe(
     return Setup(name, recipe, gpu, recipes.knowledge(), tuple(given), venv, target)
 
 
-def with_checkpoint(setup: Setup, *, offline: bool, dry_run: bool) -> Setup:
+def with_checkpoint(setup: Setup, *, offline: bool, dry_run: bool, update: bool = False) -> Setup:
     """Return `setup` updated from the model's own files. A dry run uses no network."""
     if dry_run and not setup.device.arch:
         raise UsageError("No AMD GPU was found.", "Name the one to plan for: --arch gfx1151.")
-    recipe = setup.recipe
+    recipe, online = setup.recipe, not (dry_run or offline or hub.is_offline())
+    if update and not online:
+        raise UsageError(
+            "--update has to ask the hub for the newest revision.",
+            "Leave out --dry-run and --offline, and unset HF_HUB_OFFLINE.",
+        )
+    setup = replace(setup, revisions=Revisions(online=online, update=update))
     if offline:
         switch = {"HF_HUB_OFFLINE": "1"}
         why = dict.fromkeys(switch, "you gave --offline")
@@ -97,7 +110,7 @@ def with_checkpoint(setup: Setup, *, offline: bool, dry_run: bool) -> Setup:
     checkpoint = checkpoints.read(
         recipe.model,
         revision(plan),
-        online=not (dry_run or offline or hub.is_offline()),
+        online=online,
         token=plan.secrets.get("HF_TOKEN"),
     )
     target = replace(setup.target, features=checkpoint.features if checkpoint else ())
@@ -105,4 +118,4 @@ def with_checkpoint(setup: Setup, *, offline: bool, dry_run: bool) -> Setup:
 
 
 def revision(plan: Plan) -> str:
-    return flags.text(plan.flags, "revision") or "main"
+    return flags.text(plan.all_flags, "revision") or "main"

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rocmbuild import files
+from rocmbuild import files, shipped
 from rocmbuild.process import GPU, Task, inherited
 
 T = TypeVar("T")
@@ -30,6 +30,7 @@ _QUIET = {
     # vLLM would look for this machine's address on the network, and listen there.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
 }
 
 
@@ -70,9 +71,12 @@ class Prober(Struct, frozen=True):
         self, name: str, answer: type[T], *, seconds: float = LONGEST, **arguments: object
     ) -> T:
         """Call `probe(**arguments)` of the script `name`."""
+        env = inherited(*GPU) | _QUIET | dict(self.env)
+        # The guard keeps torch's rendezvous store on loopback.
+        path = (str(shipped.shipped("build") / "guard"), env.get("PYTHONPATH"))
         result = self.task.run(
             [self.venv / "bin/python", _PROBES / "run.py", name, json.dumps(arguments)],
-            env=inherited(*GPU) | _QUIET | dict(self.env),
+            env=env | {"PYTHONPATH": ":".join(filter(None, path))},
             timeout=seconds,
             capture=True,
         )

@@ -1,0 +1,77 @@
+"""Keep each model of the hub at the commit that was first downloaded."""
+
+import re
+from pathlib import Path
+
+import platformdirs
+from msgspec import Struct
+
+from rocmbuild import files, stored
+from rocmbuild.errors import FetchError
+from rocmbuild.models import hub
+
+FORMAT = 1
+
+
+class _Stored(Struct, frozen=True):
+    format: int = FORMAT
+    commits: dict[str, str] = {}
+    """The commit of each MODEL@BRANCH, with the model's id in lower case."""
+
+
+class Revisions:
+    """The pinned commits. Nothing is stored until `save` is called."""
+
+    def __init__(self, *, online: bool = False, update: bool = False) -> None:
+        self._online, self._update = online, update
+        self._stored = _read()
+        self._found: dict[str, str | None] = {}
+
+    def commit(self, model: str, revision: str = "main", token: str | None = None) -> str | None:
+        """Return the commit to use for a branch or a tag, or None if none is known yet."""
+        if re.fullmatch(r"[0-9a-f]{40}", revision):
+            return revision
+        if (key := f"{model.lower()}@{revision}") not in self._found:
+            known = self._stored.get(key) or hub.cached_commit(model, revision)
+            try:
+                is_asked = self._update or (self._online and not known)
+                self._found[key] = hub.newest_commit(model, revision, token) if is_asked else known
+            except FetchError:
+                if self._update:
+                    raise
+                # If vLLM does get the model, the next start pins the commit that is in the cache.
+                self._found[key] = None
+        return self._found[key]
+
+    def save(self) -> list[str]:
+        """Pin the commits that were looked up, and return a sentence for each pin that is new."""
+        found = {key: commit for key, commit in self._found.items() if commit}
+        changed = {key: commit for key, commit in found.items() if self._stored.get(key) != commit}
+        if not changed:
+            return [f"{key} is still at {found[key]}." for key in found if self._update]
+        with files.locked(_file().with_suffix(".lock")):
+            files.write_json(_file(), _Stored(commits=_read() | changed))
+        earlier, self._stored = self._stored, self._stored | changed
+        return [
+            f"{key} moves from {earlier[key]} to {commit}."
+            if key in earlier
+            else f"{key} stays at {commit} until you pass serve --update."
+            for key, commit in changed.items()
+        ]
+
+
+def pinned_folder(model: str) -> Path | None:
+    """Return the cache's folder for the commit at which `model` is served, with its tokenizer."""
+    commit = _read().get(f"{model.lower()}@main")
+    return hub.cached_folder(model, commit, "tokenizer_config.json") if commit else None
+
+
+def _file() -> Path:
+    return platformdirs.user_state_path("rocmbuild") / "revisions.json"
+
+
+def _read() -> dict[str, str]:
+    if not _file().exists():
+        return {}
+    fix = "Restore it. If you delete it, each model is pinned anew at its next start."
+    return stored.read(_file(), _Stored, FORMAT, fix=fix).commits

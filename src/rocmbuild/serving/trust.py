@@ -1,0 +1,84 @@
+"""Decide which repositories a server loads, at which commits, and whether their Python may run."""
+
+import json
+
+from msgspec.structs import replace
+
+from rocmbuild import stored
+from rocmbuild.errors import UsageError
+from rocmbuild.models.checkpoints import is_hub_id
+from rocmbuild.models.revisions import Revisions
+from rocmbuild.serving import flags as flag
+from rocmbuild.serving import plan as plans
+from rocmbuild.serving.plan import Plan
+
+_PINNED = "the revision that was first downloaded; serve --update takes the newest"
+_DRAFT = "speculative-config"
+_TRUST = "trust-remote-code"
+
+
+def limited(plan: Plan) -> Plan:
+    """Return `plan` without a recipe's --trust-remote-code, if another model would share the trust.
+
+    vLLM has one switch for the model, its tokenizer and its draft model.
+    """
+    seen = plan.all_flags
+    named = [flag.text(seen, "tokenizer"), flag.text(seen, "hf-config-path"), _draft(plan)[0]]
+    others = [name for name in named if "/" in name and name != plan.recipe.model]
+    if not (others and flag.is_on(plan.flags, _TRUST)) or plan.flags[_TRUST].why == plans.YOURS:
+        return plan
+    warning = (
+        f"The recipe's --{_TRUST} is left out, because it would also run the Python of {others[0]}."
+        f" If you trust both, add -- --{_TRUST}."
+    )
+    flags = {name: one for name, one in plan.flags.items() if name != _TRUST}
+    return replace(plan, flags=flags, warnings=(*plan.warnings, warning))
+
+
+def pinned(plan: Plan, revisions: Revisions) -> Plan:
+    """Return `plan` with a commit for the model, and for any other tokenizer or draft model."""
+
+    def commit(model: str, revision: object) -> str | None:
+        token = plan.secrets.get("HF_TOKEN")
+        return revisions.commit(model, str(revision or "main"), token) if is_hub_id(model) else None
+
+    model, seen = plan.recipe.model, plan.all_flags
+    if is_hub_id(other := flag.text(seen, "hf-config-path")) and other != model:
+        raise UsageError(
+            f"vLLM has no flag that keeps --hf-config-path {other} at one revision.",
+            f"Run `hf download {other} config.json`, and give the folder of that file.",
+        )
+    own = commit(model, flag.text(seen, "revision"))
+    found = {"revision": own}
+    tokenizer, asked = flag.text(seen, "tokenizer") or model, flag.text(seen, "tokenizer-revision")
+    if asked or tokenizer != model:  # vLLM would look for the model's commit in that repository.
+        found["tokenizer-revision"] = commit(tokenizer, asked) or (own and (asked or "main"))
+
+    draft, settings = _draft(plan)
+    is_own_head = not draft and str(settings.get("method")).endswith("mtp")
+    at = commit(draft or model, settings.get("revision")) if draft or is_own_head else None
+    if is_own_head and not settings.get("revision"):
+        at = own
+    if at and (_DRAFT in plan.flags or _DRAFT in plan.configured) and not _dotted(plan):
+        found[_DRAFT] = json.dumps(settings | {"revision": at})
+    elif at:
+        found[f"{_DRAFT}.revision"] = at
+    return plans.with_flags(plan, _PINNED, {name: one for name, one in found.items() if one})
+
+
+def _draft(plan: Plan) -> tuple[str, dict[str, object]]:
+    """Return the draft model's name, and the settings for speculation, however spelt."""
+    seen = plan.all_flags
+    try:
+        # vLLM lets the dotted flags replace the whole JSON object.
+        settings = _dotted(plan) or dict(stored.parse(json.loads, flag.text(seen, _DRAFT) or "{}"))
+    except (ValueError, TypeError):
+        raise UsageError(f"--{_DRAFT} is not a JSON object.", "Correct that flag.") from None
+    if (method := flag.text(seen, "spec-method")) and _DRAFT not in seen:
+        settings["method"] = method
+    return str(settings.get("model") or flag.text(seen, "spec-model")), settings
+
+
+def _dotted(plan: Plan) -> dict[str, object]:
+    keys = {name: name.partition(".")[2] for name in plan.flags if name.startswith(f"{_DRAFT}.")}
+    return {key: flag.text(plan.flags, name) for name, key in keys.items()}
