@@ -17,6 +17,8 @@ from rocmbuild.errors import UsageError
 
 # For settings, patches and locks. A real lock has about 0.2 MiB.
 MOST_TEXT = 16 << 20
+# For any other file that is held in memory whole.
+MOST_DATA = 256 << 20
 
 
 @contextmanager
@@ -53,7 +55,12 @@ def write_json(target: Path, value: object) -> None:
 
 
 def to_json(value: object) -> bytes:
-    return msgspec.json.encode(value, enc_hook=os.fspath, order="deterministic")
+    try:
+        return msgspec.json.encode(value, enc_hook=os.fspath, order="deterministic")
+    except UnicodeEncodeError as error:
+        raise UsageError(
+            f"{os.fsencode(error.object)!r} is not UTF-8.", "Give it a name in UTF-8."
+        ) from None
 
 
 def decode_path(kind: type, value: Any) -> object:
@@ -101,12 +108,20 @@ def read_bytes(path: Path, what: str, most: int = MOST_TEXT) -> bytes:
     return content
 
 
-def read_text(path: Path, what: str, most: int = MOST_TEXT) -> str:
+def read_text(path: Path, what: str, most: int = MOST_TEXT, newline: str | None = None) -> str:
     """Read a user's text file, accepting CRLF line ends and a byte-order mark."""
+    content = io.BytesIO(read_bytes(path, what, most))
     try:
-        return io.TextIOWrapper(io.BytesIO(read_bytes(path, what, most)), "utf-8-sig").read()
+        return io.TextIOWrapper(content, "utf-8-sig", newline=newline).read()
     except UnicodeDecodeError:
         raise UsageError(f"The {what} {path} is not UTF-8 text.", "Save it as UTF-8.") from None
+
+
+def read_end(path: Path, most: int = MOST_DATA) -> bytes:
+    """Return the last `most` bytes of a log."""
+    with path.open("rb") as stream:
+        stream.seek(max(0, stream.seek(0, os.SEEK_END) - most))
+        return stream.read(most)
 
 
 def expand(path: Path | str) -> Path:

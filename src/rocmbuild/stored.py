@@ -17,7 +17,6 @@ from rocmbuild.errors import UsageError
 
 T = TypeVar("T")
 
-MOST_JSON = 256 << 20
 MOST_DEPTH = 100
 _RESTORE = "Restore it from a copy."
 
@@ -36,7 +35,7 @@ def read(file: Path, kind: type[T], format: int | None = 1, *, fix: str = _RESTO
     `format` is None for a file that another program writes, or that is part of another record.
     """
     try:
-        text = files.read_text(file, "file", MOST_JSON)
+        text = files.read_text(file, "file", files.MOST_DATA)
     except UsageError as error:
         unreadable = Unreadable(file, error.message.rstrip("."), error.fix)
         unreadable.message = error.message

@@ -123,3 +123,14 @@ def test_a_release_on_a_branch_is_trusted_only_as_far_as_its_base(tmp_path, at_b
     while one := search.next_commit():
         search.mark(one, at_base if one == base else "bad")
     assert search.suspects() == [first, *[base] * (at_base == "skip")]
+
+
+@pytest.mark.long
+def test_a_rocmbuild_in_the_command_uses_the_commits_build(user, history):
+    hashes = history({2: WRONG_BASE})
+    user.build()
+    script = f'eval "$({user.program[0]} env --shell sh)"; {ANSWERS_42}'
+    assert (
+        user.run("bisect", "0.1.0", hashes[2], "--json", "--run", script).json["commit"]
+        == hashes[2]
+    )

@@ -173,6 +173,11 @@ class Bisection:
             return "good"
         self.emit(Note("Running your --run command in this commit's build."))
         env = {**os.environ, "VIRTUAL_ENV": str(venv), "PATH": f"{venv}/bin:{search_path()}"}
+        # A rocmbuild in the command has to use this commit's build, and not the current one.
+        env |= {
+            "ROCMBUILD_VENV": str(venv),
+            "ROCMBUILD_WORK_DIR": str(self.settings.work_dir),
+        }
         ran = task.run(["sh", "-c", self.command], env=env)
         if ran.code not in (0, _CANNOT_JUDGE):
             raise CheckError(f"The command failed with exit code {ran.code}.", output=ran.tail)

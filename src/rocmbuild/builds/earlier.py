@@ -76,7 +76,7 @@ def bring_up_to_date(workspace: Workspace) -> None:
     if marker.get("path") == str(workspace.root):
         return
     readable = filter(records.read, workspace.root.glob("records/*/*.json"))
-    texts = {file: files.read_text(file, "record", stored.MOST_JSON) for file in readable}
+    texts = {file: files.read_text(file, "record", files.MOST_DATA) for file in readable}
     named = re.search(r'"(/[^"]*)/(?:out/[\w-]+|envs/build)-[0-9a-f]{10}/', "".join(texts.values()))
     if "path" not in marker:
         _keep_pinned_commits(workspace)

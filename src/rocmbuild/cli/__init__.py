@@ -2,6 +2,8 @@
 
 import gc
 import importlib
+import os
+import sys
 
 import click
 
@@ -60,3 +62,6 @@ def main() -> None:
       eval "$(rocmbuild env)"
       rocmbuild explain server.log
     """
+    # In another locale, Python would read and write other bytes for the same files and names.
+    if sys.getfilesystemencoding() != "utf-8":
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])

@@ -2,6 +2,7 @@
 
 import click
 
+from rocmbuild import files
 from rocmbuild.builds.records import LOGS
 from rocmbuild.builds.store import Store
 from rocmbuild.cli.common import Call, subcommand
@@ -39,7 +40,12 @@ def command(call: Call, stage: str | None, path_only: bool, build: str | None) -
             else "Run rocmbuild all first, or pass the --work-dir that you built in.",
         )
     log = max(written, key=lambda path: path.stat().st_mtime_ns)
-    text = "" if path_only else log.read_text(errors="replace")
-    call.answer.update(stage=log.stem, path=log, text=text)
-    if not call.as_json:
-        click.echo(f"{log}\n" if path_only else text, nl=False)
+    if call.as_json:
+        text = "" if path_only else files.read_end(log).decode(errors="replace")
+        call.answer.update(stage=log.stem, path=log, text=text)
+    elif path_only:
+        click.echo(log)
+    else:
+        with log.open(errors="replace") as stream:
+            while text := stream.read(1 << 20):
+                click.echo(text, nl=False)

@@ -1,10 +1,9 @@
 """Run a project's build backend or Ninja, with fewer jobs if memory runs out."""
 
-import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.compile.progress import NinjaProgress
 from rocmbuild.engine.stage import Job
 from rocmbuild.errors import CompileError
@@ -29,7 +28,7 @@ def build_wheel(
 ) -> Path:
     """Build `project` with its own backend in `venv`, and return the wheel's path in scratch."""
     config = project / "pyproject.toml"
-    system = tomllib.loads(config.read_text()).get("build-system", {}) if config.exists() else {}
+    system = stored.read_toml(config, "file").get("build-system", {}) if config.exists() else {}
     backend = system.get("build-backend", "setuptools.build_meta:__legacy__")
     hook, out = "build_editable" if editable else "build_wheel", files.fresh(job.scratch / "dist")
     argv = [venv / "bin/python", shipped("build") / "call_backend.py", backend, hook, out]

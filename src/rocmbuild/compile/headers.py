@@ -3,10 +3,8 @@
 import re
 from pathlib import Path
 
-import msgspec
-
+from rocmbuild.compile import trace
 from rocmbuild.compile.toolchain import Toolchain
-from rocmbuild.compile.trace import Compiled
 from rocmbuild.errors import HostError
 
 # The folders that ROCm's libraries install below an include folder.
@@ -25,10 +23,7 @@ def require_own(toolchain: Toolchain, objects: Path) -> None:
     # The compile tree and torch have folders named hip too.
     own = [rocm.root / "include", toolchain.venv, objects.parent]
     own = [folder.resolve() for folder in own + [rocm.root] * (rocm.layout == "amd")]
-    records = (
-        msgspec.json.decode(file.read_bytes(), type=Compiled)
-        for file in objects.rglob("*.o.inputs")
-    )
+    records = trace.compiled_in(objects).values()
     read = sorted({(objects / name).resolve() for record in records for name in record.files})
     outside = (file for file in read if not any(map(file.is_relative_to, own)))
     found = (_ROCM_HEADER.fullmatch(str(file)) for file in outside)

@@ -7,6 +7,7 @@ from rocmbuild import files, process
 from rocmbuild.engine.stage import Job
 from rocmbuild.errors import FetchError, HostError, UsageError
 from rocmbuild.shipped import tables
+from rocmbuild.snapshots import Snapshot
 from rocmbuild.stacks.releases import is_among
 
 _MANIFEST = "rust/Cargo.toml"
@@ -33,20 +34,28 @@ def identity(tools: dict[str, Path]) -> str:
 
     With rustup, the vLLM source selects the Rust version.
     """
-    return files.digest([files.stamp(path.resolve()) for path in tools.values()])
+    programs = Snapshot.of(path.resolve() for path in tools.values())
+    return files.digest([programs.digest, process.inherited("RUSTUP_TOOLCHAIN", "PROTOC")])
 
 
 def prepare(job: Job, tools: dict[str, Path], source: Path, home: Path) -> dict[str, str]:
     """Download the crates that the source's Cargo.lock pins, and return the build's variables."""
     if not (source / _MANIFEST).exists():
         raise UsageError(f"This vLLM source has no {_MANIFEST}.", "Leave out --rust.")
-    env = process.inherited("CARGO_HOME", "RUSTUP_*", "PROTOC") | {
+    env = {
+        # The compile has a home folder of its own, which holds neither Rust nor the crates.
+        "CARGO_HOME": str(Path.home() / ".cargo"),
+        "RUSTUP_HOME": str(Path.home() / ".rustup"),
+        **process.inherited("CARGO_HOME", "RUSTUP_*", "PROTOC"),
         "CARGO": str(tools["cargo"]),
         "RUSTC": str(tools["rustc"]),
         "CARGO_TARGET_DIR": str(home / "cargo"),
         "CARGO_BUILD_JOBS": str(job.means.jobs()),
         "VLLM_REQUIRE_RUST_FRONTEND": "1",  # Otherwise a failure would just omit the Rust parts.
     }
+    # These override the user's config.toml, whose target-cpu=native would tie a wheel to this CPU.
+    if not any((folder / ".cargo").exists() for folder in (source, source / "rust")):
+        env |= dict.fromkeys(("RUSTFLAGS", "RUSTC_WRAPPER"), "")
     if job.force:
         files.remove(home / "cargo")
     job.task.run(

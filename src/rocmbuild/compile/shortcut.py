@@ -8,23 +8,12 @@ import functools
 import re
 from pathlib import Path
 
-import msgspec
-from msgspec import Struct
-
 from rocmbuild import files
 from rocmbuild.compile import trace
 
 _STATEMENT = re.compile(r"(?m)^build ((?:\$.|[^:$\n])+):.*\n(?:  .*\n)*")
 _BEFORE_OBJECTS = re.compile(r"(?m)^build (cmake_object_order_depends_target_[^:\s]+):")
 _LINK_LISTING = re.compile(r"--dependency-file=(\S+\.linked)")
-_UNKNOWN = "unknown"  # The launcher's digest for an object whose source was saved as it compiled.
-
-
-class _Record(Struct):
-    """The part of a launcher's record that is needed here."""
-
-    digest: str
-    own: dict[str, str]
 
 
 def steps_before_objects(objects: Path) -> list[str]:
@@ -69,9 +58,5 @@ def _current_objects(objects: Path) -> set[str]:
     def sha256(name: str) -> str | None:
         return files.sha256(objects / name) if (objects / name).is_file() else None
 
-    found = set()
-    for file in objects.rglob("*.o.inputs"):
-        record = msgspec.json.decode(file.read_bytes(), type=_Record)
-        if record.digest != _UNKNOWN and all(sha256(n) == was for n, was in record.own.items()):
-            found.add(str(file.relative_to(objects).with_suffix("")))
-    return found
+    records = trace.compiled_in(objects).items()
+    return {name for name, record in records if record.is_current(sha256)}

@@ -45,6 +45,23 @@ def _spare_patch(job: Job) -> Path:
     return copy.parent
 
 
+def without_users_settings(job: Job) -> dict[str, str]:
+    """Return the variables that hide the user's and the system's settings from a compile.
+
+    setuptools, CMake and git read files in the home folder that would change the wheel. ccache's
+    own file could make it run another compiler, or give an object that had other flags.
+    """
+    home = job.means.workspace.trees / "tools/home"
+    # The `source` stage has already asked the user's git whether it trusts an editable folder.
+    files.write(home / ".gitconfig", "[safe]\n\tdirectory = *\n")
+    return {
+        "HOME": str(home),
+        "XDG_CONFIG_HOME": str(home / ".config"),
+        **dict.fromkeys(("GIT_CONFIG_NOSYSTEM", "GIT_ATTR_NOSYSTEM"), "1"),
+        **dict.fromkeys(("CCACHE_BASEDIR", "CCACHE_COMPILER", "CCACHE_IGNOREOPTIONS"), ""),
+    }
+
+
 class Toolchain(Inputs, frozen=True):
     versions: dict[str, str]
     programs: str
@@ -74,6 +91,7 @@ class Toolchain(Inputs, frozen=True):
             "PATH": ":".join(
                 map(str, [*path, self.venv / "bin", process.search_path(), _spare_patch(job)])
             ),
+            **without_users_settings(job),
             "PYTHONUNBUFFERED": "1",
             "CXX": str(self.cxx),
             "MAX_JOBS": str(job.means.jobs()),

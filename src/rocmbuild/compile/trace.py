@@ -1,19 +1,24 @@
 """Find the files a build read, from the traces of CMake, the backend, launcher and linker."""
 
-import json
+import contextlib
 import os
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
+from rocmbuild import stored
+
 EVERYTHING = "."
 # With this file in the build folder, CMake lists the scripts that it read.
 CMAKE_QUERY = ".cmake/api/v1/query/cmakeFiles-v1"
 _PATH = re.compile(r"[\w./+~@-]+")
+_LONGEST_COMMAND = 1 << 17  # The longest argument that Linux passes to a shell.
+_UNKNOWN = "unknown"  # The launcher's digest for an object whose source was saved as it compiled.
 _READS_A_FILE = re.compile(
     r"open|configure_file|try_compile|try_run"
     r"|file (READ|STRINGS|SIZE|MD5|SHA\w+|COPY\w*|INSTALL|GENERATE|CREATE_LINK|ARCHIVE_\w+)"
@@ -29,16 +34,58 @@ class _Line(Struct):
     file: str = ""
 
 
+class _Script(Struct):
+    path: str
+
+
+class _Reply(Struct):
+    inputs: list[_Script]
+
+
 class Compiled(Struct):
-    """The part of a launcher's record that is needed here."""
+    """The record that build/launcher/inputs.py writes beside each object."""
 
     files: list[str]
     folders: list[str]
+    digest: str
+    own: dict[str, str]
+
+    def is_current(self, sha256: Callable[[str], str | None]) -> bool:
+        """Return whether the project's files are the ones that the object was compiled from."""
+        return self.digest != _UNKNOWN and all(sha256(n) == was for n, was in self.own.items())
+
+
+def compiled_in(objects: Path) -> dict[str, Compiled]:
+    """Return the record of each object in the folder `objects`, by the object's relative path."""
+    fix = "Run rocmbuild stage vllm --force."
+    return {
+        str(file.relative_to(objects).with_suffix("")): stored.read(file, Compiled, None, fix=fix)
+        for file in objects.rglob("*.o.inputs")
+    }
 
 
 def linked_files(listing: Path) -> list[str]:
-    """Return the files that the linker's dependency file names."""
-    return re.findall(r"(?m)^(\S+):$", listing.read_text(errors="replace"))
+    """Return the files that the linker's dependency file names.
+
+    lld escapes their names as Make needs them, and GNU ld doesn't.
+    """
+    names = re.findall(r"(?m)^(\S.*):$", listing.read_text(errors="replace"))
+    return [re.sub(r"\\([ #])", r"\1", name).replace("$$", "$") for name in names]
+
+
+def _words_in(arguments: list[str]) -> set[str]:
+    """Return each part of a command's arguments that could be a path.
+
+    A path with a space may be a whole argument, an item of a CMake list, the value of an option,
+    or quoted in a command for the shell.
+    """
+    words = {item for text in arguments for item in (text, *text.split(";"))}
+    for text in arguments:
+        if len(text) < _LONGEST_COMMAND and re.search(r"""['"\\]""", text):
+            with contextlib.suppress(ValueError):
+                words.update(shlex.split(text))
+    words |= {word.partition("=")[2] for word in words}
+    return {*words, *_PATH.findall(" ".join(arguments))} - {""}
 
 
 @dataclass
@@ -59,8 +106,8 @@ class Reads:
             self.by_backend.add(EVERYTHING)
             return
         scripts = set()
-        texts = trace.read_text(errors="replace").splitlines()
-        lines = [msgspec.json.decode(text, type=_Line) for text in texts]
+        with trace.open(encoding="utf-8", errors="replace") as texts:
+            lines = [msgspec.json.decode(text, type=_Line) for text in texts]
         self.traced.update(line.file for line in lines if line.cmd == "traced")
         for line in lines:
             scripts.add(line.file)
@@ -72,14 +119,13 @@ class Reads:
     def add_cmake_inputs(self, objects: Path) -> None:
         """Add the scripts that CMake lists as inputs. The trace omits any without a command."""
         for reply in objects.glob(".cmake/api/v1/reply/cmakeFiles-*.json"):
-            for script in json.loads(reply.read_bytes())["inputs"]:
-                self._add(os.path.join(self.source, script["path"]), self.by_backend)
+            for script in stored.read(reply, _Reply, None).inputs:
+                self._add(os.path.join(self.source, script.path), self.by_backend)
 
     def add_objects(self, objects: Path) -> None:
         paths: set[str] = set()
         work = str(self.home.parent.parent)
-        for record in objects.rglob("*.o.inputs"):
-            compiled = msgspec.json.decode(record.read_bytes(), type=Compiled)
+        for compiled in compiled_in(objects).values():
             # An #include with ../ also looks above each search folder, as in / or the work folder.
             # Those folders change all the time.
             paths.update(compiled.files, (f for f in compiled.folders if not f.endswith("/..")))
@@ -127,7 +173,7 @@ class Reads:
         folders = (
             {str(self.source), os.path.dirname(line.file)} if self._is_source(line.file) else ()
         )
-        words = line.args if line.cmd == "open" else _PATH.findall(" ".join(line.args))
+        words = line.args if line.cmd == "open" else _words_in(line.args)
         for word in words:
             for path in [word] if word.startswith("/") else (f"{one}/{word}" for one in folders):
                 if os.path.isfile(path) or (self._is_source(path) and os.path.isdir(path)):

@@ -8,15 +8,14 @@ when the only changes are edits to files that the backend was seen not to read.
 """
 
 import filecmp
-import json
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
-import msgspec
 from msgspec import Struct
 
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.sources import trees
 from rocmbuild.sources.trees import Hashes
 from rocmbuild.wheels import libraries
@@ -136,25 +135,26 @@ class CompileTree(Struct, frozen=True):
         """Return the last finished build's state and delete its file, so that the build after an
         interrupted one is a full one."""
         file = self.home / "state.json"
-        try:
-            state, stamps = msgspec.json.decode(file.read_bytes(), type=tuple[State, str])
-        except (OSError, msgspec.MsgspecError):
-            return None
-        file.unlink()
-        return state if stamps == self._stamps() else None
+        saved = stored.recall(file, tuple[State, str], None)
+        file.unlink(missing_ok=True)
+        return saved[0] if saved and saved[1] == self._stamps() else None
 
     def save_state(self, state: State) -> None:
         files.write_json(self.home / "state.json", [state, self._stamps()])
 
     def parts_markers(self, names: Collection[str]) -> list[str]:
         """Return the lines by which build/cmake/parts.cmake splits the sources `names`."""
-        texts = ((self.source / name).read_bytes() for name in names if name.endswith(".cu"))
+        texts = (
+            files.read_bytes(self.source / name, "source", files.MOST_DATA)
+            for name in names
+            if name.endswith(".cu")
+        )
         lines = (line for text in texts for line in text.splitlines())
         return [line.decode(errors="replace") for line in lines if b"rocmbuild-parts:" in line]
 
     def _outputs(self) -> list[Path]:
         listing = self.objects / "compile_commands.json"
-        commands = json.loads(listing.read_bytes()) if listing.exists() else []
+        commands = stored.read(listing, list[dict[str, Any]], None) if listing.exists() else []
         return [self.objects / command["output"] for command in commands]
 
     def _stamps(self) -> str:

@@ -1,5 +1,6 @@
 """Compile a vLLM source in its compile tree, and pack the wheel."""
 
+import shutil
 from pathlib import Path
 
 from msgspec import Struct
@@ -10,8 +11,8 @@ from rocmbuild.compile import backend, rust, shortcut
 from rocmbuild.compile.toolchain import Toolchain, find_ccache
 from rocmbuild.compile.trace import CMAKE_QUERY, EVERYTHING, Reads
 from rocmbuild.compile.tree import CompileTree, State
-from rocmbuild.engine import watch
 from rocmbuild.engine.stage import Job
+from rocmbuild.snapshots import Snapshot, clock
 from rocmbuild.sources import project, trees
 from rocmbuild.sources.trees import Hashes
 from rocmbuild.wheels import write
@@ -49,9 +50,9 @@ class Compilation(Struct, frozen=True):
 
     def copy_of(self, source: Path, hashes: Hashes, requires: list[str], settings: str) -> State:
         """Bring the tree up to date with `source`. `settings` is a hash of every other input."""
-        tree, work = self.tree, self.job.means.workspace.root
-        started, last = watch.clock(self.job.scratch), tree.take_state()
-        usable = last and last.settings == settings and not watch.first_change(last.watched, work)
+        tree = self.tree
+        started, last = clock(self.job.scratch), tree.take_state()
+        usable = last and last.settings == settings and not Snapshot(last.watched).first_change()
         if last and usable and (edits := last.edits_to(hashes)) is not None:
             markers = tree.parts_markers(edits)
             trees.copy(source, tree.source, edits)
@@ -98,14 +99,14 @@ class Compilation(Struct, frozen=True):
         # Without git's file list, setuptools would leave out the package's data files.
         with (tree.source / "MANIFEST.in").open("a") as file:
             file.write("\ngraft vllm\nglobal-exclude *.pyc\n")
-        before = trees.stamp_each(tree.source)
+        before = Snapshot.below(tree.source)
         wheel, reads = self._call_backend(tree.source, editable=False)
         write.unpack(wheel, files.fresh(tree.site))
         files.remove(tree.source / "build")  # setuptools' copy of the package
-        written = {name for name, _ in before.items() - trees.stamp_each(tree.source).items()}
+        written = before.differences(Snapshot.below(tree.source)) & before.stamps.keys()
         packaged, transformed = tree.compare_site(hashes)
         read = reads.by_backend | written | transformed | (reads.by_compiler & packaged)
-        watched = watch.take(reads.outside, self.job.means.workspace.root, started)
+        watched = Snapshot.of_inputs(reads.outside, self.job.means.workspace.root, started).stamps
         return State(
             settings, hashes, frozenset(packaged - written), frozenset(read), dict(watched)
         )
@@ -125,10 +126,10 @@ class Compilation(Struct, frozen=True):
         targets = [Path(name).name for name in tree.libraries if name not in state.packaged]
         ninja("-f", remaining.name, *targets)
         for name in tree.libraries:
-            (tree.site / name).write_bytes((tree.objects / Path(name).name).read_bytes())
+            shutil.copyfile(tree.objects / Path(name).name, tree.site / name)
         reads = Reads(tree.source, tree.home)
         reads.add_objects(tree.objects)
-        more = watch.take(reads.outside, self.job.means.workspace.root, started)
+        more = Snapshot.of_inputs(reads.outside, self.job.means.workspace.root, started).stamps
         read = state.read | (reads.by_compiler & state.packaged)
         return replace(state, read=read, watched={**more, **state.watched})
 

@@ -34,7 +34,7 @@ def decide(stage: Stage[Any, R], key: object, workspace: Workspace, force: bool)
         outcome = record.outcome_as(stage.outcome)
         if outcome is None:
             return "its record is damaged"
-        return record.damage(workspace.root) or stage.stale(outcome) or outcome
+        return record.damage() or stage.stale(outcome) or outcome
     if not (last := records.latest(folder)):
         return "not built yet"
     changed = list(records.changes(last.inputs, records.plain(key)))

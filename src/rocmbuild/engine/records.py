@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Struct
 
 from rocmbuild import files, stored
-from rocmbuild.engine import watch
 from rocmbuild.engine.stage import Outcome, R
+from rocmbuild.snapshots import Snapshot
 
 FORMAT = 1
 _DIGEST = re.compile("[0-9a-f]{10,}")
@@ -30,11 +30,8 @@ class Record(Struct, frozen=True):
         except msgspec.ValidationError:
             return None
 
-    def damage(self, work: Path) -> str | None:
-        for name, stamp in self.stamps.items():
-            if (now := files.stamp(Path(name))) != stamp:
-                return f"{name} {'was changed' if now else 'is gone'}"
-        return watch.first_change(self.watched, work)
+    def damage(self) -> str | None:
+        return Snapshot(self.stamps).first_change() or Snapshot(self.watched).first_change()
 
 
 def plain(value: object) -> Any:
@@ -46,9 +43,9 @@ def file_for(folder: Path, key: object) -> Path:
     return folder / f"{files.digest(key)}.json"
 
 
-def save(file: Path, key: object, outcome: Outcome, seconds: float, watched: watch.Stamps) -> None:
-    stamps = {str(path): files.stamp(path) for path in outcome.files}
-    record = Record(FORMAT, plain(key), plain(outcome), stamps, round(seconds, 2), dict(watched))
+def save(file: Path, key: object, outcome: Outcome, seconds: float, watched: Snapshot) -> None:
+    made, read = dict(Snapshot.of(outcome.files).stamps), dict(watched.stamps)
+    record = Record(FORMAT, plain(key), plain(outcome), made, round(seconds, 2), read)
     files.write_json(file, record)
     mark_latest(file)
 

@@ -12,7 +12,7 @@ from threading import Thread
 from typing import Any
 
 from rocmbuild import files
-from rocmbuild.engine import records, watch
+from rocmbuild.engine import records
 from rocmbuild.engine.background import Background
 from rocmbuild.engine.plan import decide, plan
 from rocmbuild.engine.stage import In, Job, Means, Outcomes, R, Stage, key_of
@@ -22,6 +22,7 @@ from rocmbuild.events import Finished, Listener, Note, Planned, Started
 from rocmbuild.packages.download import require_disk
 from rocmbuild.process import Stopped, Task
 from rocmbuild.settings import Tables
+from rocmbuild.snapshots import Snapshot, clock
 
 
 class Runner:
@@ -115,11 +116,11 @@ class Runner:
         try:
             with self.logged(stage.name) as task, workspace.scratch(stage.name) as scratch:
                 task.log(f"# {stage.name} runs because {reason}")
-                since, out = watch.clock(scratch), workspace.out(stage.name, file.stem)
+                since, out = clock(scratch), workspace.out(stage.name, file.stem)
                 job = Job(task, means, file.stem, out, scratch, force, read.extend)
                 outcome = stage.run(inputs, job)
                 files.copy(workspace.log(stage.name), file.with_suffix(".log"))
-                watched = watch.take(read, workspace.root, since)
+                watched = Snapshot.of_inputs(read, workspace.root, since)
                 records.save(file, key_of(inputs), outcome, time.monotonic() - started, watched)
         except BaseException as error:
             if isinstance(error, Stopped) and stage.runs_beside:  # Another task failed.
@@ -163,9 +164,7 @@ class Runner:
         # Only the process that failed counts: an earlier one may have failed harmlessly.
         # A compile's first error may lie far above its last lines, so search the log for it.
         compiled = isinstance(error, CompileError)
-        last = (
-            b"$ " + log.read_bytes().rpartition(b"\n$ ")[2] if compiled else error.output.encode()
-        )
+        last = _last_command(log) if compiled else error.output.encode()
         error.excerpt = diagnose.first_error(io.BytesIO(last)) or "\n".join(
             error.output.splitlines()[-8:]
         )
@@ -179,6 +178,11 @@ class Runner:
             error.fix = finding.fix
             if finding.kind == "disk-full":
                 error.exit_code = HostError.exit_code
+
+
+def _last_command(log: Path) -> bytes:
+    """Return the last command in a log, with its output. Only the end of a huge log is read."""
+    return b"$ " + files.read_end(log).rpartition(b"\n$ ")[2]
 
 
 def _with_original_names(excerpt: str, trees: Path) -> str:

@@ -6,14 +6,16 @@ from pathlib import Path
 
 from rocmbuild.errors import UsageError
 from rocmbuild.process import Task
-from rocmbuild.sources.git import LAST_CHANGE, date_in, version_in
+from rocmbuild.sources.git import LAST_CHANGE, NO_SETTINGS, date_in, version_in
 
 
 def version(task: Task, folder: Path) -> str | None:
     if not (folder / ".git").exists():
         return None
     describe = ["git", "--git-dir", str(folder / ".git"), "describe", "--tags", "--long"]
-    return version_in(task.run([*describe, "--match=v[0-9]*"], capture=True).stdout)
+    return version_in(
+        task.run([*describe, "--match=v[0-9]*"], env=NO_SETTINGS, capture=True).stdout
+    )
 
 
 def requirements_date(task: Task, folder: Path) -> date | None:
@@ -32,7 +34,11 @@ def requirements_date(task: Task, folder: Path) -> date | None:
     def ask(*words: str) -> str:
         return task.run([*git, *words, "--", "requirements"], cwd=folder, capture=True).stdout
 
-    return None if ask("status", "--porcelain") else date_in(ask(*LAST_CHANGE))
+    return (
+        None
+        if ask("status", "--porcelain", "--untracked-files=normal")
+        else date_in(ask(*LAST_CHANGE))
+    )
 
 
 def require_trusted(task: Task, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Source trees from git, through a bare copy in the cache."""
 
 import contextlib
+import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator
@@ -18,7 +19,14 @@ from rocmbuild.process import NETWORK, Completed, Task, inherited
 from rocmbuild.sources import trees
 from rocmbuild.stacks.releases import Facts
 
-LAST_CHANGE = ("log", "-1", "--format=%cs")
+LAST_CHANGE = ("log", "-1", "--no-show-signature", "--format=%cs")
+# With these variables, git reads no settings, attributes or templates of the user's or the
+# system's. Those convert line ends, run filters, and leave files out of an archive.
+NO_SETTINGS = {
+    **dict.fromkeys(("HOME", "XDG_CONFIG_HOME"), os.devnull),
+    **dict.fromkeys(("GIT_CONFIG_NOSYSTEM", "GIT_ATTR_NOSYSTEM"), "1"),
+    "GIT_TEMPLATE_DIR": "",
+}
 
 
 class GitRef(Struct, frozen=True):
@@ -105,16 +113,27 @@ class Git(Struct, frozen=True):
             self.export(submodule.url, submodule.ref, target / path)
 
     def export_folder(self, source: GitRef, folder: str, target: Path, newest: bool) -> str:
-        """Put one folder of a commit in `target`, and return the commit. No history is fetched."""
-        archive, pointer = target.with_name(f".{target.name}.tar"), _pointer_to(source)
-        with self._copy_of(source.url, "-shallow") as repository:
-            if not self.offline and (newest or not repository.hash_of(pointer)):
-                repository.git(
-                    "fetch", "--quiet", "--depth=1", source.url, f"+{source.ref}:{pointer}"
-                )
-            if not (commit := repository.hash_of(pointer)):  # A short hash needs the history.
-                commit = self.commit(source, newest=newest).hash
-        with self._copy_of(source.url, "-shallow" if repository.hash_of(pointer) else "") as copy:
+        """Put one folder of the pinned commit in `target`, and return the commit.
+
+        The first call, or `newest`, pins `source`. No history is fetched if that can be avoided.
+        """
+        archive, pinned = target.with_name(f".{target.name}.tar"), self.pins.get(source)
+        wanted = GitRef(source.url, pinned.hash) if pinned and not newest else source
+        is_fixed = re.fullmatch(r"[0-9a-f]{40}", wanted.ref)
+        with self._copy_of(source.url, "-shallow") as shallow:
+            pointer = _pointer_to(wanted)
+            name = wanted.ref if is_fixed else pointer
+            if not (self.offline or (is_fixed and shallow.hash_of(name))):
+                fetch = ("fetch", "--quiet", "--depth=1", source.url, f"+{wanted.ref}:{pointer}")
+                if not shallow.git(*fetch).ok and shallow.hash_of(name):
+                    self.task.note(f"Can't fetch {source}; the cached copy is used.", warning=True)
+            found = shallow.hash_of(name)
+        commit = found or self.commit(wanted, newest=newest).hash  # A short hash needs the history.
+        if not (pinned and pinned.hash == commit):
+            self.pins.set(source, Commit(commit, None))
+        with self._copy_of(source.url, "-shallow" if found else "") as copy:
+            if not found:
+                copy.find(GitRef(source.url, commit), offline=self.offline)
             failed = FetchError(f"{source} has no folder {folder}.", "Check that address.")
             copy.git(
                 "archive", "--prefix=tree/", "--output", archive, f"{commit}:{folder}", error=failed
@@ -151,7 +170,9 @@ class _BareCopy(Struct, frozen=True):
     path: Path
 
     def git(self, *argv: str | Path, error: FetchError | None = None) -> Completed:
-        env = inherited(*NETWORK) | {"GIT_TERMINAL_PROMPT": "0", "GIT_DIR": str(self.path)}
+        # Only a fetch needs the user's settings: the mirrors, proxies and logins.
+        settings = inherited(*NETWORK) if argv[0] == "fetch" else NO_SETTINGS
+        env = settings | {"GIT_TERMINAL_PROMPT": "0", "GIT_DIR": str(self.path)}
         return self.task.run(["git", *argv], env=env, capture=True, or_raise=error)
 
     def find(self, source: GitRef, *, offline: bool) -> str:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import re
+from itertools import takewhile
 from pathlib import Path
 
 from msgspec import Struct
@@ -11,10 +12,17 @@ from rocmbuild import files
 from rocmbuild.errors import PatchError
 from rocmbuild.process import Completed, Task
 from rocmbuild.shipped import shipped
+from rocmbuild.sources.git import NO_SETTINGS
 from rocmbuild.stacks.releases import is_among
 
 # A file in the dist-info folder of our vLLM wheels, with the name of each built-in fix on a line.
 LIST_IN_WHEEL = "rocmbuild-patches.txt"
+# `git diff --no-prefix` names a file twice in the same way, or repeats both names for a rename.
+_NO_PREFIX = re.compile(
+    r"(?m)^diff --git (?:(.+) \1|(.+) (.+)\n(?:.*\n){,3}?\w+ from \2\n\w+ to \3)$"
+)
+_NAMES = re.compile(r'(?m)^--- "?([^\t\n"]+).*\n\+\+\+ "?([^\t\n"]+).*\n@@ ')
+_NO_FILE = ["", "dev", "null"]
 
 
 class Patch(Struct, frozen=True):
@@ -32,7 +40,10 @@ class Patch(Struct, frozen=True):
 
 
 def read(path: Path) -> Patch:
-    text = files.read_text(path, "patch")
+    text = files.read_text(path, "patch", newline="")
+    # If the headers end in CRLF, the whole patch was converted. Any other CR is the source's own.
+    if re.search(r"(?m)^(\+\+\+ |diff --git ).*\r$", text):
+        text = text.replace("\r\n", "\n")
     if not re.search(r"^(\+\+\+ |diff --git )", text, re.MULTILINE):
         raise PatchError(f"{path} is not a patch.", "Make one with git diff or diff -u.")
     return Patch(path.name, text if text.endswith("\n") else text + "\n")
@@ -56,19 +67,13 @@ def _built_in(folder: str) -> list[Patch]:
 def apply(task: Task, patch: Patch, tree: Path, scratch: Path) -> None:
     """Apply all of `patch`, or none of it."""
     file = scratch / patch.name
-    file.write_text(patch.text)
+    file.write_bytes(patch.text.encode())
     # Inside somebody's repository, git would skip these paths and report success.
-    env = {"GIT_CEILING_DIRECTORIES": str(tree.parent), "GIT_CONFIG_GLOBAL": "/dev/null"}
-    # `git diff --no-prefix` and `diff -u` in the tree itself give paths with no a/ and b/.
-    tops = re.findall(r"^(?:---|\+\+\+) ([^/\s]+)", patch.text, re.MULTILINE)
-    strip = (
-        "-p0"
-        if tops and all((tree / top.removesuffix(".orig")).exists() for top in tops)
-        else "-p1"
-    )
+    env = NO_SETTINGS | {"GIT_CEILING_DIRECTORIES": str(tree.parent)}
+    placing = _placing(patch, tree)
 
     def git_apply(*options: str) -> Completed:
-        argv = ["git", "apply", "--whitespace=nowarn", strip, *options, str(file)]
+        argv = ["git", "apply", "--whitespace=nowarn", *placing, *options, str(file)]
         return task.run(argv, cwd=tree, env=env)
 
     if (result := git_apply()).ok:
@@ -81,3 +86,35 @@ def apply(task: Task, patch: Patch, tree: Path, scratch: Path) -> None:
         "Make it again against this source; rocmbuild's own patches are applied first.",
         output=result.tail,
     )
+
+
+def _placing(patch: Patch, tree: Path) -> list[str]:
+    """Return the options with which git finds the patch's files in `tree`."""
+    if re.search(r"(?m)^diff --git ", patch.text):
+        return ["-p0" if _NO_PREFIX.search(patch.text) else "-p1"]
+    pairs = [(old.split("/"), new.split("/")) for old, new in _NAMES.findall(patch.text)]
+    compared = [(o, n) for o, n in pairs if o != n and o[-1] == n[-1] and _NO_FILE not in (o, n)]
+    if not compared:
+        # `diff -u` of two files in the tree itself gives paths with no folder in front.
+        tops = [names[0] for pair in pairs for names in pair if names != _NO_FILE]
+        is_inside = tops and all((tree / top.removesuffix(".orig")).exists() for top in tops)
+        return ["-p0" if is_inside else "-p1"]
+    # Two folders were compared. With `diff -ruN vllm.orig vllm`, those may be two copies of the
+    # tree, or of the tree's folder vllm. The right place is where most of the paths exist.
+    common = min(sum(takewhile(bool, map(str.__eq__, o[::-1], n[::-1]))) for o, n in compared)
+    roots = [names[:-common] for names in min(compared, key=lambda pair: len(pair[1]))]
+    paths = [new[len(roots[1]) :] for _, new in pairs if new != _NO_FILE]
+    ends = {Path(*root[n:]) for root in roots for n in range(len(root) + 1) if ".." not in root[n:]}
+    missing = {
+        end: sum(not tree.joinpath(end, *p[: n + 1]).exists() for p in paths for n in range(len(p)))
+        for end in ends
+        if (tree / end).is_dir()
+    }
+    best, *others = sorted(end for end in missing if missing[end] == min(missing.values()))
+    if others:
+        first, second = (end.joinpath(*paths[0]) for end in (best, others[0]))
+        raise PatchError(
+            f"The patch {patch.name} could mean either {first} or {second}.",
+            "Make it with git diff, or with diff -ruN on two copies of the source named a and b.",
+        )
+    return [f"-p{len(roots[1])}", *[f"--directory={best}"] * (best != Path())]

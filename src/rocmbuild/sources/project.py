@@ -2,7 +2,6 @@
 
 import difflib
 import re
-import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.errors import CheckError, UsageError
 from rocmbuild.packages import vendor
 from rocmbuild.sources.facts import Reader
@@ -31,8 +30,10 @@ class Project(Struct, frozen=True):
 
 def read(tree: Path) -> Project:
     runtime = _listed(tree / REQUIREMENTS)
-    system = tomllib.loads(files.read_text(tree / "pyproject.toml", "file"))["build-system"]
-    build = [Requirement(text) for text in system["requires"]]
+    system = stored.read_toml(file := tree / "pyproject.toml", "file").get("build-system")
+    if not (isinstance(system, dict) and isinstance(system.get("requires"), list)):
+        raise UsageError(f"{file} has no build-system.requires.", "Correct it.")
+    build = [_requirement(file, str(text)) for text in system["requires"]]
     # pyproject.toml is CUDA's. ROCm's own list narrows it, but also names run-time packages.
     names = {requirement.name for requirement in build}
     if (narrower := tree / "requirements/build/rocm.txt").exists():
@@ -55,7 +56,8 @@ def require_models(tree: Path, models: Sequence[str]) -> None:
     The `registry` check would report the same, but only after the compile.
     """
     registry = tree / "vllm/model_executor/models/registry.py"
-    listed = re.findall(r'"(\w+)"', registry.read_text()) if registry.exists() else models
+    text = files.read_text(registry, "file") if registry.exists() else None
+    listed = models if text is None else re.findall(r'"(\w+)"', text)
     for model in models:
         if model not in listed:
             close = difflib.get_close_matches(model, listed, n=1, cutoff=0.9)
@@ -73,14 +75,20 @@ def _listed(file: Path) -> list[Requirement]:
     return [requirement for _, _, requirement in lines(file)]
 
 
-def lines(file: Path) -> Iterator[tuple[Path, str, Requirement]]:
+def lines(file: Path, above: Sequence[Path] = ()) -> Iterator[tuple[Path, str, Requirement]]:
     """Yield each requirement of `file` and of its included files, with its file and line."""
+    if file.resolve() in above:
+        raise UsageError(f"{file} includes itself.", "Correct its -r lines.")
     for line in files.read_text(file, "requirements file").splitlines():
         text = re.sub(r"(^|\s)#.*", "", line).strip()
         if text.startswith("-r "):
-            yield from lines(file.parent / text[3:].strip())
+            yield from lines(file.parent / text[3:].strip(), (*above, file.resolve()))
         elif text and not text.startswith("-"):
-            try:
-                yield file, line, Requirement(text)
-            except InvalidRequirement:
-                raise UsageError(f"{file}: {text} is not a requirement.", "Correct it.") from None
+            yield file, line, _requirement(file, text)
+
+
+def _requirement(file: Path, text: str) -> Requirement:
+    try:
+        return Requirement(text)
+    except InvalidRequirement:
+        raise UsageError(f"{file}: {text} is not a requirement.", "Correct it.") from None

@@ -33,7 +33,7 @@ def leave_out(tree: Path, families: Sequence[Family]) -> list[str]:
 
 def choose_shapes(tree: Path, wanted: Collection[Shape]) -> tuple[list[Shape], list[Shape]]:
     """Choose among the shapes of gfx1151's attention. Return those to build, and the others."""
-    rows = _ROW.findall((tree / "csrc/rocm/rdna_decode_configs.h").read_text())
+    rows = _ROW.findall(files.read_text(tree / "csrc/rocm/rdna_decode_configs.h", "source"))
     known = {Shape(int(s), int(q), int(kv), int(page) >= _LARGE_PAGE) for s, q, kv, page in rows}
     built = sorted(known.intersection(wanted))
     names = (f"{s.head_size}_{s.query_heads}_{s.kv_heads}_{s.large_pages:d}" for s in built)

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from rocmbuild import files
 from rocmbuild.errors import FetchError
 from rocmbuild.packages import pins
 from rocmbuild.packages.supply import Supply
@@ -65,7 +66,7 @@ def describe(supply: Supply, listing: Listing) -> Release:
 
             def text_of(name: str) -> str:
                 content = name in members and tar.extractfile(members[name])
-                return content.read().decode(errors="replace") if content else ""
+                return content.read(files.MOST_TEXT).decode(errors="replace") if content else ""
 
             found = facts.read(text_of, listing.version, listing.uploaded)
     except (tarfile.TarError, EOFError) as error:

@@ -6,6 +6,7 @@ out that they can't be reached. Any other edit there, or a new mention, and they
 
 import ast
 import functools
+import io
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -37,6 +38,11 @@ def places(
     return Code(tree, among).places(word, names)
 
 
+def _text_of(file: Path) -> str:
+    content = io.BytesIO(files.read_bytes(file, "source", files.MOST_DATA))
+    return io.TextIOWrapper(content, "utf-8", "replace").read()
+
+
 class Code:
     """The code of a tree, which is read and parsed only once for any number of searches."""
 
@@ -48,7 +54,7 @@ class Code:
     def _texts(self) -> dict[str, str]:
         every = files.below(self.tree) if self._among is None else self._among
         paths = {name: self.tree / name for name in filter(_CODE.fullmatch, every)}
-        return {n: path.read_text(errors="replace") for n, path in paths.items() if path.is_file()}
+        return {name: _text_of(path) for name, path in paths.items() if path.is_file()}
 
     def places(self, word: str, names: str) -> dict[str, str]:
         found: dict[str, list[str]] = {}

@@ -6,6 +6,7 @@ from pathlib import Path
 from rocmbuild import files
 from rocmbuild.errors import UsageError
 from rocmbuild.process import Completed, Task
+from rocmbuild.sources.git import NO_SETTINGS
 
 _GOODS = "--glob=refs/bisect/good-*"
 
@@ -73,5 +74,5 @@ class Search:
             )
 
     def _git(self, *words: str) -> Completed:
-        env = {"GIT_DIR": str(self.folder), "GIT_CONFIG_GLOBAL": "/dev/null"}
+        env = NO_SETTINGS | {"GIT_DIR": str(self.folder)}
         return self.task.run(["git", *words], env=env, cwd=self.folder, capture=True)

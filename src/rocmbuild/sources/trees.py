@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rocmbuild import files
 from rocmbuild.errors import FetchError
+from rocmbuild.snapshots import Snapshot
 
 Hashes = dict[str, str]
 """The hash of each file of a tree, by the file's relative path."""
@@ -96,7 +97,10 @@ def _hash(path: str) -> str:
         return f"-> {Path(path).readlink()}"
     with open(path, "rb") as stream:
         executable = os.fstat(stream.fileno()).st_mode & stat.S_IXUSR
-        return hashlib.sha256(stream.read()).hexdigest()[:32] + ("x" if executable else "")
+        digest = hashlib.sha256()
+        while block := stream.read(1 << 16):  # For small files, file_digest is slower.
+            digest.update(block)
+        return digest.hexdigest()[:32] + ("x" if executable else "")
 
 
 def mode_in(file_hash: str) -> str:
@@ -112,13 +116,9 @@ def fingerprint(tree: Path | Hashes) -> str:
     return hashlib.sha256(ascii(sorted(listed.items())).encode()).hexdigest()[:16]
 
 
-def stamp_each(folder: Path) -> dict[str, str]:
-    return {name: files.stamp(f"{folder}/{name}") for name in files.below(folder)}
-
-
 def stamps(folder: Path) -> str:
     """Return a text that changes when a file below `folder` does, without reading any file."""
-    return fingerprint(stamp_each(folder))
+    return Snapshot.below(folder).digest
 
 
 def copy(source: Path, target: Path, names: Iterable[str] | None = None) -> None:

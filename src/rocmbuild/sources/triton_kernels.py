@@ -29,9 +29,9 @@ def users_copy() -> Path | None:
     """Return the folder that TRITON_KERNELS_SRC_DIR names, if it is set."""
     if not (named := os.environ.get("TRITON_KERNELS_SRC_DIR")):
         return None
-    if not (Path(named).expanduser() / "__init__.py").exists():
+    if not (files.expand(named) / "__init__.py").exists():
         raise UsageError(f"TRITON_KERNELS_SRC_DIR={named} has no __init__.py.", _FIX)
-    return Path(named).expanduser()
+    return files.expand(named).absolute()
 
 
 def fetch(

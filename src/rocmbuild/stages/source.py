@@ -8,6 +8,7 @@ from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import PatchError, UsageError
 from rocmbuild.models import families, named
 from rocmbuild.models.families import Family
+from rocmbuild.snapshots import Snapshot
 from rocmbuild.sources import (
     leaving_out,
     patches,
@@ -181,9 +182,9 @@ def _patch(
 ) -> tuple[list[Patch], list[SpeedUp]]:
     if not (wanted := inputs.speed_ups.value):
         return _apply(inputs, job, tree, found.version), []
-    before = trees.stamp_each(tree)
+    before = Snapshot.below(tree)
     applied = _apply(inputs, job, tree, found.version)
-    patched = {name for name, _ in before.items() ^ trees.stamp_each(tree).items()}
+    patched = before.differences(Snapshot.below(tree))
     return applied, speedups.apply(job.task, job.scratch, wanted, tree, found.pristine, patched)
 
 

@@ -7,7 +7,7 @@ from msgspec import field
 
 from rocmbuild import files, process
 from rocmbuild.compile import backend, trial
-from rocmbuild.compile.toolchain import find_ccache
+from rocmbuild.compile.toolchain import find_ccache, without_users_settings
 from rocmbuild.engine.stage import Inputs, Job, Keyed, Means
 from rocmbuild.errors import CheckError, FetchError, HostError
 from rocmbuild.packages import pins, vendor
@@ -138,6 +138,7 @@ def _build(inputs: _Inputs, source: GitRef, job: Job) -> tuple[Path, str]:
     # No ROCm variable is set: its CMake must not find ROCm's LLVM in place of its own.
     env = {
         "PATH": f"{home / 'venv/bin'}:{process.search_path()}",
+        **without_users_settings(job),
         "MAX_JOBS": str(means.jobs()),
         "GIT_CEILING_DIRECTORIES": str(home),
         "CCACHE_DIR": str(means.cache / "ccache"),
@@ -161,7 +162,7 @@ def _require_its_needs(source: Path, means: Means) -> None:
     Triton's own build would fail only after its download, or at its last link.
     """
     cmake = source / "CMakeLists.txt"
-    text = cmake.read_text() if cmake.exists() else ""
+    text = files.read_text(cmake, "file") if cmake.exists() else ""
     if "PRIVATE z)" in text and not Path("/usr/include/zlib.h").exists():
         raise HostError("Building Triton needs zlib.", "Install zlib1g-dev, or zlib-devel.")
     llvm = os.environ.get("LLVM_SYSPATH") or any(means.cache.glob("triton/*/llvm"))

@@ -1,0 +1,76 @@
+"""Notice that files changed, by their sizes and times, without reading them."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from rocmbuild import files
+
+_CHANGED_MEANWHILE = "changed while it was read"
+
+
+def clock(folder: Path) -> int:
+    """Return the file system's current time, which lags the system clock."""
+    folder.touch()
+    return folder.stat().st_ctime_ns
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    stamps: Mapping[str, str]
+    """Each path's SIZE:MTIME or SIZE:MTIME:CTIME, or "" for a missing path. Records store this."""
+    folder: str = ""
+    """What the paths are relative to, with a slash at its end."""
+
+    @classmethod
+    def of(cls, paths: Iterable[Path | str]) -> Self:
+        return cls({str(path): files.stamp(path) for path in paths})
+
+    @classmethod
+    def below(cls, folder: Path) -> Self:
+        """Return the files below `folder` by relative name, so that the folder can be moved."""
+        names = files.below(folder)
+        return cls({name: files.stamp(f"{folder}/{name}") for name in names}, f"{folder}/")
+
+    @classmethod
+    def of_inputs(cls, paths: Iterable[str], work: Path, started: int) -> Self:
+        """Return the files and folders that were read by work that began at the time `started`.
+
+        ctime shows an edit that kept the size and the mtime. It isn't used in the folder `work`,
+        where it also moves each time that uv links the same file into another environment.
+        """
+        stamps, now = {}, time.time_ns()
+        for path in paths:
+            is_outside = not path.startswith(f"{work}/")
+            stamp = _with_ctime(path) if is_outside else files.stamp(path)
+            meanwhile = is_outside and started < int(stamp.rpartition(":")[2] or 0) <= now
+            stamps[path] = _CHANGED_MEANWHILE if meanwhile else stamp
+        return cls(stamps)
+
+    @property
+    def digest(self) -> str:
+        return files.digest(ascii(sorted(self.stamps.items())))
+
+    def first_change(self) -> str | None:
+        """Return a description of the first path that has changed since the snapshot, or None."""
+        for name, before in self.stamps.items():
+            path = self.folder + name
+            now = _with_ctime(path) if before.count(":") > 1 else files.stamp(path)
+            if now != before:
+                return f"{path} {'is gone' if not now else 'was changed' if before else 'is new'}"
+        return None
+
+    def differences(self, other: "Snapshot") -> set[str]:
+        """Return the paths that were changed, added or deleted between two snapshots."""
+        return {name for name, _ in self.stamps.items() ^ other.stamps.items()}
+
+
+def _with_ctime(path: str) -> str:
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:
+        return ""
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"

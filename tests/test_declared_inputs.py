@@ -1,0 +1,135 @@
+"""A result depends on the source, the settings and the toolchain, and on nothing else."""
+
+import json
+import subprocess
+import tracemalloc
+import zipfile
+
+import pytest
+
+from rocmbuild import files
+from rocmbuild.compile import trace
+from rocmbuild.errors import UsageError
+from rocmbuild.process import Task
+from rocmbuild.sources import checkouts, project, trees
+from rocmbuild.sources.git import Git, GitRef, Pins
+from tests import world as worlds
+
+GIT_SETTINGS = {
+    "line ends": {".gitconfig": "[core]\nautocrlf = true\n"},
+    "attributes": {".config/git/attributes": "*.py export-ignore\n*.h text eol=crlf\n"},
+    "template": {
+        ".gitconfig": "[init]\ntemplateDir = ~/template\n",
+        "template/info/attributes": "*.py export-ignore\n",
+    },
+    "mode": {".gitconfig": "[tar]\numask = 0177\n"},
+}
+
+
+def git_of(tmp_path, work="work", *, offline=False):
+    return Git(Task(), tmp_path / "cache", Pins(tmp_path / work), offline)
+
+
+@pytest.mark.parametrize("kind", GIT_SETTINGS)
+def test_a_commits_files_are_the_same_with_any_git_settings(tmp_path, monkeypatch, kind):
+    for name in ("a.py", "b.h", "run"):
+        files.write(tmp_path / "files" / name, "one\ntwo\n")
+    (tmp_path / "files/run").chmod(0o755)
+    url = worlds.repository(tmp_path / "upstream", tmp_path / "files").as_uri()
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name, text in GIT_SETTINGS[kind].items():
+        files.write(tmp_path / "home" / name, text)
+    with (tmp_path / "home/.gitconfig").open("a") as config:  # A mirror still counts.
+        config.write(f'[url "{url}"]\ninsteadOf = file:///mirrored\n')
+    git = git_of(tmp_path)
+    git.export(
+        "file:///mirrored", git.commit(GitRef("file:///mirrored", "main")).hash, tmp_path / "t"
+    )
+    assert trees.hashes(tmp_path / "t") == trees.hashes(tmp_path / "files")
+
+
+def test_a_checkouts_date_is_the_same_if_git_hides_new_files(tmp_path):
+    files.write(tmp_path / "files/requirements/rocm.txt", "")
+    checkout = worlds.repository(tmp_path / "checkout", tmp_path / "files")
+    worlds.git(checkout, "config", "status.showUntrackedFiles", "no")
+    assert checkouts.requirements_date(Task(), checkout)
+    files.write(checkout / "requirements/more.txt", "")
+    assert checkouts.requirements_date(Task(), checkout) is None
+
+
+def test_a_folder_at_a_branch_is_pinned_by_the_work_folder_and_not_by_the_cache(tmp_path):
+    files.write(tmp_path / "files/kernels/version", "1")
+    upstream = worlds.repository(tmp_path / "upstream", tmp_path / "files")
+
+    def version(work, *, newest=False, offline=False):
+        git = git_of(tmp_path, work, offline=offline)
+        git.export_folder(GitRef(upstream.as_uri(), "main"), "kernels", tmp_path / "t", newest)
+        return (tmp_path / "t/version").read_text()
+
+    def publish(text):
+        files.write(upstream / "kernels/version", text)
+        worlds.git(upstream, "commit", "-qam", text)
+
+    assert version("first") == "1"
+    publish("2")
+    assert (version("second"), version("first"), version("first", offline=True)) == ("2", "1", "1")
+    publish("3")
+    assert (version("second", newest=True), version("first")) == ("3", "1")
+    files.remove(tmp_path / "cache")
+    assert version("first") == "1"
+
+
+@pytest.mark.parametrize("name", ["my file.txt", "a,b(1).txt", "it's #1.txt"])
+@pytest.mark.parametrize("form", ["{whole}", "{name}", "other;{whole}", "NAME={whole}"])
+def test_a_file_that_cmake_reads_is_an_input_whatever_its_name(tmp_path, name, form):
+    files.write(file := tmp_path / "source" / name, "")
+    word, script = form.format(whole=file, name=name), str(tmp_path / "source/CMakeLists.txt")
+    line = {"cmd": "file", "args": ["READ", word, "text", ""], "file": script}
+    files.write(tmp_path / "trace", json.dumps(line) + "\n")
+    reads = trace.Reads(tmp_path / "source", tmp_path / "tree")
+    reads.add_trace(tmp_path / "trace")
+    assert reads.by_backend == {name, "CMakeLists.txt"}
+
+
+def test_a_linked_file_is_an_input_whatever_its_name(tmp_path):
+    subprocess.run(["as", "-o", tmp_path / "my code.o", "/dev/null"], check=True)
+    link = ["ld", "-shared", "--dependency-file=listing", tmp_path / "my code.o"]
+    subprocess.run(link, cwd=tmp_path, check=True)
+    assert trace.linked_files(tmp_path / "listing") == [f"{tmp_path}/my code.o"]
+    files.write(
+        tmp_path / "listing", "a.so: \\\n my\\ $$code.o\n\nmy\\ $$code.o:\n"
+    )  # As lld does.
+    assert trace.linked_files(tmp_path / "listing") == ["my $code.o"]
+
+
+def test_a_large_file_in_a_source_is_hashed_in_little_memory(tmp_path):
+    with (tmp_path / "weights").open("wb") as sparse:
+        sparse.truncate(64 << 20)
+    tracemalloc.start()
+    found, (_, peak) = trees.hashes(tmp_path), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1 << 20 and found == {"weights": files.sha256(tmp_path / "weights")[:32]}
+
+
+def test_requirements_that_include_themselves_are_named(tmp_path):
+    files.write(tmp_path / "a.txt", "-r b.txt\n")
+    files.write(tmp_path / "b.txt", "-r a.txt\n")
+    with pytest.raises(UsageError, match=r"a\.txt includes itself"):
+        list(project.lines(tmp_path / "a.txt"))
+
+
+@pytest.mark.long
+def test_the_wheel_is_the_same_with_the_users_settings_for_other_tools(user):
+    def wheel():
+        (file,) = user.work.glob("out/vllm-*/*.whl")
+        with zipfile.ZipFile(file) as archive:
+            return file.name, {one.filename: one.CRC for one in archive.infolist()}
+
+    user.precompile()
+    clean = wheel()
+    files.write(user.home / ".pydistutils.cfg", "[egg_info]\ntag_build = .mine\n")
+    files.write(user.home / "cache/ccache/ccache.conf", "compiler = /bin/false\n")
+    user.add_program("ccache")
+    assert "doesn't work" not in user.run("stage", "vllm", "--force", env={"TZ": "XYZ-13"}).err
+    assert wheel() == clean
