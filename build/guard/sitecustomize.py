@@ -1,4 +1,4 @@
-"""Close two openings that vLLM has no setting for. Python runs this in each process of a server."""
+"""Close the openings that vLLM has no setting for. Python runs this in each process of a server."""
 
 import contextlib
 import importlib.machinery
@@ -54,6 +54,13 @@ def _keep_code_at_its_revision(loader: Any) -> None:
     loader.get_cached_module_file = fetch_pinned
 
 
+def _restore_secrets() -> None:
+    """Give vLLM the real text of the words that are masked on its command line, which ps shows."""
+    for stars, word in json.loads(os.environ.pop("ROCMBUILD_FLAGS_SECRET", "[]")):
+        if stars in sys.argv:
+            sys.argv[sys.argv.index(stars)] = word
+
+
 class _AfterImport:
     """An import hook that calls a function with a module, as soon as the module is loaded."""
 
@@ -81,6 +88,7 @@ def _run_next_sitecustomize() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
+_restore_secrets()
 sys.meta_path.insert(0, _AfterImport("torch.distributed", _keep_stores_on_loopback))
 if "ROCMBUILD_GUARD_CODE" in os.environ:
     _CODE_LOADER = "transformers.dynamic_module_utils"

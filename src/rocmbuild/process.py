@@ -10,29 +10,36 @@ import signal
 import subprocess
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from threading import Event, current_thread, main_thread
 from typing import TextIO
 
 from msgspec import Struct
 
-from rocmbuild.credentials import redact
+from rocmbuild import credentials
 from rocmbuild.errors import STOP_SIGNALS, HostError, RocmbuildError
 from rocmbuild.events import Listener, Note
+from rocmbuild.words import without_controls
 
 Argv = Sequence[str | Path]
 
 # A child sees only these of the user's variables, and the groups that its caller asks for.
 _BASE = ("HOME", "USER", "LOGNAME", "TMPDIR", "XDG_*", "_ROCMBUILD_RUN")
+WEB = ("*_PROXY", "*_proxy", "SSL_*", "*_CA_BUNDLE", "NETRC")
+GIT = (*WEB, "GIT_SSL_*", "GIT_SSH*", "GIT_CONFIG_*", "GIT_ASKPASS", "SSH_AUTH_SOCK")
 NETWORK = (
-    *("*_PROXY", "*_proxy", "SSL_*", "*_CA_BUNDLE", "NETRC"),
-    *("GIT_SSL_*", "GIT_SSH*", "GIT_CONFIG_*", "GIT_ASKPASS", "SSH_AUTH_SOCK"),
+    *GIT,
     *("UV_*INDEX*", "UV_FIND_LINKS", "UV_HTTP_*", "UV_*_TLS", "UV_SYSTEM_CERTS"),
     *("UV_INSECURE_HOST", "UV_KEYRING_PROVIDER", "UV_CONFIG_FILE", "UV_NO_CONFIG", "UV_OFFLINE"),
     *("UV_CACHE_DIR", "UV_LINK_MODE", "UV_CONCURRENT_*", "UV_PYTHON_*", "PYENV_*"),
 )
 GPU = ("HSA_*", "*_VISIBLE_DEVICES")
+# The variables in which a program expects a secret. A secret in any other is never passed on.
+FOR_SECRETS = (
+    *("*_PROXY", "*_proxy", "UV_*", "GIT_*", "CARGO_*", "RUSTUP_*", "CCACHE_REMOTE_*"),
+    *("HF_*", "HUGGING_FACE_HUB_TOKEN", "VLLM_*", "RUNAI_STREAMER_*", "DOCKER_*", "CONTAINER*"),
+)
 
 _MARK = "_ROCMBUILD_RUN"
 _TAIL_LINES = 200
@@ -64,11 +71,21 @@ def search_path() -> str:
 
 def inherited(*patterns: str) -> dict[str, str]:
     """Return the user's environment variables whose names match `patterns`."""
+
+    def matches(name: str, some: Sequence[str]) -> bool:
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in some)
+
     return {
         name: value
         for name, value in os.environ.items()
-        if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+        if matches(name, patterns)
+        and (matches(name, FOR_SECRETS) or not credentials.holds_secret(name, value))
     }
+
+
+def safe(text: str, secrets: Collection[str] = ()) -> str:
+    """Return `text` as it may be logged or shown: with no secret and no control character."""
+    return credentials.redact(without_controls(text), secrets)
 
 
 @contextlib.contextmanager
@@ -115,11 +132,11 @@ class Task:
 
     def log(self, line: str) -> None:
         if self._log:
-            print(redact(line), file=self._log, flush=True)
+            print(safe(line), file=self._log, flush=True)
 
     def note(self, text: str, *, warning: bool = False) -> None:
         self.log(f"# {text}")
-        self.emit(Note(redact(text), warning))
+        self.emit(Note(safe(text), warning))
 
     def run(
         self,
@@ -138,17 +155,18 @@ class Task:
         A `tied` process gets SIGTERM from the kernel if rocmbuild is killed.
         """
         words = [os.fspath(word) for word in argv]
-        self.log(f"$ {shlex.join(words)}")
+        self.log(f"$ {shlex.join(credentials.masked(words))}")
+        secrets = credentials.found_in([words, env or {}])
         stdout: list[str] = []
         tail: deque[str] = deque(maxlen=_TAIL_LINES)
         timed_out = False
         with _session(words, env or {}, cwd, capture, tied) as child:
             try:
-                for from_stdout, line in _lines(child, timeout, self._stop):
+                for from_stdout, raw in _lines(child, timeout, self._stop):
                     if capture and from_stdout:
-                        stdout.append(line)
+                        stdout.append(raw)
                         continue
-                    tail.append(redact(line))
+                    tail.append(line := safe(raw, secrets))
                     self.log(line)
                     if on_line:
                         on_line(line)
@@ -210,7 +228,6 @@ def _start(
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE if capture else subprocess.STDOUT,
             start_new_session=True,
-            umask=0o022,
             preexec_fn=_ending_with_parent() if tied else None,
         )
     except OSError as error:

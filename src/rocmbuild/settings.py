@@ -13,7 +13,7 @@ import msgspec
 import platformdirs
 from msgspec import Meta, Struct, field
 
-from rocmbuild import files, stored
+from rocmbuild import credentials, files, stored
 from rocmbuild.errors import UsageError, suggest
 
 FORMAT = 1
@@ -267,10 +267,10 @@ def _tidy(name: str, value: Any, folder: Path) -> Any:
         return value
     if name == "python" and isinstance(value, float):  # TOML reads 3.10 as 3.1.
         raise UsageError(f"python = {value} is a number.", 'Quote it, as in python = "3.12".')
-    texts = [str(item).strip() for item in items]
+    texts = [credentials.with_encoded_login(str(item).strip()) for item in items]
     if name == "patch":
         if isinstance(value, str):  # A variable separates them with colons.
-            texts = re.findall(r"https?://[^/]*[^:]*|[^:]+", value.strip())
+            texts = re.findall(r"https?://[^/]*[^:?]*(?:\?(?:[^:]|:(?=\d))*)?|[^:]+", texts[0])
         texts = [t if re.match("https?://", t) else _absolute(t, folder) for t in texts]
     elif name == "vllm" and _is_source_word(texts[0], folder):
         texts = [re.sub(r"^(?:(?:pr|pull)[/# -]?|#)", "pr/", texts[0].lower())]
@@ -299,7 +299,8 @@ def _tidy(name: str, value: Any, folder: Path) -> Any:
         texts = [texts[0].lower().removeprefix("torch==")]
     elif name == "torch-index":
         url = texts[0] if "://" in texts[0] else (folder / files.expand(texts[0])).as_uri()
-        texts = [url.rstrip("/") + "/"]
+        folder_url, mark, query = url.partition("?")
+        texts = [f"{folder_url.rstrip('/')}/{mark}{query}"]
     return texts if option.kind == "list" else texts[0]
 
 

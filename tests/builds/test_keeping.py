@@ -161,7 +161,7 @@ def test_all_and_plan_keep_a_release_and_say_first_what_differs(user):
     assert user.run("plan", "--json", "--no-keep-vllm").json["stack"]["vllm"] == "0.22.0"
     installed = ("--work-dir", user.home / "elsewhere")
     user.run("install", user.out, *installed)
-    assert "source is kept: 0.1.0" in user.run("plan", *installed).err
+    assert "source is kept: 0.1.0" in user.run("plan", *installed).out
 
 
 @pytest.mark.long

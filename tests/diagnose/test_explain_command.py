@@ -22,11 +22,11 @@ def explain(tmp_path):
     return run
 
 
-def test_people_read_the_cause_and_the_fix_on_stderr(explain):
+def test_people_read_the_cause_and_the_fix_on_stdout(explain):
     done = explain(LOG.encode(), "server.log")
-    assert (done.returncode, done.stdout) == (0, b"")
-    assert "likely cause: wrong-arch\n  line 2: RuntimeError: HIP error" in done.stderr
-    assert "fix: Build for the target" in done.stderr
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "likely cause: wrong-arch\n  line 2: RuntimeError: HIP error" in done.stdout.decode()
+    assert "fix: Build for the target" in done.stdout.decode()
 
 
 @pytest.mark.parametrize(

@@ -76,8 +76,8 @@ def test_the_two_verdicts_are_independent(
 
 def test_the_text_ends_with_the_verdicts_and_what_failed(tmp_path: Path) -> None:
     done = run("--root", write_host(tmp_path / "host", {KERNEL: "6.8.0"}))
-    assert done.stdout == ""
-    assert done.stderr.splitlines()[-2:] == ["Fit to build: yes", "Fit to serve: no (kernel)"]
+    assert done.stderr == ""
+    assert done.stdout.splitlines()[-2:] == ["Fit to build: yes", "Fit to serve: no (kernel)"]
 
 
 def test_doctor_makes_no_folder(tmp_path: Path) -> None:

@@ -93,8 +93,8 @@ def test_inspect_streams_a_wheel_of_2_gb(real, tmp_path):
         library.write_bytes(wheel.read("vllm/_C.abi3.so"))
     os.truncate(library, 2 << 30)
     big = write.make(tmp_path, "big", "1", {"big/big.so": library}, compress=False)
-    child = subprocess.Popen([shutil.which("rocmbuild"), "inspect", big], stderr=subprocess.PIPE)
-    said = child.stderr.read()
+    child = subprocess.Popen([shutil.which("rocmbuild"), "inspect", big], stdout=subprocess.PIPE)
+    said = child.stdout.read()
     peak_kib = os.wait4(child.pid, 0)[2].ru_maxrss
     print(f"inspect's peak: {peak_kib >> 10} MiB", file=sys.stderr)
     big.unlink()

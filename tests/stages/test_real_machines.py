@@ -95,7 +95,7 @@ def test_a_wheel_of_an_unknown_version_fails_without_a_module_that_its_source_de
     with zipfile.ZipFile(wheel) as whole:
         kept = {n: whole.read(n) for n in whole.namelist() if not n.startswith("vllm/_C.")}
     damaged = write.pack(user.home / wheel.name, kept)
-    assert "the library vllm/_C is missing" in user.run("inspect", damaged, expect=7).err
+    assert "the library vllm/_C is missing" in user.run("inspect", damaged, expect=7).out
 
 
 def test_the_model_check_fails_if_the_class_that_it_tries_is_renamed(user):

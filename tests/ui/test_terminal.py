@@ -1,5 +1,6 @@
 """What a user's terminal, pipes and redirections get."""
 
+import json
 import os
 import random
 import shlex
@@ -13,7 +14,7 @@ from rocmbuild import files, settings
 from rocmbuild.engine.runner import _with_original_names
 from rocmbuild.errors import UsageError
 from rocmbuild.ui.wrapping import wrapped
-from tests.serving.kit import alone  # noqa: F401
+from tests.serving.kit import alone, answering, free_port, program, run  # noqa: F401
 from tests.user import CHECKOUT
 
 ROCMBUILD = [sys.executable, "-m", "rocmbuild"]
@@ -40,7 +41,7 @@ def test_a_wrapped_command_can_be_pasted():
 def test_doctor_fits_80_columns():
     env = os.environ | {"FORCE_COLOR": "1", "NO_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}
     done = subprocess.run([*ROCMBUILD, "doctor", "--arch=gfx1151"], env=env, capture_output=True)
-    lines = done.stderr.decode().splitlines()
+    lines = done.stdout.decode().splitlines()
     assert len(lines) > 10
     assert [line for line in lines if len(line) > 80 and len(line.split()) > 4] == []
 
@@ -48,7 +49,7 @@ def test_doctor_fits_80_columns():
 def test_a_reader_that_leaves_ends_the_command_quietly():
     read, write = os.pipe()
     os.close(read)
-    assert subprocess.run([*ROCMBUILD, "serve", "--list"], stderr=write).returncode == 141
+    assert subprocess.run([*ROCMBUILD, "serve", "--list"], stdout=write).returncode == 141
 
 
 def test_json_that_cannot_be_written_is_an_error_without_a_traceback():
@@ -86,3 +87,45 @@ def test_a_command_that_only_reads_installs_no_system_package(tmp_path):
         words = ["/bin/bash", script, command]
         done = subprocess.run(words, env=env | {"HOME": str(tmp_path)}, capture_output=True)
         assert b"system packages" in done.stderr and (tmp_path / "installed").exists() == installs
+
+
+HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b1m\u202e\x08x\r::stop-commands::a\n ::error::b ##[error]c"
+
+
+def assert_inert(text):
+    assert "stop-commands" in text and "##[" not in text
+    assert all(line.isprintable() and line.lstrip()[:2] != "::" for line in text.split("\n"))
+
+
+@pytest.mark.parametrize("form", [(), ("--json",)])
+def test_a_servers_words_steer_neither_the_terminal_nor_a_ci_runner(form, monkeypatch):
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    for reply in ((500, HOSTILE.encode()), {"data": [{"id": HOSTILE}]}):
+        with answering(lambda *_, reply=reply: reply) as url:
+            done = run("smoke", "--url", url, "--model=other", *form)
+        *said, ours, _ = done.stderr.split("\n")
+        assert ours.startswith("::error::")
+        assert_inert("\n".join([*said, ours[2:], done.stdout]))
+
+
+def test_a_servers_output_is_inert_on_the_terminal_and_in_its_private_log(monkeypatch):
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    program(Path("v/bin/vllm"), f"sys.exit({HOSTILE!r})")
+    for _ in range(2):
+        flags = ("--arch=gfx1151", "--venv=v", "--log=log", "--verbose", f"--port={free_port()}")
+        assert_inert(run("serve", "a/b", *flags).stderr.rpartition("\n::error::")[0])
+    for log in (Path("log"), Path("log.1")):
+        assert "\x1b" not in log.read_text() and log.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(
+    ("words", "wanted"),
+    [
+        (("matrix",), "gfx1151"),
+        (("serve", "--list"), "minicpm-v-4.6"),
+        (("plan", "--arch=gfx1151"), "wheelhouse"),
+    ],
+)
+def test_what_the_user_asked_to_see_goes_to_stdout(words, wanted):
+    assert wanted in run(*words).stdout
+    assert json.loads(run(*words, "--json").stdout)["ok"]

@@ -7,6 +7,8 @@ import sys
 
 import click
 
+from rocmbuild.process import safe
+
 # Command -> (module, one line of help).
 _COMMANDS = {
     "all": ("build", "Build vLLM, check it, and write a wheelhouse."),
@@ -45,6 +47,14 @@ class _Commands(click.Group):
         module = importlib.import_module(f"rocmbuild.cli.{_COMMANDS[cmd_name][0]}")
         command: click.Command = module.command
         return command
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except click.ClickException as error:  # Its message may quote any word that was typed.
+            raise click.UsageError(
+                safe(error.format_message()), getattr(error, "ctx", ctx)
+            ) from None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

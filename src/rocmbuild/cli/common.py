@@ -16,8 +16,7 @@ from typing import Any
 import click
 import msgspec
 
-from rocmbuild import files, settings
-from rocmbuild.credentials import redact
+from rocmbuild import credentials, files, process, settings
 from rocmbuild.errors import STOP_SIGNALS, HostError, Interrupted, RocmbuildError
 from rocmbuild.settings import Settings
 from rocmbuild.ui import messages
@@ -61,18 +60,21 @@ def subcommand(
         def run(as_json: bool, config: Path | None, **given: Any) -> None:
             flags = {option.name: given.pop(option.attribute) for option in options}
             call = Call(as_json)
+            messages.keep_stdout_for_json(as_json)
             call.flags = {name for name, value in flags.items() if value not in (None, "", ())}
 
             def work() -> int | None:
+                credentials.remember(process.inherited(*process.FOR_SECRETS), given)
                 call.settings = settings.load(flags, config)
+                credentials.remember(msgspec.to_builtins(call.settings, enc_hook=os.fspath))
                 # No shell expands the ~ of --option=~/path.
                 paths = {k: files.expand(v) for k, v in given.items() if isinstance(v, Path)}
                 return function(call, **given | paths)
 
             code = _guarded(call, work)
             if as_json:
-                answer = msgspec.json.format(files.to_json({"ok": code == 0} | call.answer))
-                code = _guarded(call, lambda: click.echo(redact(answer.decode()))) or code
+                answer = {"ok": code == 0} | call.answer
+                code = _guarded(call, lambda: messages.show_json(answer)) or code
             _drop_unwritable_output()
             gc.freeze()  # Otherwise the collector would scan every object again at exit.
             sys.exit(code)

@@ -53,11 +53,11 @@ def command(call: Call, save_to: Path | None, root: Path | None) -> int:
 
 
 def _show(report: Examination) -> None:
-    messages.say(label=f"To build for {', '.join(report.choice.archs)}")
-    messages.show_checks(report.build)
-    messages.say(label="To serve")
-    messages.show_checks(report.serve)
-    messages.say()
+    messages.show(label=f"To build for {', '.join(report.choice.archs)}")
+    messages.show_checks(report.build, messages.show)
+    messages.show(label="To serve")
+    messages.show_checks(report.serve, messages.show)
+    messages.show()
     _verdict("Fit to build", report.fit_to_build, report.build)
     _verdict("Fit to serve", report.fit_to_serve, report.serve)
 
@@ -72,4 +72,4 @@ def _verdict(question: str, fit: bool, checks: list[Check]) -> None:
     else:
         why = named("fail") or "no usable AMD GPU"
     style = messages.STYLES["ok" if fit else "fail" if named("fail") else "warn"]
-    messages.say(f" ({why})" if why else "", f"{question}: {'yes' if fit else 'no'}", style)
+    messages.show(f" ({why})" if why else "", f"{question}: {'yes' if fit else 'no'}", style)

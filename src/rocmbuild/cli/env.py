@@ -9,6 +9,7 @@ import click
 from rocmbuild.cli import choosing
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import UsageError
+from rocmbuild.ui.messages import show_verbatim
 
 _SCRIPTS = {"bash": "activate", "zsh": "activate", "sh": "activate", "fish": "activate.fish"}
 
@@ -34,5 +35,4 @@ def command(call: Call, shell: str | None, build: str | None) -> None:
     else:
         line = f". {shlex.quote(str(script))}"
     call.answer.update(venv=venv, activate=line)
-    if not call.as_json:
-        click.echo(line)
+    show_verbatim(f"{line}\n")

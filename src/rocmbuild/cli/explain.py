@@ -11,7 +11,7 @@ from rocmbuild import diagnose
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import UsageError
 from rocmbuild.settings import Tables
-from rocmbuild.ui.messages import STYLES, say
+from rocmbuild.ui.messages import STYLES, show
 
 
 @subcommand("explain")
@@ -25,29 +25,29 @@ def command(call: Call, log: str) -> None:
     call.answer.update(msgspec.structs.asdict(report))
     for place, finding in enumerate(report.findings):
         if place:
-            say()
-        say(finding.kind, "also found: " if place else "likely cause: ", STYLES["fail"])
-        say(finding.line, f"  line {finding.line_number}: ", "dim")
-        say(finding.cause, "  why: ")
-        say(finding.fix, "  fix: ")
+            show()
+        show(finding.kind, "also found: " if place else "likely cause: ", STYLES["fail"])
+        show(finding.line, f"  line {finding.line_number}: ", "dim")
+        show(finding.cause, "  why: ")
+        show(finding.fix, "  fix: ")
     if not report.findings:
-        say("No failure that rocmbuild knows is in this log.")
+        show("No failure that rocmbuild knows is in this log.")
         if report.first_error:
-            say("The log's first error:")
+            show("The log's first error:")
         for line in report.first_error.splitlines():
-            say(line, "  | ", "dim")
+            show(line, "  | ", "dim")
         if raised := report.exception:
             if raised.text not in report.first_error:
-                say(raised.text, "The innermost exception: ")
+                show(raised.text, "The innermost exception: ")
             where = (
                 raised.component and f"by {raised.component}",
                 raised.place and f"at {raised.place}",
             )
             if any(where):
-                say(f"It was raised {' '.join(filter(None, where))}.")
+                show(f"It was raised {' '.join(filter(None, where))}.")
     for hint in report.hints:
-        say()
-        say(f"{hint.kind}, by line {hint.line_number}: {hint.line}", "perhaps related: ")
+        show()
+        show(f"{hint.kind}, by line {hint.line_number}: {hint.line}", "perhaps related: ")
 
 
 def _examine(log: str, extra: Tables) -> diagnose.Diagnosis:

@@ -8,7 +8,7 @@ from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import CheckError
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.choose import require_known_targets
-from rocmbuild.ui.messages import say, show_checks
+from rocmbuild.ui.messages import show, show_checks, show_table
 from rocmbuild.verify.wheel import judge
 from rocmbuild.wheels import contents
 from rocmbuild.wheels.label import Label
@@ -37,20 +37,17 @@ def command(call: Call, wheel: Path) -> int:
         name=found.name, version=found.version, libraries=found.libraries, checks=[check]
     )
     if not call.as_json:
-        say(found.version, f"{found.name} ")
+        show(found.version, f"{found.name} ")
         for library in found.libraries:
             _show(library)
-        show_checks([check])
+        show_checks([check], show)
     return CheckError.exit_code if check.status == "fail" else 0
 
 
 def _show(library: Library) -> None:
     code = [f"{arch} ({count} kernels)" for arch, count in library.kernels_by_arch.items()]
     code += ["CUDA"] * library.cuda + ["in separate .kpack files"] * library.external_code
-    say(label=library.path)
-    for title, values in (
-        ("GPU code", code),
-        ("needs", library.needed),
-        ("RUNPATH", library.runpath),
-    ):
-        say(", ".join(values) or "none", f"    {title:<10}", "dim")
+    show(label=library.path)
+    facts = {"GPU code": code, "needs": library.needed, "RUNPATH": library.runpath}
+    rows = [(f"    {title}", ", ".join(values) or "none") for title, values in facts.items()]
+    show_table((), rows, styles=["dim"] * len(rows))

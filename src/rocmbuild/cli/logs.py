@@ -9,6 +9,7 @@ from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
 from rocmbuild.stages.flow import NAMES
+from rocmbuild.ui.messages import show_verbatim
 
 
 @subcommand("logs", ("work-dir",))
@@ -44,8 +45,8 @@ def command(call: Call, stage: str | None, path_only: bool, build: str | None) -
         text = "" if path_only else files.read_end(log).decode(errors="replace")
         call.answer.update(stage=log.stem, path=log, text=text)
     elif path_only:
-        click.echo(log)
+        show_verbatim(f"{log}\n")
     else:
         with log.open(errors="replace") as stream:
-            while text := stream.read(1 << 20):
-                click.echo(text, nl=False)
+            while text := stream.read(1 << 20) + stream.readline(1 << 20):
+                show_verbatim(text)

@@ -7,7 +7,7 @@ from rocmbuild.errors import UsageError, suggest
 from rocmbuild.sources import naming
 from rocmbuild.stacks import catalogue, matrix
 from rocmbuild.stacks.matrix import Source
-from rocmbuild.ui.messages import say
+from rocmbuild.ui.messages import show_table
 
 _NEWEST = ("latest", "main")
 
@@ -54,10 +54,10 @@ def command(call: Call, also: tuple[str, ...], sdk_only: bool) -> None:
     call.answer.update(include=cells, left_out=left_out)
     if call.as_json:
         return
-    width = max(len(name) for name in [c.name for c in cells] + [c.name for c in left_out]) + 2
+    rows = []
     for cell in cells:
         system = f"system ROCm, as in {cell.image}" if cell.image else "system ROCm"
         where = "AMD's pip SDK" if cell.compiler == "sdk" else system
-        say("; ".join(filter(None, (where, cell.warning))), cell.name.ljust(width))
-    for absent in left_out:
-        say(f"left out: {absent.reason}", absent.name.ljust(width), "dim")
+        rows.append((cell.name, "; ".join(filter(None, (where, cell.warning)))))
+    rows += [(absent.name, f"left out: {absent.reason}") for absent in left_out]
+    show_table((), rows, styles=["bold"] * len(cells) + ["dim"] * len(left_out))

@@ -6,7 +6,7 @@ from packaging.version import Version
 from rocmbuild.builds import changes, keeping
 from rocmbuild.builds.store import Store, require_valid_name
 from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
-from rocmbuild.credentials import without_credentials
+from rocmbuild.credentials import storable
 from rocmbuild.engine.plan import plan
 from rocmbuild.engine.stage import Outcomes
 from rocmbuild.events import Note
@@ -14,7 +14,7 @@ from rocmbuild.host.view import HostView
 from rocmbuild.stages import flow
 from rocmbuild.stages.context import Request
 from rocmbuild.ui.changes import show_changes
-from rocmbuild.ui.messages import say, show_note
+from rocmbuild.ui.messages import show, show_note, show_table
 from rocmbuild.words import counted
 
 _FULL_COMPILE = (
@@ -45,9 +45,9 @@ def command(call: Call, name: str | None) -> None:
         "compiler": choice.stack.compiler,
         "rocm_path": choice.rocm and choice.rocm.root,
         "torch": torch.which if torch.which[0].isdigit() else f"{torch.torch} {torch.which}",
-        "torch_index": without_credentials(torch.index),
+        "torch_index": storable(torch.index),
         "arch": choice.archs,
-        "vllm": without_credentials(request.settings.vllm),
+        "vllm": storable(request.settings.vllm),
         "commit": (commit := request.origin.pinned_commit),
         "python": request.settings.python,
     }
@@ -70,22 +70,21 @@ def command(call: Call, name: str | None) -> None:
         return
     where = f"at {stack['rocm_path'] or '(missing)'}" if system else "from AMD's pip SDK"
     source = f"{stack['vllm']} (commit {commit[:12]})" if commit else stack["vllm"]
-    say(f"{source} for {', '.join(choice.archs)}, {counted(request.jobs(), 'job')}", "vLLM   ")
-    say(f"{stack['rocm']} {where}", "ROCm   ")
-    say(f"{stack['torch']} from {stack['torch_index']}", "torch  ")
-    say()
+    show(f"{source} for {', '.join(choice.archs)}, {counted(request.jobs(), 'job')}", "vLLM   ")
+    show(f"{stack['rocm']} {where}", "ROCm   ")
+    show(f"{stack['torch']} from {stack['torch_index']}", "torch  ")
+    show()
     if current:
-        show_changes(current, differences, keeping.kept_source(current, request.settings))
+        show_changes(current, differences, keeping.kept_source(current, request.settings), show)
         if not differences:
-            say(f"No setting differs from the current build, {current.id}.")
-        say()
-    for step in steps:
-        style = "bold" if step.action == "run" else "dim"
-        say(step.reason, f"  {step.action:<5}{step.name:<12}", style)
+            show(f"No setting differs from the current build, {current.id}.")
+        show()
+    styles = ["bold" if step.action == "run" else "dim" for step in steps]
+    show_table((), [(f"  {step.action}", step.name, step.reason) for step in steps], styles=styles)
     for note in choice.notes:
         show_note(note)
     for problem in choice.problems:
-        say(f"{problem.message} {problem.fix}", "`all` would stop: ", "bold red")
+        show(f"{problem.message} {problem.fix}", "`all` would stop: ", "bold red")
 
 
 def _is_new(request: Request) -> bool:

@@ -1,5 +1,6 @@
 """`rocmbuild serve`."""
 
+import os
 from pathlib import Path
 
 import click
@@ -7,7 +8,7 @@ from msgspec.structs import replace
 
 from rocmbuild.cli import choosing, serve_list, serve_service, serve_trial, servers
 from rocmbuild.cli.common import Call, subcommand
-from rocmbuild.credentials import redact
+from rocmbuild.credentials import SET_ASIDE, restored
 from rocmbuild.engine.cache import claim_cache
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
@@ -22,7 +23,7 @@ from rocmbuild.serving.command import Command, in_venv, require_vllm
 from rocmbuild.serving.plan import Plan
 from rocmbuild.serving.setup import Setup
 from rocmbuild.tuning import results
-from rocmbuild.ui.messages import STYLES, duration, say, show_note
+from rocmbuild.ui.messages import STYLES, duration, say, show_note, show_verbatim
 
 
 @subcommand("serve", servers.SETTINGS)
@@ -115,7 +116,7 @@ def command(
         gpu = setups.choose_gpu(settings, view)
         serve_list.show(call, listed, gpu, _environment(call, build, optional=True))
         return None
-    name, given = servers.split(words)
+    name, given = servers.split(restored(words, os.environ.get(SET_ASIDE, "")))
     if not name and image and image.lower() in listed:  # As in: serve --container RECIPE
         name, image = image, ""
     name = servers.require_name(name or model)
@@ -215,12 +216,12 @@ def _show(server: Command, as_json: bool) -> None:
         return
     say()
     for setting, why in server.reasons.items():
-        say(label=redact(setting))
+        say(label=setting)
         say(f"    {why}")
     if server.passed:
         say(", ".join(sorted(server.passed)), "From your environment: ")
     say()
-    click.echo(server.for_shell())
+    show_verbatim(f"{server.for_shell()}\n")
 
 
 def _run(call: Call, setup: Setup, plan: Plan, server: Command, log: Path, verbose: bool) -> int:

@@ -9,14 +9,14 @@ from click.core import ParameterSource
 
 from rocmbuild import process
 from rocmbuild.cli.common import Call
-from rocmbuild.credentials import redact
+from rocmbuild.credentials import set_aside
 from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
 from rocmbuild.serving import command as commands
 from rocmbuild.serving import container, flags, service
 from rocmbuild.serving.plan import SECRET_FLAGS, Plan
 from rocmbuild.serving.service import Service
-from rocmbuild.ui.messages import STYLES, say, show_note
+from rocmbuild.ui.messages import STYLES, say, show_note, show_verbatim
 
 _NOT_REPEATED = ("words", "as_service", "dry_run", "as_json", "work_dir", "image", "update")
 _OURS = ("ROCMBUILD_*", "XDG_*_HOME")
@@ -38,10 +38,13 @@ def install(
     argv = [sys.executable, "-P", "-m", "rocmbuild", "serve", name, f"--work-dir={work}"]
     argv += [*_typed_options(), *([] if image is None else ["--container", image])]
     public = [one for one in flags.parse(given, "") if one.name not in SECRET_FLAGS]
-    argv += ["--", *(word for one in public for word in one.words)] if public else []
+    # Everyone can read a unit, so a secret in a flag goes to the environment file.
+    words, hidden = set_aside([word for one in public for word in one.words])
+    argv += ["--", *words] if words else []
     text = unit.unit(argv, Path.cwd(), work if follows_current else None)
     wanted = (*commands.PASSED, *commands.NETWORK, *container.CLIENT, *_OURS)
-    variables = process.inherited(*wanted) | plan.secrets | {"PATH": process.search_path()}
+    variables = process.inherited(*wanted) | plan.secrets | hidden
+    variables["PATH"] = process.search_path()
     call.answer.update(service=unit.name, unit=text, unit_file=unit.unit_file, log=log)
     if not (dry_run := click.get_current_context().params["dry_run"]):
         service.require_systemd()
@@ -52,8 +55,7 @@ def install(
     if dry_run:
         say(f"{unit.variables_file} would get {', '.join(sorted(variables))}.")
         say(f"{unit.unit_file} would be:")
-        if not call.as_json:
-            click.echo(redact(text), nl=False)
+        show_verbatim(text)
         return
     unit.install(text, variables)
     say(f"{unit.name}, which is now starting the server", "installed: ", STYLES["ok"])

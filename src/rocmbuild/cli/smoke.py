@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import click
+from msgspec.structs import replace
 
 from rocmbuild.checks import Check
 from rocmbuild.cli.common import Call, subcommand
@@ -11,7 +12,7 @@ from rocmbuild.models import recipes
 from rocmbuild.serving import media
 from rocmbuild.serving.client import DEFAULT_URL, Client
 from rocmbuild.serving.smoke import Smoke
-from rocmbuild.ui.messages import say, show_check
+from rocmbuild.ui.messages import say, show, show_checks
 
 
 @subcommand("smoke")
@@ -72,8 +73,7 @@ def run(smoke: Smoke, checks: list[Check]) -> None:
     for check in smoke.checks():
         checks.append(check)
         failed += [check] * (check.status == "fail")
-        show_check(check, 10)
-        if check.status == "warn" and check.fix:
-            say(check.fix, " " * 20 + "fix: ")
+        # The error at the end has the fix for a failure.
+        show_checks([check if check.status == "warn" else replace(check, fix="")], show, 10)
     if failed:
         raise CheckError(f"Failed: {', '.join(check.id for check in failed)}.", failed[0].fix)

@@ -10,11 +10,11 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from rocmbuild import diagnose, process, stored
+from rocmbuild import credentials, diagnose, process, stored
 from rocmbuild.errors import CheckError, UsageError
 from rocmbuild.models import revisions
 from rocmbuild.process import Task
-from rocmbuild.serving import command, secrets
+from rocmbuild.serving import command, guard
 from rocmbuild.serving.client import Client, Model
 
 FORMAT = 1
@@ -116,11 +116,10 @@ def measure(venv: Path, client: Client, model: Model, load: Load, concurrency: i
     lines: list[str] = []
     with tempfile.TemporaryDirectory(prefix="rocmbuild-bench-") as folder:
         file = Path(folder, "result.json")
-        done = Task().run(
-            [venv / "bin/vllm", *arguments(client.url, model, load, concurrency, file)],
-            env=env,
-            on_line=lambda line: lines.append(secrets.scrub(line, env)),
-        )
+        words, hidden = credentials.set_aside(arguments(client.url, model, load, concurrency, file))
+        if hidden:
+            env |= hidden | {"PYTHONPATH": str(guard.folder())}
+        done = Task().run([venv / "bin/vllm", *words], env=env, on_line=lines.append)
         result = stored.recall(file, _Result, None)
     if not (done.ok and result and result.completed):
         what = "completed no request" if result else f"gave no result (exit code {done.code})"

@@ -11,7 +11,7 @@ import requests
 from msgspec import Struct
 
 from rocmbuild.errors import CheckError, UsageError, suggest
-from rocmbuild.serving import secrets
+from rocmbuild.process import safe
 
 T = TypeVar("T")
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -97,7 +97,7 @@ class Client:
             raise Refused(said, "Check --url, and the server's log.") from None
 
     def _quote(self, content: bytes) -> str:
-        text = secrets.scrub(content.decode(errors="replace"), {KEY_VARIABLE: self.key})
+        text = safe(content.decode(errors="replace"), [self.key] if self.key else [])
         return " ".join(text.split())[:300]
 
     def _send(self, route: str, body: dict[str, object] | None) -> bytes:

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from rocmbuild import files, process
-from rocmbuild.credentials import redact
+from rocmbuild import credentials, files, process
 from rocmbuild.errors import UsageError
-from rocmbuild.serving import guard, secrets
+from rocmbuild.serving import guard
 from rocmbuild.serving.flags import Flag
 from rocmbuild.serving.plan import Plan, Variable
 
@@ -51,7 +50,7 @@ class Command(Struct, frozen=True):
     @property
     def shown_env(self) -> dict[str, str]:
         shown = (name for name in self.env if name not in self.plumbing)
-        return {n: secrets.STARS if secrets.is_secret(n) else self.env[n] for n in shown}
+        return {n: credentials.STARS if credentials.is_secret(n) else self.env[n] for n in shown}
 
     @property
     def reasons(self) -> dict[str, str]:
@@ -62,18 +61,19 @@ class Command(Struct, frozen=True):
     def for_shell(self) -> str:
         """Return the command as shell text.
 
-        A secret appears only by name, in a form that stops the command if the variable isn't set.
+        A secret variable appears only by name, in a form that stops the command if it isn't set.
+        The user has to type a flag's secret in place of its asterisks.
         """
         lines = [
             *(
                 f'{name}="${{{name}:?}}"'
                 for name, value in self.passed.items()
-                if value and secrets.is_secret(name)
+                if credentials.holds_secret(name, value) and name != credentials.SET_ASIDE
             ),
             *(f"{name}={shlex.quote(one.value)}" for name, one in self.variables.items()),
             *(shlex.join(part.words) for part in self.parts),
         ]
-        return redact(" \\\n  ".join(lines))
+        return " \\\n  ".join(lines)
 
 
 def require_vllm(venv: Path) -> Path:

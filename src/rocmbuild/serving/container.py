@@ -10,12 +10,13 @@ from packaging.version import Version
 
 from rocmbuild import files, process
 from rocmbuild.checks import Check
+from rocmbuild.credentials import is_secret
 from rocmbuild.errors import UsageError
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.models import checkpoints
 from rocmbuild.models.recipes import Image
-from rocmbuild.serving import command, guard, secrets
+from rocmbuild.serving import command, guard
 from rocmbuild.serving import flags as flag
 from rocmbuild.serving.command import Command
 from rocmbuild.serving.flags import Flag
@@ -82,7 +83,7 @@ def run(plan: Plan, engine: str, reference: str, view: HostView) -> Command:
     published = f"{f'[{address}]' if ':' in address else address}:{plan.port}:{plan.port}"
     inherited = process.inherited(*command.PASSED, "*_PROXY", "*_proxy")
     # Drop variables that hold host paths, which mean nothing in the container.
-    paths = {n for n, v in inherited.items() if v[:1] in ("/", "~") and not secrets.is_secret(n)}
+    paths = {n for n, v in inherited.items() if v[:1] in ("/", "~") and not is_secret(n)}
     passed = {n: value for n, value in inherited.items() if n not in paths} | plan.secrets
     parts = [
         Flag((engine, "run", "--rm", "--init", "--name", name), ""),

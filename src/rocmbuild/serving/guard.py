@@ -2,11 +2,12 @@
 
 import json
 import os
+from itertools import islice
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from rocmbuild import shipped
+from rocmbuild import credentials, shipped
 from rocmbuild.checks import Check
 from rocmbuild.serving import flags as flag
 from rocmbuild.serving.client import KEY_VARIABLE, is_loopback
@@ -51,7 +52,11 @@ def guarded(plan: Plan, *, in_container: bool = False) -> Plan:
             "NCCL_SOCKET_IFNAME": "lo",
         }
         env |= {name: Variable(value, why) for name, value in inside.items()}
-    return replace(plan, flags=flags, env=env)
+    # Every user can read a command line, so the guard puts the flags' secrets back in the server.
+    words, hidden = credentials.set_aside([word for one in flags.values() for word in one.words])
+    rest = iter(words)
+    flags = {n: Flag(tuple(islice(rest, len(one.words))), one.why) for n, one in flags.items()}
+    return replace(plan, flags=flags, env=env, secrets=plan.secrets | hidden)
 
 
 def checks(plan: Plan, *, in_container: bool = False) -> list[Check]:

@@ -21,7 +21,6 @@ import psutil
 from rocmbuild import diagnose
 from rocmbuild.errors import STOP_SIGNALS, CheckError, Interrupted
 from rocmbuild.process import Completed, Task
-from rocmbuild.serving import secrets
 from rocmbuild.serving.command import Command
 from rocmbuild.serving.server_log import ServerLog
 from rocmbuild.settings import Tables
@@ -164,8 +163,7 @@ class _Server(contextlib.AbstractContextManager["_Server"]):
         error.log = self._log.file
         return error
 
-    def _on_line(self, raw: str) -> None:
-        line = secrets.scrub(raw, self._env)
+    def _on_line(self, line: str) -> None:
         self._log.add(line)
         self._watcher.line(line)
         for sign in [sign for sign in self._steps_ahead if sign in line]:

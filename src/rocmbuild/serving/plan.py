@@ -8,12 +8,13 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from rocmbuild import credentials
 from rocmbuild.errors import UsageError
 from rocmbuild.models import checkpoints
 from rocmbuild.models.checkpoints import Checkpoint
 from rocmbuild.models.recipes import FlagValue, Layer, Recipe, ServingCatalogue, Target
 from rocmbuild.serving import flags as flag
-from rocmbuild.serving import memory, secrets
+from rocmbuild.serving import memory
 from rocmbuild.serving.access import ANY, CLOSED, NO_MEDIA, Access
 from rocmbuild.serving.client import KEY_VARIABLE
 from rocmbuild.serving.device import Device
@@ -103,9 +104,10 @@ def make(
     for name, ours in env.items():
         if (theirs := os.environ.get(name)) and theirs != ours.value:
             env[name] = Variable(theirs, "from your environment")
-            if not secrets.is_secret(name):
+            if not credentials.is_secret(name):
                 warnings.append(f"Your {name}={theirs} replaces {ours.value} ({ours.why}).")
-    hidden = {name: env.pop(name).value for name in list(env) if secrets.is_secret(name)}
+    hidden = {n: one.value for n, one in env.items() if credentials.holds_secret(n, one.value)}
+    env = {name: one for name, one in env.items() if name not in hidden}
     for name, variable in SECRET_FLAGS.items():
         if values := flags.pop(name).values if name in flags else ():
             if len(values) > 1:
@@ -113,6 +115,7 @@ def make(
             hidden[variable] = values[0]
             warnings.append(f"--{name} goes to vLLM as {variable}. Set that, to keep it out of ps.")
     hidden |= _key(hidden.get(KEY_VARIABLE) or flag.text(configured, "api-key"), access)
+    credentials.remember(hidden, *(one.words for one in (*flags.values(), *configured.values())))
     estimate = checkpoints.of_recipe(recipe)
     plan = Plan(recipe, device, flags, env, hidden, estimate, tuple(warnings), access, configured)
     _require_sound(plan)

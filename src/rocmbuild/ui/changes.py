@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from rocmbuild.builds.records import Record
-from rocmbuild.ui.messages import say
+from rocmbuild.ui.messages import Printer, say
 
 
-def show_changes(current: Record, changes: Sequence[str], kept: str) -> None:
+def show_changes(current: Record, changes: Sequence[str], kept: str, out: Printer = say) -> None:
     """`kept` is the source that was taken from the build `current`, or else empty."""
     if kept:
-        say(f"No setting names a vLLM, so the current build's source is kept: {kept}.")
+        out(f"No setting names a vLLM, so the current build's source is kept: {kept}.")
     if changes:
-        say(label=f"Compared with the current build, {current.id}:")
+        out(label=f"Compared with the current build, {current.id}:")
     for change in changes:
-        say(change, "  ")
+        out(change, "  ")

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-import click
-
 from rocmbuild.builds.records import Record
 from rocmbuild.builds.store import Build
 from rocmbuild.checks import known_faults, passed, verdict_of
+from rocmbuild.ui import messages
 
 
 def facts(record: Record) -> dict[str, object]:
@@ -32,8 +31,8 @@ def show(record: Record, names: Sequence[str], notes: Sequence[str], size: str, 
     date = datetime.fromisoformat(record.date).astimezone().strftime("%Y-%m-%d %H:%M")
     if (verdict := verdict_of(record.checks)) != "passed":
         notes = [*notes, verdict.replace("-", " ")]
-    title = click.style("  ".join([record.id, *names]), bold=True)
-    click.echo(f"{'*' if star else ' '} {title}  {date}  {size}  {', '.join(notes)}".rstrip())
+    title = f"{'*' if star else ' '} {'  '.join([record.id, *names])}  "
+    messages.show(f"{date}  {size}  {', '.join(notes)}".rstrip(), title)
     own, ours = record.own_patches, len(record.patches) - len(record.own_patches)
     patches = ", ".join([*[f"{ours} of rocmbuild's"] * bool(ours), *own]) or "none"
     for line in (
@@ -41,7 +40,7 @@ def show(record: Record, names: Sequence[str], notes: Sequence[str], size: str, 
         f"ROCm {record.rocm or 'not recorded'}, torch {record.torch}",
         f"patches: {patches}; checks: {_checks(record)}",
     ):
-        click.echo(f"    {line}")
+        messages.show(line, "    ", "")
 
 
 def _checks(record: Record) -> str:

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rocmbuild.events import Event, Finished, Note, Planned, Started
+from rocmbuild.process import safe
 from rocmbuild.ui.countdown import Countdown, track
 from rocmbuild.ui.messages import duration, show_note
 from rocmbuild.ui.plain import amount, time_left
@@ -45,10 +46,14 @@ class LiveView:
             if isinstance(event, Finished):
                 mark, style = _MARKS[event.status]
                 took = duration(event.seconds) if event.status != "skipped" else ""
-                table.add_row(Text(mark, style), Text(name), Text(took, "dim"), Text(event.summary))
+                table.add_row(
+                    Text(mark, style), Text(name), Text(took, "dim"), Text(safe(event.summary))
+                )
             elif isinstance(event, Started):
                 took = duration(time.monotonic() - self._started[name])
-                table.add_row(self._spinner, Text(name, "bold"), took, Text(event.reason, "dim"))
+                table.add_row(
+                    self._spinner, Text(name, "bold"), took, Text(safe(event.reason), "dim")
+                )
             else:
                 table.add_row("", Text(name, "dim"))
         return Group(table, *map(_bar, self._running.copy().values()))
@@ -64,7 +69,7 @@ def _bar(countdown: Countdown) -> Table:
     row = Table.grid(padding=(0, 1))
     row.add_column(width=18, no_wrap=True, overflow="ellipsis")
     row.add_row(
-        Text(f"  {progress.label}"),
+        Text(f"  {safe(progress.label)}"),
         ProgressBar(progress.total, progress.done, width=16),
         Text(amount(progress)),
         Text(time_left(countdown.seconds_left(time.monotonic())), "dim"),

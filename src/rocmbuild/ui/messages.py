@@ -1,41 +1,89 @@
-"""Errors, notes and checks, as text."""
+"""All that rocmbuild prints. No secret and no foreign control character gets through."""
 
 import os
 import re
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Protocol, TextIO
 
 import click
+import msgspec
 
+from rocmbuild import credentials, files
 from rocmbuild.checks import Check
-from rocmbuild.credentials import redact
 from rocmbuild.errors import RocmbuildError
 from rocmbuild.events import Note
-from rocmbuild.ui.wrapping import wrapped
+from rocmbuild.process import safe
+from rocmbuild.ui.wrapping import NARROWEST, wrapped
 
 STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
-_CONTROL = re.compile(r"[\a\b\v\f\r]")
+_stdout_is_for_json = False
 
 
-def is_terminal() -> bool:
-    """Return whether stderr can show colours and redraw lines."""
+class Printer(Protocol):
+    def __call__(self, text: str = "", label: str = "", style: str = "bold") -> None: ...
+
+
+def is_terminal(stream: TextIO | None = None) -> bool:
+    """Return whether `stream`, or else stderr, can show colours and redraw lines."""
     is_capable = os.environ.get("TERM") not in ("dumb", "unknown")
-    return is_capable and (sys.stderr.isatty() or bool(os.environ.get("FORCE_COLOR")))
+    return is_capable and ((stream or sys.stderr).isatty() or bool(os.environ.get("FORCE_COLOR")))
+
+
+def keep_stdout_for_json(is_kept: bool) -> None:
+    global _stdout_is_for_json
+    _stdout_is_for_json = is_kept
 
 
 def say(text: str = "", label: str = "", style: str = "bold") -> None:
-    """Print a line on stderr. On a terminal it is wrapped; in a pipe or a file it stays whole."""
-    text = redact(text)
-    if is_terminal():
+    """Print a line about the run on stderr."""
+    _print(sys.stderr, text, label, style)
+
+
+def show(text: str = "", label: str = "", style: str = "bold") -> None:
+    """Print a line of what the user asked to see: on stdout, or with --json on stderr."""
+    _print(_stream_of(show), text, label, style)
+
+
+def show_verbatim(text: str) -> None:
+    """Print text for a shell or a file, which is never wrapped. With --json, print nothing."""
+    if not _stdout_is_for_json:
+        click.echo(_inert(safe(text)), nl=False)
+
+
+def show_json(answer: object) -> None:
+    data = credentials.masked(msgspec.to_builtins(answer, enc_hook=os.fspath, str_keys=True))
+    text = msgspec.json.format(files.to_json(data)).decode()
+    # JSON escapes only the first 32 control characters by itself.
+    risky = r"[\x7f-\x9f\u202a-\u202e\u2066-\u2069]|#(?=#(?:vso)?\[)"
+    click.echo(re.sub(risky, lambda found: f"\\u{ord(found[0]):04x}", text))
+
+
+def _stream_of(out: Printer) -> TextIO:
+    return sys.stdout if out is show and not _stdout_is_for_json else sys.stderr
+
+
+def _print(stream: TextIO, text: str, label: str, style: str) -> None:
+    """On a terminal the line is wrapped; in a pipe or a file it stays whole."""
+    text, label = safe(text), safe(label)
+    if is_terminal(stream):
         text = wrapped(text, len(label), shutil.get_terminal_size().columns)
-    if _in_github():  # In GitHub Actions, a line that starts with :: is a runner command.
-        text = re.sub(r"(?m)^(\s*):(?=:)", r"\1: ", text)
-    if label and is_terminal() and not os.environ.get("NO_COLOR"):
+    if label and style and is_terminal(stream) and not os.environ.get("NO_COLOR"):
         words = style.split()
         colour = next((word for word in words if word not in ("bold", "dim")), None)
         label = click.style(label, colour, bold="bold" in words or None, dim="dim" in words or None)
-    sys.stderr.write(_CONTROL.sub("", label + text) + "\n")
+    # A file name need not be UTF-8, and only stderr allows for that by itself.
+    encoding = stream.encoding or "utf-8"
+    stream.write(_inert(f"{label}{text}\n").encode(encoding, "backslashreplace").decode(encoding))
+    stream.flush()
+
+
+def _inert(text: str) -> str:
+    """Break up what a CI runner would obey: :: at the start of a line, and ##[ anywhere."""
+    if _in_github():
+        text = re.sub(r"(?m)^([^\S\n]*):(?=:)", r"\1: ", text)
+    return re.sub(r"##(?=(?:vso)?\[)", "## ", text)
 
 
 def _in_github() -> bool:
@@ -49,28 +97,41 @@ def show_note(note: Note) -> None:
         say(note.text, "note: ", "cyan")
 
 
-def show_check(check: Check, width: int) -> None:
-    say(check.detail, f"  {check.status:<5} {check.id:<{width}}  ", STYLES[check.status])
+def show_table(
+    headings: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    *,
+    styles: Sequence[str] = (),
+    least: Sequence[int] = (),
+    out: Printer = show,
+) -> None:
+    """Print a table, whose last column is wrapped. `styles` has one for each row.
+
+    `least` has the smallest width of the first columns, for a table that is printed row by row.
+    """
+    cells = [[safe(cell) for cell in row] for row in (*filter(None, [headings]), *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths[: len(least)] = map(max, widths, least)
+    room = shutil.get_terminal_size().columns - sum(width + 2 for width in widths[:-1])
+    is_cramped = is_terminal(_stream_of(out)) and room < min([NARROWEST, *widths[-1:]])
+    every_style = [*["bold"] * bool(headings), *(styles or [""] * len(rows))]
+    for (*first, last), style in zip(cells, every_style, strict=True):
+        label = "".join(cell.ljust(width + 2) for cell, width in zip(first, widths, strict=False))
+        if is_cramped or not last:
+            out("", label.rstrip(), style)
+        if last:
+            out(last, "    " if is_cramped else label, style)
 
 
-def show_checks(checks: Iterable[Check]) -> None:
-    listed = list(checks)
-    width = max((len(check.id) for check in listed), default=0)
-    for check in listed:
-        show_check(check, width)
-        if check.fix:
-            say(check.fix, " " * (width + 10) + "fix: ")
-
-
-def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Print a table. If it is wider than the terminal, its last column gets lines of its own."""
-    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
-    too_wide = is_terminal() and sum(widths) + 2 * len(widths[1:]) > shutil.get_terminal_size()[0]
-    for row in (headings, *rows):
-        line = "  ".join(map(str.ljust, row, widths[:-1] if too_wide else widths)).rstrip()
-        say(label=line, style="bold" if row is headings else "")
-        if too_wide:
-            say(row[-1], "    ")
+def show_checks(checks: Iterable[Check], out: Printer = say, width: int = 0) -> None:
+    """Print each check with its fix. `width` is the least for the column of their names."""
+    rows, styles = [], []
+    for check in checks:
+        rows.append((f"  {check.status}", check.id, check.detail))
+        rows += [("", "", f"fix: {check.fix}")] * bool(check.fix)
+        styles += [STYLES[check.status], *[""] * bool(check.fix)]
+    if rows:
+        show_table((), rows, styles=styles, least=(6, width), out=out)
 
 
 def show_excerpt(excerpt: str) -> None:
@@ -86,8 +147,8 @@ def show_error(error: RocmbuildError) -> None:
     if error.log:
         say(str(error.log), "log: ")
     if _in_github():
-        text = f"{error.message} {error.fix}".replace("%", "%25")
-        say(text.replace("\r", "%0D").replace("\n", "%0A"), "::error::", "")
+        text = _inert(safe(f"{error.message} {error.fix}")).replace("%", "%25").replace("\n", "%0A")
+        sys.stderr.write(f"::error::{text}\n")
 
 
 def size(count: int) -> str:

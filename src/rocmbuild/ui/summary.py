@@ -7,10 +7,10 @@ from pathlib import Path
 from rocmbuild.builds.store import Build
 from rocmbuild.checks import Check, passed
 from rocmbuild.engine.workspace import Workspace
-from rocmbuild.ui.messages import say, show_checks
+from rocmbuild.ui.messages import Printer, say, show_checks
 
 
-def show_proof(checks: Sequence[Check]) -> None:
+def show_proof(checks: Sequence[Check], out: Printer = say) -> None:
     for title, group in (
         ("Proven:", [c for c in checks if c.status == "ok"]),
         ("Warnings:", [c for c in checks if c.status == "warn" and not c.faults]),
@@ -18,8 +18,8 @@ def show_proof(checks: Sequence[Check]) -> None:
         ("Not proven:", [c for c in checks if c.status in ("fail", "skip")]),
     ):
         if group:
-            say(label=title)
-            show_checks(group)
+            out(label=title)
+            show_checks(group, out)
 
 
 def show_result(

@@ -8,12 +8,12 @@ _COMMAND = re.compile(
 )
 _SHELL_WORD = re.compile(r"""#.*|(?:'[^']*'|"[^"]*"|\S)+""")
 _WORD = re.compile(r"(?:`[^`]{0,200}`|\S)+")
-_NARROWEST = 30
+NARROWEST = 30
 
 
 def wrapped(text: str, indent: int, width: int) -> str:
     """Wrap `text` for a line that starts at column `indent`, and indent later lines to match."""
-    room = max(_NARROWEST, width - indent)
+    room = max(NARROWEST, width - indent)
     lines = (part for line in text.split("\n") for part in _parts(line, room))
     return f"\n{' ' * indent}".join(lines)
 
