@@ -41,15 +41,20 @@ def checked_wheels():
 
 
 def install(wheels, venv):
-    shutil.rmtree(venv, ignore_errors=True)
-    venv.parent.mkdir(parents=True, exist_ok=True)
+    mark = venv / "installed-from"
+    if not mark.exists() and any(venv.glob("*")):
+        fail(2, f"{venv} is not rocmbuild's, and would be replaced.", "Move it away.")
+    venv.mkdir(parents=True, exist_ok=True)
+    mark.write_text("")
+    for name in ("bin", "lib"):
+        shutil.rmtree(venv / name, ignore_errors=True)
     with tempfile.TemporaryDirectory(dir=venv.parent) as folder:
         with zipfile.ZipFile(next(w for w in wheels if w.name.startswith("uv-"))) as archive:
             member = next(name for name in archive.namelist() if name.endswith("/scripts/uv"))
             uv = Path(archive.extract(member, folder))
         uv.chmod(0o755)
         for words in (
-            ["venv", "--no-project", "--python", sys.executable, venv],
+            ["venv", "--no-project", "--allow-existing", "--python", sys.executable, venv],
             ["pip", "install", "--python", venv, "--no-index", "--no-deps", *wheels],
         ):
             command = [uv, "--quiet", "--offline", "--no-config", "--no-cache", *words]

@@ -50,8 +50,33 @@ def write(target: Path, content: str | bytes) -> None:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
+def is_stream(path: Path) -> bool:
+    """Return whether `path` is a device or a pipe, or leads to where stdout or stderr goes."""
+    if not path.exists():
+        return False
+    outputs = (Path(f"/proc/self/fd/{number}") for number in (1, 2))
+    return not path.is_file() or any(out.exists() and out.samefile(path) for out in outputs)
+
+
+def write_output(path: Path, content: str | bytes) -> None:
+    """Write the file that the user named for a result. A link stays a link, and a file's mode."""
+    data = content.encode() if isinstance(content, str) else content
+    if is_stream(path):
+        with path.open("ab") as stream:
+            stream.write(data)
+        return
+    with replacing(target := path.resolve()) as draft:
+        draft.write_bytes(data)
+        if target.exists():
+            shutil.copymode(target, draft)
+
+
 def write_json(target: Path, value: object) -> None:
-    write(target, msgspec.json.format(to_json(value)) + b"\n")
+    write(target, to_json_text(value))
+
+
+def to_json_text(value: object) -> bytes:
+    return msgspec.json.format(to_json(value)) + b"\n"
 
 
 def to_json(value: object) -> bytes:

@@ -6,13 +6,17 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 from uv import find_uv_bin
 
 from rocmbuild import files
 from rocmbuild.sources import trees
+from rocmbuild.wheelhouse import upkeep
+from rocmbuild.wheelhouse.manifest import Wheelhouse
 from tests.server import Server
 from tests.user import Result, resident
 
@@ -269,3 +273,41 @@ def test_a_machine_with_only_python_is_set_up_by_one_command(house, tmp_path):
     assert not set_up()[0].json["changed"]
     next(house.glob("rocmbuild-tool/*/*/click-*.whl")).write_text("changed")
     assert set_up()[0].code == 7
+
+
+def test_prune_decides_only_once_it_has_the_lock(user, house, ids):
+    with files.locked(house / ".lock"):
+        prune = user.start("wheelhouse", "--prune")
+        while not any(f.path.endswith("/.lock") for f in psutil.Process(prune.pid).open_files()):
+            time.sleep(0.01)
+        # As if `wheelhouse --default` had got the lock first.
+        other = Path(shutil.copytree(house, user.home / "other"))
+        user.run("wheelhouse", other, "--default", ids[50])
+        shutil.copytree(other, house, dirs_exist_ok=True)
+    assert Result(prune).code == 0
+    assert f"* {ids[50]}" in user.run("wheelhouse").out
+    assert_whole(house)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_prune_deletes_nothing_for_other_line_ends(user, house, count):
+    for file in sorted(house.glob("manifest.*.json"))[:count]:
+        file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
+    before = trees.stamps(house)
+    assert "CRLF" in user.run("wheelhouse", "--prune", expect=7).err
+    assert trees.stamps(house) == before
+
+
+def test_a_removal_that_is_killed_at_its_last_write_has_not_happened(user, house, ids, monkeypatch):
+    def write(file, content, real=files.write):
+        return sys.exit() if file.name == "SHA256SUMS" else real(file, content)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(files, "write", write)
+        upkeep.remove(Wheelhouse(house), lambda: [Wheelhouse(house).named("try")[0].name])
+    with Server(user.home) as server:
+        assert (
+            user.run("install", f"{server.url}/wheelhouse", "--json", "--build=try").id == ids[53]
+        )
+    assert set(user.run("wheelhouse", "--prune", "--json").json["removed"]) == {ids[50], ids[51]}
+    assert_whole(house)

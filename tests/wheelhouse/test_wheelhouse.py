@@ -172,3 +172,20 @@ def test_the_official_wheel_goes_through_the_same_checks(builder, user):
 def test_names_stay_text_in_the_index():
     page = simple_index.pages({'a-1"><script>-py3-none-any.whl': "0"})["simple/a/index.html"]
     assert "<script>" not in page and "%22%3E%3Cscript%3E" in page
+
+
+@pytest.mark.long
+def test_the_users_file_under_the_name_of_ours_stays_and_a_lost_checksum_list_is_made_again(
+    builder,
+):
+    wheel, out = Path(builder.first.json["wheel"]), builder.home / "second"
+    mine = [out / file.name for file in (wheel, *builder.out.glob("manifest.*.json"))]
+    for file in mine:
+        files.write(file, "mine")
+    assert Path(builder.build("--out", out).json["wheel"]).read_bytes() == wheel.read_bytes()
+    builder.run("wheelhouse", out, "--remove", builder.first.id)
+    files.write(out / "pylock.toml", "mine")
+    assert "pylock.toml is not rocmbuild's" in builder.build("--out", out, expect=2).err
+    assert {file.read_text() for file in (*mine, out / "pylock.toml")} == {"mine"}
+    (builder.out / "SHA256SUMS").unlink()
+    assert builder.build().json["wheel"] == str(wheel)

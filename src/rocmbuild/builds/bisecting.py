@@ -31,6 +31,7 @@ from rocmbuild.sources.searching import Search
 from rocmbuild.stages.context import Request
 from rocmbuild.verify import faults
 from rocmbuild.verify.ladder import LadderFailed
+from rocmbuild.wheelhouse import environment
 
 # As for `git bisect run`, the exit code by which a command says that it can't judge a commit.
 _CANNOT_JUDGE = 125
@@ -166,7 +167,7 @@ class Bisection:
             )
         finally:
             if not (records.read(result.venv) or workspace.is_needed(result.venv)):
-                files.remove(result.venv)
+                environment.remove(workspace, result.venv)
 
     def _run_command(self, task: Task, venv: Path) -> Literal["good", "skip"]:
         if not self.command:

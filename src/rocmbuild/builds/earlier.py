@@ -11,18 +11,18 @@ import msgspec
 from rocmbuild import files, stored
 from rocmbuild.builds.records import Record
 from rocmbuild.engine import records
-from rocmbuild.engine.workspace import FORMAT, Workspace
+from rocmbuild.engine.workspace import FORMAT, Links, Workspace
 from rocmbuild.sources.git import Commit, GitRef, Pins
 from rocmbuild.wheelhouse import environment
 from rocmbuild.wheelhouse.manifest import Manifest
 
 
-def record_of(workspace: Workspace, venv: Path) -> Record | None:
+def record_of(workspace: Workspace, venv: Path, links: Links) -> Record | None:
     """Reconstruct the build record of an environment that has none. Writes nothing."""
     if venv.parent != workspace.envs.resolve():
         return None
     marker, wheel = environment.marker_of(venv), venv / environment.WHEEL_LINK
-    finished = workspace.is_pointed_at(venv) or (
+    finished = links.lead_to(venv) or (
         marker and not marker.recorded and (wheel.is_symlink() or sealed_files(workspace, venv))
     )
     if not (marker and finished):
@@ -75,7 +75,8 @@ def bring_up_to_date(workspace: Workspace) -> None:
     marker = stored.recall(workspace.marker, dict[str, Any], FORMAT) or {}
     if marker.get("path") == str(workspace.root):
         return
-    readable = filter(records.read, workspace.root.glob("records/*/*.json"))
+    ledger = workspace.ledger
+    readable = (f for f in ledger.paths("records") if f.suffix == ".json" and records.read(f))
     texts = {file: files.read_text(file, "record", files.MOST_DATA) for file in readable}
     named = re.search(r'"(/[^"]*)/(?:out/[\w-]+|envs/build)-[0-9a-f]{10}/', "".join(texts.values()))
     if "path" not in marker:
@@ -84,10 +85,11 @@ def bring_up_to_date(workspace: Workspace) -> None:
         for file, text in texts.items():
             files.write(file, text.replace(f'"{old}/', f'"{workspace.root}/'))
         # The SDK in a build environment has links with the old path. Recreating it is quick.
-        for made in (workspace.records("venv"), *workspace.envs.glob("build-*")):
-            files.remove(made)
-        for venv in workspace.envs.glob("run-*"):
-            environment.follow_move(venv)
+        for made in ledger.paths("records/venv", "envs"):
+            if made.name.startswith("run-"):
+                environment.follow_move(made)
+            else:
+                ledger.remove(made)
     with contextlib.suppress(OSError):  # On a full disk, `clean` still has to work.
         workspace.claim()
 

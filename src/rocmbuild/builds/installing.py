@@ -11,7 +11,7 @@ from rocmbuild import files
 from rocmbuild.builds import checking, keeping, records
 from rocmbuild.builds.records import Record
 from rocmbuild.builds.store import Store
-from rocmbuild.engine.workspace import Workspace, users_of
+from rocmbuild.engine.workspace import Workspace, user_of
 from rocmbuild.errors import BusyError, UsageError
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
@@ -100,36 +100,42 @@ def place_in(store: Store, offer: Offer) -> Path:
 
 
 def displaces_another(offer: Offer, venv: Path) -> bool:
-    """Return whether `installed` has set another build aside, which an error would restore."""
-    return environment.is_set_aside(venv) and not offer.is_in(environment.set_aside_in(venv))
+    return bool(environment.marker_of(venv)) and not offer.is_in(venv)
 
 
 @contextlib.contextmanager
-def installed(offer: Offer, venv: Path) -> Iterator[bool]:
-    """Install, upgrade or repair `venv`, and yield whether anything had to be done.
+def installed(offer: Offer, venv: Path) -> Iterator[Path]:
+    """Install, upgrade or repair `venv`, and yield the environment to check.
 
-    If the `with` body raises, any previous environment is restored.
+    That is `venv` itself if nothing has to be done. Otherwise it is a new environment, which
+    replaces the one in `venv` unless the `with` body raises.
     """
     task, same = offer.supply.uv.task, offer.is_in(venv)
     damage = integrity.damage_of(venv)
-    # A killed upgrade may have left a complete environment that was never verified.
-    if same and not damage.names and (records.read(venv) or not environment.is_set_aside(venv)):
-        environment.drop_set_aside(venv)
-        yield False
+    if same and not damage.names:
+        yield venv
         return
-    if same and damage.names:
+    if same:
         task.note(f"Repairing {venv}, where these are damaged: {', '.join(damage.names)}.")
     else:
         task.note(f"Installing {len(offer.packages)} packages into {venv}.")
-    if venv.exists() and (users := users_of(venv)):
-        raise BusyError(
-            f"The process {users[0]} is running from {venv}.",
-            "Stop it first, or install into another --venv.",
-        )
+    _require_unused(venv)
     if spoilt := sorted(damage.changed - {"vllm"}):
         offer.supply.uv.run("cache", "clean", *spoilt)
-    with environment.set_aside(venv):
-        environment.make(offer.supply, offer.python, venv, offer.packages)
+    with environment.staged(offer.supply, offer.python, venv, offer.packages) as new:
         if wheel := next(pin.path for pin in offer.packages if pin.name == "vllm"):
-            files.point(venv / environment.WHEEL_LINK, wheel)
-        yield True
+            files.point(new / environment.WHEEL_LINK, wheel)
+        yield new
+        _require_unused(venv)  # A server may have started during the checks.
+
+
+def has_added_code(venv: Path) -> bool:
+    """Return whether the user has put files where the environment's Python finds them."""
+    return any(file.is_relative_to(venv / "lib") for file in environment.users_files(venv))
+
+
+def _require_unused(venv: Path) -> None:
+    if (venv / "lib").exists() and (user := user_of(venv)):
+        raise BusyError(
+            f"{user} is running from {venv}.", "Stop it first, or install into another --venv."
+        )

@@ -18,7 +18,7 @@ from rocmbuild.wheels.label import Label
 
 FORMAT = 1
 FILE = environment.RECORD
-LOGS = "rocmbuild-logs"
+LOGS = environment.LOGS
 Value = str | bool | list[str] | None
 
 

@@ -1,6 +1,7 @@
 """The builds in a work folder, and the links that point at them: current, previous and names."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +13,13 @@ from rocmbuild import files
 from rocmbuild.builds import earlier, records
 from rocmbuild.builds.records import Record
 from rocmbuild.checks import passed
-from rocmbuild.engine.workspace import Workspace, users_of
+from rocmbuild.engine.workspace import (
+    Links,
+    Workspace,
+    point_at_build,
+    require_link_to_build,
+    user_of,
+)
 from rocmbuild.errors import BusyError, UsageError, suggest
 from rocmbuild.verify import recorded
 from rocmbuild.wheelhouse import environment
@@ -63,27 +70,26 @@ class Store(Struct, frozen=True):
 
     def all(self) -> list[Build]:
         """Return the builds, the newest first."""
-        found = list(filter(None, map(self.at, self.workspace.envs.glob("run-*"))))
+        links = self.workspace.read_links()
+        found = [b for venv in self.workspace.envs.glob("run-*") if (b := self.at(venv, links))]
         # `--force` can repeat a build in a second folder. If a link points at one copy, hide the
         # unlinked copies.
-        needed = {one.record.id for one in found if self.workspace.is_pointed_at(one.venv)}
-        shown = [
-            b for b in found if b.record.id not in needed or self.workspace.is_pointed_at(b.venv)
-        ]
+        needed = {one.record.id for one in found if links.lead_to(one.venv)}
+        shown = [one for one in found if one.record.id not in needed or links.lead_to(one.venv)]
         return sorted(shown, key=_age, reverse=True)
 
-    def at(self, venv: Path) -> Build | None:
+    def at(self, venv: Path, links: Links | None = None) -> Build | None:
         """Return the build whose environment is `venv`, or None if it isn't a finished build."""
-        workspace, venv = self.workspace, venv.resolve()
-        if not (record := records.read(venv) or earlier.record_of(workspace, venv)):
+        venv, links = Path(os.path.realpath(venv)), links or self.workspace.read_links()
+        if not (record := records.read(venv) or earlier.record_of(self.workspace, venv, links)):
             return None
         return Build(
             venv,
             replace(record, checks=recorded.read_outside(venv) or record.checks),
-            sorted(link.name for link in workspace.names.glob("*") if link.resolve() == venv),
-            workspace.current_link.resolve() == venv,
-            workspace.previous_link.resolve() == venv,
-            workspace.links_to(venv),
+            links.names.get(venv, []),
+            links.current == venv,
+            links.previous == venv,
+            links.venv_links.get(venv, []),
         )
 
     def find(self, word: str) -> Build:
@@ -121,21 +127,27 @@ class Store(Struct, frozen=True):
 
     def make_current(self, venv: Path) -> Build | None:
         """Make `venv` the current build, and return the replaced build, now `previous`."""
-        workspace = self.workspace
-        if workspace.current_link.resolve() == venv:
+        workspace, links = self.workspace, self.workspace.read_links()
+        if links.current == venv:
             return None
-        old, new = self.at(workspace.current_link), self.at(venv)
+        for link in (workspace.current_link, workspace.previous_link, workspace.spare_link):
+            require_link_to_build(link)
+        old, new = self.at(links.current, links), self.at(venv, links)
         replaced = old if old and new and old.record.id != new.record.id else None
-        if replaced:
-            files.point(workspace.previous_link, replaced.venv)
+        # Until `current` has moved, `read_links` takes the previous build from the spare link.
+        if links.previous:
+            files.point(workspace.spare_link, links.previous)
+        if previous := replaced.venv if replaced else links.previous:
+            files.point(workspace.previous_link, previous)
         files.point(workspace.current_link, venv)
+        workspace.spare_link.unlink(missing_ok=True)
         return replaced
 
     def give_name(self, venv: Path, name: str, *, failed: bool = False) -> None:
         """Give the build a name. A `failed` build takes no name from one that hasn't failed."""
         holder = self.at(self.workspace.names / name) if failed else None
         if not holder or holder.failed:
-            files.point(self.workspace.names / name, venv)
+            point_at_build(self.workspace.names / name, venv)
 
     def last_good(self) -> Build | None:
         """Return the build to go back to from a failed one: the current, previous or newest."""
@@ -153,7 +165,8 @@ class Store(Struct, frozen=True):
         if link.resolve() != venv:
             files.point(link, venv)
 
-    def remove(self, build: Build) -> None:
+    def remove(self, build: Build) -> list[Path]:
+        """Delete a build, and return the user's files that remain in its folder."""
         if build.current:
             raise UsageError(
                 f"{build.title} is the current build.",
@@ -164,19 +177,12 @@ class Store(Struct, frozen=True):
                 f"{build.links[0]} leads to the build {build.title}.",
                 "Delete that link first, or point it at another build with rocmbuild all --venv.",
             )
-        if users := users_of(build.venv):
-            raise BusyError(
-                f"The process {users[0]} is running from the build {build.title}.", "Stop it first."
-            )
-        links = [self.workspace.names / name for name in build.names]
-        markers = [build.venv / name for name in (environment.MARKER, records.FILE)]
-        for path in (
-            *links,
-            *[self.workspace.previous_link] * build.previous,
-            *markers,
-            build.venv,
-        ):
-            files.remove(path)
+        if user := user_of(build.venv):
+            raise BusyError(f"{user} is running from the build {build.title}.", "Stop it first.")
+        for link, target in self.workspace.own_links().items():
+            if target == build.venv:
+                link.unlink()
+        return environment.remove(self.workspace, build.venv)
 
 
 def _age(build: Build) -> tuple[str, str]:

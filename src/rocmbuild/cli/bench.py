@@ -99,7 +99,9 @@ def command(
         # Save after each level, so that nothing is lost if the server dies at the next level.
         report = bench.report(served, load, runs)
         call.answer |= msgspec.structs.asdict(report)
-        _keep([(served.id, report)], save, plot)
+        is_last = level == levels[-1]  # A stream can't be rewritten, so it gets only the whole.
+        now = (to if to and (is_last or not files.is_stream(to)) else None for to in (save, plot))
+        _keep([(served.id, report)], *now)
     if failed := sum(run.failed for run in runs):
         raise CheckError(
             f"{failed} requests failed, and the figures leave them out.",
@@ -139,9 +141,9 @@ def _compare(call: Call, paths: tuple[Path, Path], plot: Path | None) -> None:
 
 def _keep(named: Sequence[tuple[str, BenchResult]], save: Path | None, plot: Path | None) -> None:
     if save:
-        files.write_json(save, named[0][1])
+        files.write_output(save, files.to_json_text(named[0][1]))
     if plot:
-        files.write(plot, draw(named))
+        files.write_output(plot, draw(named))
 
 
 def _row(cells: Iterable[object], width: int = 17, *, heading: bool = False) -> None:

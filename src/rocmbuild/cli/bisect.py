@@ -66,7 +66,7 @@ def command(
         runner.logged("bisect") as task,
     ):
         # Pin each branch to its commit at the start, so that the bisect can be resumed.
-        pins = Pins(request.workspace.trees / f"bisect-{files.digest([good, bad, script])}")
+        pins = Pins(request.workspace.tree(f"bisect-{files.digest([good, bad, script])}"))
         if restart:
             files.remove(pins.folder)
         git = Git(task, settings.cache_dir, pins, settings.offline)
@@ -81,13 +81,13 @@ def command(
     key = files.digest(
         [without_credentials(url), first, last, script, Path.cwd(), patches, shaping]
     )
-    folder = request.workspace.trees / f"bisect-{key}"
+    folder = request.workspace.tree(f"bisect-{key}")
     if restart:
         files.remove(folder)
     with view.watching() as show:
         bisection = Bisection(settings, url, first, last, script, folder, show)
         finding = bisection.run(request.means.git(Task()), skipped)
-    files.remove(pins.folder)
+    request.workspace.ledger.remove(pins.folder)
     _report(call, finding)
 
 

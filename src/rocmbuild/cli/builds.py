@@ -4,8 +4,10 @@ import click
 
 from rocmbuild.builds import records
 from rocmbuild.builds.store import Store
+from rocmbuild.cli import choosing
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.engine.workspace import Workspace
+from rocmbuild.errors import UsageError
 from rocmbuild.ui import listing, messages
 from rocmbuild.ui.messages import say
 
@@ -26,8 +28,14 @@ def command(call: Call, remove: tuple[str, ...]) -> None:
     doomed = {build.venv: build for build in map(store.find, remove)}
     if doomed:
         with store.workspace.locked(), store.switching():
+            served = choosing.served(store)
             for build in filter(None, map(store.at, doomed)):
-                store.remove(build)
+                if unit := served.get(build.venv):
+                    raise UsageError(
+                        f"The service {unit} uses the build {build.title}.",
+                        "Run its serve command with another --build, or with --remove-service.",
+                    )
+                choosing.show_kept(store.remove(build))
                 say(f"Removed the build {build.title}.")
     builds = store.all()
     sizes = [build.record.size or records.size_of(build.venv) for build in builds]

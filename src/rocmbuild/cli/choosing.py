@@ -1,5 +1,6 @@
 """The `--build` flag, which makes a command use a build other than the current one."""
 
+import contextlib
 from pathlib import Path
 
 import click
@@ -8,6 +9,7 @@ from rocmbuild.builds.store import Store
 from rocmbuild.cli.common import Call
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
+from rocmbuild.ui.messages import say
 
 build_option = click.option(
     "--build", metavar="NAME", help="A build's name or id, or previous. Default: the current build."
@@ -21,3 +23,24 @@ def environment(call: Call, build: str | None) -> Path:
     if call.settings.venv and not build:
         return call.settings.venv
     return Store(Workspace(call.settings.work_dir)).find(build or "current").venv
+
+
+def served(store: Store) -> dict[Path, str]:
+    """Return the unit's name for each environment that a service's --build or --venv names."""
+    from rocmbuild.serving import service  # Imported late, for a quick start.
+
+    found = {}
+    for unit in service.installed():
+        options = unit.options()
+        if venv := options.get("--venv"):
+            found[Path(options["folder"], venv).resolve()] = unit.name
+        elif options.get("--work-dir") == str(store.workspace.root) and "--build" in options:
+            with contextlib.suppress(UsageError):
+                found[store.find(options["--build"]).venv] = unit.name
+    return found
+
+
+def show_kept(kept: list[Path]) -> None:
+    if kept:
+        more = f" and {len(kept) - 1} more files" if kept[1:] else ""
+        say(f"{kept[0]}{more}, which rocmbuild didn't make.", "kept ")

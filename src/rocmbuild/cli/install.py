@@ -68,11 +68,14 @@ def command(
     with (
         workspace.locked(),
         workspace.scratch("install") as scratch,
-        contextlib.ExitStack() as undo,
+        contextlib.ExitStack() as held,
+        contextlib.ExitStack() as swap,
     ):
         earlier.bring_up_to_date(workspace)
         if own_folder:
             environment.require_ours(own_folder)
+        elif link:
+            environment.require_free_for_link(link)
         with (
             view.watching() as show,
             Runner(workspace, show, settings.signature).logged("install") as task,
@@ -85,11 +88,19 @@ def command(
             for flag, why in _idle_flags(call, offer, published, name):
                 task.note(f"{flag} has no effect: {why}.", warning=True)
             venv = own_folder or installing.place_in(store, offer)
+            held.enter_context(environment.holding(venv))
             before = checking.stored(venv) if offer.is_in(venv) else ()
-            changed = undo.enter_context(installing.installed(offer, venv))
-        checks, log = _verify(call, offer, venv, before, changed=changed, force=force)
+            made = swap.enter_context(installing.installed(offer, venv))
+        changed = made != venv
+        checks, found, log = _verify(call, offer, venv, made, before, again=changed, force=force)
         if changed:
-            files.copy(workspace.log("install"), venv / records.LOGS / "install.log")
+            files.copy(workspace.log("install"), made / records.LOGS / "install.log")
+        swap.close()
+        if changed and installing.has_added_code(venv):
+            messages.say(f"{venv}/lib keeps your own files, so it is checked again with them.")
+            checks, found, log = _verify(call, offer, venv, venv, checks, again=True, force=force)
+        if found:
+            checking.tell_wheelhouses(venv, found, messages.show_note)
         is_accepted, replaced = passed(checks) or force, None
         with store.switching():
             if is_accepted and link and not own_folder:
@@ -111,27 +122,35 @@ def _leads_to_a_build(link: Path) -> bool:
 
 
 def _verify(
-    call: Call, offer: Offer, venv: Path, before: tuple[Check, ...], *, changed: bool, force: bool
-) -> tuple[tuple[Check, ...], Path | None]:
-    """Check the environment and write its record, unless it already passed the same checks.
+    call: Call,
+    offer: Offer,
+    venv: Path,
+    made: Path,
+    before: tuple[Check, ...],
+    *,
+    again: bool,
+    force: bool,
+) -> tuple[tuple[Check, ...], list[Check], Path | None]:
+    """Check the environment `made` for `venv`, and write its record, unless it already passed.
 
-    `before` holds what was recorded on this machine for the build. Return the results and the log.
+    `before` holds what was recorded on this machine for the build. Return the standing results,
+    what this run found, and the log.
     """
-    settings, known, view = call.settings, records.read(venv), HostView()
+    settings, known, view = call.settings, records.read(made), HostView()
     targets = settings.arch or offer.record.arch
     host = devices.obstacle(view, targets) or identity.describe(view, targets)
     asked = files.digest([settings.check_model, settings.skip_gpu_test, settings.arch, host])
     is_settled = passed(before) and not any(check.lacked_memory for check in before)
-    if known and known.checked_with == asked and is_settled and not changed:
+    if known and known.checked_with == asked and is_settled and not again:
         messages.say(f"The build {known.id} is installed already, so there is nothing to do.")
         call.answer.update(venv=venv, checks=before)
-        return before, None
+        return before, [], None
     messages.say("Checking the environment. With a GPU, this takes a few minutes.")
     # Of the results from the machine that made the build, only what went wrong counts here.
     theirs = tuple(one for one in offer.record.checks if one.status == "fail" or one.faults)
     archs = settings.arch if "arch" in settings.given else ()
     about = replace(offer.record, checks=before or offer.record.checks)
-    found, log = checking.run(venv, about, settings, view, archs=archs)
+    found, log = checking.run(made, about, settings, view, archs=archs)
     checks = history.standing(before or theirs, found)
     call.answer.update(venv=venv, checks=checks)
     if not (passed(checks) or force) and installing.displaces_another(offer, venv):
@@ -140,9 +159,8 @@ def _verify(
     stored = history.updated(before, checks)
     if [check.status for check in stored] != [check.status for check in checks]:
         asked = ""  # The record doesn't show what this run found.
-    records.write(venv, replace(known or offer.record, checks=stored, checked_with=asked))
-    checking.tell_wheelhouses(venv, found, messages.show_note)
-    return checks, log
+    records.write(made, replace(known or offer.record, checks=stored, checked_with=asked))
+    return checks, found, log
 
 
 def _idle_flags(

@@ -11,7 +11,8 @@ from rocmbuild.builds.records import now
 from rocmbuild.checks import known_faults
 from rocmbuild.cli import choosing, servers
 from rocmbuild.cli.common import Call, subcommand
-from rocmbuild.engine.cache import claim_cache
+from rocmbuild.engine.cache import claim_cache, kernels_of
+from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import BusyError, CheckError, UsageError, suggest
 from rocmbuild.host.view import HostView
 from rocmbuild.models import checkpoints, lookup, recipes
@@ -111,8 +112,12 @@ def command(
         show_table(("Group", "Candidate"), [(one.group, one.name) for one in tried])
         return
 
-    claim_cache(settings.cache_dir)
+    claim_cache(settings.cache_dir, kernels_of(settings.cache_dir, venv))
     file = results.file_for(settings.work_dir, setup)
+    ledger = Workspace(settings.work_dir).ledger
+    ledger.take(file.with_name(".lock"))
+    for suffix in (".json", ".answers", *[".svg"] * (not picture)):
+        ledger.claim(file.with_suffix(suffix))
     with _alone(file.with_name(".lock")):
         store = results.Store(settings.work_dir, setup)
         if again:
@@ -121,7 +126,7 @@ def command(
         winners, rows = search.run(setup, tried, session.measure, tolerance)
         store.choose(Choice(now(), tuple(winners), tuple(rows)))
     picture = picture or file.with_suffix(".svg")
-    files.write(picture, plot.draw(f"{recipe.model} on {setup.device.arch}", rows))
+    files.write_output(picture, plot.draw(f"{recipe.model} on {setup.device.arch}", rows))
     call.answer.update(winners=winners, rows=rows, file=file, plot=picture)
     say()
     show_table(("Settings", "Tokens/s", "Range", "Result"), [_cells(row) for row in rows])

@@ -1,5 +1,6 @@
 """`rocmbuild wheelhouse`."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import click
@@ -65,14 +66,22 @@ def command(
     doomed = {entry.name: entry for word in remove for entry in house.named(word)}
     if default or unmark:
         upkeep.mark_default(house, default, force=force)
-    if prune:
-        doomed |= {entry.name: entry for entry in upkeep.superseded(house, keep or 1)}
-    entries = [entry for entry in house.entries() if dry_run or entry.name not in doomed]
-    freed = _size(house, upkeep.files_freed(house, doomed)) if doomed else 0
-    for entry in doomed.values():
-        say(f"the build {entry.id}", "would delete " if dry_run else "deleting ", "dim")
-    if doomed and not dry_run:
-        upkeep.remove(house, doomed)
+    entries, freed = house.entries(), 0
+
+    def choose() -> Collection[str]:
+        nonlocal entries, freed
+        if prune:
+            doomed.update({entry.name: entry for entry in upkeep.superseded(house, keep or 1)})
+        entries = [entry for entry in house.entries() if dry_run or entry.name not in doomed]
+        freed = _size(house, upkeep.files_freed(house, doomed)) if doomed else 0
+        for entry in doomed.values():
+            say(f"the build {entry.id}", "would delete " if dry_run else "deleting ", "dim")
+        return doomed
+
+    if dry_run:
+        choose()
+    elif prune or remove:
+        upkeep.remove(house, choose)
     if prune or remove:
         say(f"{'Would free' if dry_run else 'Freed'} {messages.size(freed)}.")
     call.answer.update(

@@ -38,7 +38,7 @@ def find_ccache() -> str | None:
 
 def _spare_patch(job: Job) -> Path:
     """Return a folder with a `patch` for machines that have none. It comes last on PATH."""
-    script, copy = shipped("build") / "tools/patch", job.means.workspace.trees / "tools/patch"
+    script, copy = shipped("build") / "tools/patch", job.means.workspace.tree("tools/patch")
     if not (os.access(copy, os.X_OK) and copy.read_bytes() == script.read_bytes()):
         files.write(copy, script.read_bytes())
         copy.chmod(0o755)  # An installed package's data files may not be executable.
@@ -51,7 +51,7 @@ def without_users_settings(job: Job) -> dict[str, str]:
     setuptools, CMake and git read files in the home folder that would change the wheel. ccache's
     own file could make it run another compiler, or give an object that had other flags.
     """
-    home = job.means.workspace.trees / "tools/home"
+    home = job.means.workspace.tree("tools/home")
     # The `source` stage has already asked the user's git whether it trusts an editable folder.
     files.write(home / ".gitconfig", "[safe]\n\tdirectory = *\n")
     return {

@@ -44,7 +44,8 @@ class Compilation(Struct, frozen=True):
         read = (f"{folder}/{name}" for name in reads.by_backend if name.startswith("vllm/"))
         self.job.watch([*reads.outside, *filter(lambda path: Path(path).is_file(), read)])
         commands = folder / "compile_commands.json"
-        if commands.is_symlink() or not commands.exists():
+        made = "trees/vllm-*/objects/compile_commands.json"
+        if commands.readlink().match(made) if commands.is_symlink() else not commands.exists():
             files.point(commands, self.tree.objects / "compile_commands.json")
         return wheel
 
@@ -183,5 +184,5 @@ class Compilation(Struct, frozen=True):
         job.task.note(f"Compiling for {targets} with {counted(int(env['MAX_JOBS']), 'job')}.")
         if not (find_ccache() or told.exists()):
             job.task.note(_NO_CCACHE)
-            files.write(told, "")
+            files.write(job.means.workspace.ledger.claim(told), "")
         return env

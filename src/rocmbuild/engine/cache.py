@@ -1,22 +1,27 @@
-"""Track which folders of the cache belong to rocmbuild, and so may be deleted."""
+"""The parts of the cache that other programs fill, and which of them are in use."""
 
 from pathlib import Path
-from typing import Any
 
-from rocmbuild import files, stored
+from rocmbuild import files
+from rocmbuild.owned import Ledger
 
-# `objects` is no longer written, but a cache may still have it.
-_FOLDERS = ("built", "ccache", "downloads", "git", "indexes", "objects", "triton", "uv")
-_MARKER = "rocmbuild-cache.json"
+_FILLED_BY_OTHERS = ("ccache", "downloads/by-address", "triton/.triton", "triton/checks", "uv")
 
 
-def claim_cache(cache: Path) -> None:
-    """Record which cache folders rocmbuild owns. It never owns a folder that existed before."""
-    if not (cache / _MARKER).exists():
-        ours = [name for name in _FOLDERS if not (cache / name).exists()]
-        files.write_json(cache / _MARKER, {"format": 1, "folders": ours})
+def kernels_of(cache: Path, venv: Path | None) -> Path:
+    """Return Triton's cache for the servers that run from `venv`."""
+    return cache / "triton" / f"serve-{files.digest(venv and venv.resolve())}"
 
 
-def our_folders(cache: Path) -> list[Path]:
-    ours = (stored.recall(cache / _MARKER, dict[str, Any]) or {}).get("folders", [])
-    return [cache / name for name in _FOLDERS if name in ours and (cache / name).exists()]
+def claim_cache(cache: Path, *more: Path) -> None:
+    """Record the folders that other programs will fill. One that exists already is only used."""
+    for folder in (*(cache / name for name in _FILLED_BY_OTHERS), *more):
+        Ledger(cache, "cache").take(folder)
+
+
+def kernels_in_use() -> set[Path]:
+    """Return the Triton caches of the running processes."""
+    import psutil  # Imported late, for a quick start.
+
+    variables = (one.info["environ"] or {} for one in psutil.process_iter(["environ"]))
+    return {Path(found) for one in variables if (found := one.get("TRITON_CACHE_DIR"))}

@@ -86,6 +86,7 @@ class Runner:
             outcomes.add(self._do(stage, inputs, file, means, verdict, forced))
         else:
             outcomes.add(verdict)
+            self._workspace.ledger.claim(file.with_name("latest"))
             records.mark_latest(file)
             self._emit(Finished(stage.name, "skipped", 0, verdict.summary))
         for text in stage.warnings(outcomes[stage.outcome]):
@@ -114,13 +115,18 @@ class Runner:
         workspace, started = self._workspace, time.monotonic()
         read: list[str] = []
         try:
+            for path in (file, file.with_suffix(".log"), file.with_name("latest")):
+                workspace.ledger.claim(path)
             with self.logged(stage.name) as task, workspace.scratch(stage.name) as scratch:
                 task.log(f"# {stage.name} runs because {reason}")
-                since, out = clock(scratch), workspace.out(stage.name, file.stem)
+                out = workspace.ledger.claim(workspace.out(stage.name, file.stem))
+                since = clock(scratch)
                 job = Job(task, means, file.stem, out, scratch, force, read.extend)
                 outcome = stage.run(inputs, job)
                 files.copy(workspace.log(stage.name), file.with_suffix(".log"))
                 watched = Snapshot.of_inputs(read, workspace.root, since)
+                if not out.exists():
+                    workspace.ledger.forget(out)
                 records.save(file, key_of(inputs), outcome, time.monotonic() - started, watched)
         except BaseException as error:
             if isinstance(error, Stopped) and stage.runs_beside:  # Another task failed.
@@ -138,8 +144,8 @@ class Runner:
         An error raised in the body gets its diagnosed cause and the log's path attached.
         """
         path = self._workspace.log(name)
-        path.parent.mkdir(exist_ok=True)
         try:
+            self._workspace.ledger.claim(path).parent.mkdir(exist_ok=True)
             with path.open("a" if keep_last else "w", encoding="utf-8", errors="replace") as log:
                 yield Task(log, self._emit, self._background.stop)
         except RocmbuildError as error:

@@ -1,6 +1,8 @@
 """The work folder: its layout, its lock, and which environment is current."""
 
 import contextlib
+import fcntl
+import itertools
 import os
 import re
 import uuid
@@ -9,12 +11,32 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from rocmbuild import files, process
+from rocmbuild import files, owned, process
 from rocmbuild.errors import BusyError, UsageError
 
 FORMAT = 1
-# All that rocmbuild makes in a work folder, and so all that `clean` may delete.
-FOLDERS = ("builds", "envs", "logs", "out", "records", "scratch", "trees")
+_FOLDERS = ("builds", "envs", "logs", "out", "records", "scratch", "trees")
+# As a .pth file, this makes each Python process hold a shared lock on its environment. The lock
+# shows even where the process doesn't, as when it is another account's or in a container.
+HOLD_ENVIRONMENT = (
+    r"""import sys; exec("try: import fcntl, os; fcntl.flock(os.open(sys.prefix + '/lib', 0),"""
+    r""" fcntl.LOCK_SH | fcntl.LOCK_NB)\nexcept OSError: pass")"""
+)
+
+
+class Links(Struct, frozen=True):
+    """The environments that a work folder's links lead to, read once for any number of builds."""
+
+    current: Path
+    previous: Path | None
+    names: dict[Path, list[str]]
+    venv_links: dict[Path, list[Path]]
+    """The links that `all --venv` made."""
+
+    def lead_to(self, venv: Path) -> bool:
+        return (
+            venv in (self.current, self.previous) or venv in self.names or venv in self.venv_links
+        )
 
 
 class Workspace(Struct, frozen=True):
@@ -23,6 +45,15 @@ class Workspace(Struct, frozen=True):
     @property
     def marker(self) -> Path:
         return self.root / "rocmbuild-work.json"
+
+    @property
+    def ledger(self) -> owned.Ledger:
+        return owned.Ledger(self.root, "work")
+
+    @property
+    def exists(self) -> bool:
+        """Return whether rocmbuild has marked the folder. A crash may have emptied the marker."""
+        return self.ledger.marker() is not None or files.stamp(self.marker).startswith("0:")
 
     @property
     def envs(self) -> Path:
@@ -39,6 +70,11 @@ class Workspace(Struct, frozen=True):
     @property
     def previous_link(self) -> Path:
         return self.root / "builds/previous"
+
+    @property
+    def spare_link(self) -> Path:
+        """Return the link that stands in for `previous` while the current build is switched."""
+        return self.root / "builds/previous-before-switch"
 
     @property
     def names(self) -> Path:
@@ -63,18 +99,35 @@ class Workspace(Struct, frozen=True):
     def out(self, stage: str, digest: str) -> Path:
         return self.root / "out" / f"{stage}-{digest}"
 
-    def links_to(self, venv: Path) -> list[Path]:
-        """Return the links that `all --venv` made and that still lead to `venv`."""
-        made = (entry.readlink() for entry in sorted(self.links.glob("*")))
-        return [link for link in made if link.resolve() == venv]
+    def tree(self, name: str) -> Path:
+        """Return the path of a compile tree or the like, which is now recorded as rocmbuild's."""
+        return self.ledger.claim(self.trees / name)
 
-    def is_pointed_at(self, venv: Path) -> bool:
-        """Return whether `venv` is the current, previous or a named build, or has a --venv link."""
-        ours = (self.current_link, self.previous_link, *self.names.glob("*"))
-        return any(link.resolve() == venv for link in ours) or bool(self.links_to(venv))
+    def read_links(self) -> Links:
+        current, previous = _target(self.current_link), self.previous_link
+        if _target(previous) == current:  # A switch has moved only the first of the two links.
+            previous = self.spare_link
+        has_previous = leads_to_a_build(previous) and _target(previous) != current
+        found = Links(current, _target(previous) if has_previous else None, {}, {})
+        for link in filter(leads_to_a_build, sorted(self.names.glob("*"))):
+            found.names.setdefault(_target(link), []).append(link.name)
+        for note in self._link_notes():
+            found.venv_links.setdefault(_target(note), []).append(note.readlink())
+        return found
+
+    def own_links(self) -> dict[Path, Path]:
+        """Return the target of each link that rocmbuild keeps in the work folder."""
+        links = (self.current_link, self.previous_link, self.spare_link, *self.names.glob("*"))
+        return {
+            link: _target(link) for link in (*filter(leads_to_a_build, links), *self._link_notes())
+        }
+
+    def _link_notes(self) -> list[Path]:
+        links = filter(Path.is_symlink, sorted(self.links.glob("*")))
+        return [note for note in links if note.name == files.digest(note.readlink())]
 
     def is_needed(self, venv: Path) -> bool:
-        return self.is_pointed_at(venv) or bool(users_of(venv))
+        return self.read_links().lead_to(venv) or bool(user_of(venv))
 
     def require_plain_path(self) -> None:
         if odd := re.search(r"[^\w./+~-]", str(self.root.resolve()), re.ASCII):
@@ -91,14 +144,19 @@ class Workspace(Struct, frozen=True):
     @contextlib.contextmanager
     def locked(self) -> Iterator[int]:
         """Lock the work folder, kill any processes left by a killed run, and yield their number."""
-        if not self.marker.exists():
-            if taken := [name for name in (*FOLDERS, "current") if (self.root / name).exists()]:
+        if not self.exists:
+            names = (self.marker.name, *_FOLDERS, "current")
+            taken = [name for name in names if os.path.lexists(self.root / name)]
+            # A run that started at the same moment may have made them.
+            if taken and not (self.exists or (self.ledger.exists and self.marker.exists())):
                 raise UsageError(
                     f"{self.root} already has a {taken[0]} that rocmbuild didn't make.",
                     "Pass a new or empty --work-dir.",
                 )
-            self.claim()
-        lock, holder = contextlib.ExitStack(), self.root / ".holder"
+            owned.require_outside(self.root)
+            if not taken:
+                self.claim()
+        lock, holder = contextlib.ExitStack(), self.root / owned.FOLDER / "holder"
         try:
             lock.enter_context(files.locked(self.root / ".lock", wait=False))
         except BlockingIOError:
@@ -108,9 +166,14 @@ class Workspace(Struct, frozen=True):
                 "Wait for it, or pass another --work-dir.",
             ) from None
         try:
-            left = process.end_marked(holder.read_text()) if holder.exists() else 0
-            mark = f"{os.getpid()} {uuid.uuid4()}"
+            # A copy of the folder has the original's holder, whose processes may still be working.
+            status, last = self.root.stat(), holder.read_text() if holder.exists() else ""
+            place = f" {status.st_dev}:{status.st_ino}"
+            left = process.end_marked(last) if last.endswith(place) else 0
+            mark = f"{os.getpid()} {uuid.uuid4()}{place}"
             with contextlib.suppress(OSError):  # On a full disk, `clean` still has to work.
+                self.ledger.start()
+                self.ledger.take(self.git_pins)
                 holder.write_text(mark)
             with process.marking(mark):
                 yield left
@@ -120,23 +183,54 @@ class Workspace(Struct, frozen=True):
 
     @contextlib.contextmanager
     def scratch(self, name: str) -> Iterator[Path]:
-        folder = files.fresh(self.root / "scratch" / name)
+        names = (name + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
+        folder = files.fresh(
+            next(filter(self.ledger.take, (self.root / "scratch" / n for n in names)))
+        )
         try:
             yield folder
         finally:
-            files.remove(folder)
+            self.ledger.remove(folder)
 
 
-def users_of(venv: Path) -> list[int]:
-    """Return the ids of processes started from `venv`, or with one of its libraries loaded."""
+def _target(link: Path) -> Path:
+    return Path(os.path.realpath(link))  # Unlike `resolve`, this bears a loop of links.
+
+
+def leads_to_a_build(link: Path) -> bool:
+    """Return whether `link` is one that rocmbuild makes: a link straight to a build's folder."""
+    return link.is_symlink() and bool(re.fullmatch(r"run-[0-9a-f]+(-\d+)?", link.readlink().name))
+
+
+def point_at_build(link: Path, venv: Path) -> None:
+    """Point `link` at `venv`, unless something other than a link to a build is there."""
+    require_link_to_build(link)
+    files.point(link, venv)
+
+
+def require_link_to_build(link: Path) -> None:
+    if os.path.lexists(link) and not leads_to_a_build(link):
+        raise owned.in_the_way(link)
+
+
+def user_of(venv: Path) -> str | None:
+    """Return a phrase for a process that runs from `venv`, or None if no process does."""
     import psutil  # Imported late, for a quick start.
 
     prefix = f"{venv.resolve()}/"
-    found = []
-    for one in psutil.process_iter():
-        with contextlib.suppress(OSError, psutil.Error):
-            programs = (str(Path(word).parent.resolve()) for word in one.cmdline()[:2])
-            maps = Path(f"/proc/{one.pid}/maps").read_text(errors="replace")
-            if prefix in maps or any(folder.startswith(prefix) for folder in programs):
-                found.append(one.pid)
-    return found
+    for one in psutil.process_iter(["cmdline", "cwd"]):
+        # Of another account's process, only the command line can be read.
+        for word in (one.info["cmdline"] or [])[:2]:
+            program = Path(one.info["cwd"] or "/", word)
+            if "/" in word and f"{_target(program.parent)}/".startswith(f"{prefix}bin/"):
+                return f"The process {one.pid}"
+        with contextlib.suppress(OSError):
+            if prefix in Path(f"/proc/{one.pid}/maps").read_text(errors="replace"):
+                return f"The process {one.pid}"
+    with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
+        opened.callback(os.close, folder := os.open(venv / "lib", os.O_RDONLY))
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return "A Python process"
+    return None

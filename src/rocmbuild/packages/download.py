@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
-from rocmbuild import files
+from rocmbuild import files, owned
 from rocmbuild.credentials import without_credentials
 from rocmbuild.errors import FetchError, HostError
 from rocmbuild.events import Progress
@@ -74,9 +74,13 @@ class Downloads:
             if files.sha256(target) == sha256:
                 files.write(seal, files.stamp(target))
                 return target
+            self._claim(sha256)
             self.task.note(f"The cached {target.name} was damaged.", warning=True)
             target.unlink()
         return None
+
+    def _claim(self, sha256: str) -> Path:
+        return owned.in_cache(self._folder.parent, f"downloads/{sha256}")
 
     def has_copy(self, pin: Pin) -> bool:
         return any((folder / pin.filename).is_file() for folder in self._kept)
@@ -103,7 +107,7 @@ class Downloads:
                     "Try again. If it stays so, the file was changed on the server: don't use it"
                     + ("." if sha256 else f" until you know why, and then delete {learnt}."),
                 )
-            target = self._folder / actual / name
+            target = self._claim(actual) / name
             with files.replacing(target) as draft:
                 part.replace(draft)
             files.write(target.with_name(".checked"), files.stamp(target))

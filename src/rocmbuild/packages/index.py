@@ -10,7 +10,7 @@ from msgspec import Struct
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
-from rocmbuild import files
+from rocmbuild import files, owned
 from rocmbuild.credentials import without_credentials
 from rocmbuild.errors import FetchError
 from rocmbuild.packages.download import PASSING_TROUBLE, Downloads, trouble
@@ -64,7 +64,8 @@ class Index(Struct, frozen=True):
             return url, file.read_text() if file.exists() else ""
         kept = self.cache / "indexes" / files.digest(url)
         if not self.downloads.offline:
-            files.write(kept, "\n".join(self._ask(url)))
+            page = "\n".join(self._ask(url))
+            files.write(owned.Ledger(self.cache, "cache").claim(kept), page)
         elif not kept.exists():
             raise FetchError(f"{url} is not in the cache.", "Run once without --offline.")
         final, _, text = kept.read_text().partition("\n")

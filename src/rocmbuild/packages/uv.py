@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 from uv import find_uv_bin
 
-from rocmbuild import files
+from rocmbuild import files, owned
 from rocmbuild.errors import CompileError, FetchError, HostError, RocmbuildError
 from rocmbuild.host import toolchain
 from rocmbuild.host.view import HostView
@@ -189,7 +189,9 @@ class Uv(Struct, frozen=True):
         self, python: Python, sdist: Path, cache: Path, env: Mapping[str, str]
     ) -> Path:
         """Build `sdist` once for each `env`. uv's own cache would ignore those variables."""
-        folder = cache / "built" / files.digest([files.sha256(sdist), python.version, env])
+        folder = owned.in_cache(
+            cache, f"built/{files.digest([files.sha256(sdist), python.version, env])}"
+        )
         if not any(folder.glob("*.whl")):
             out = files.fresh(self.scratch / "built")
             self.run(

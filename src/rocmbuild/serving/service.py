@@ -1,6 +1,7 @@
 """Install and manage a vLLM server as a systemd user service."""
 
 import getpass
+import itertools
 import os
 import re
 import shutil
@@ -83,6 +84,13 @@ class Service(Struct, frozen=True):
         found = re.search(rf"(?m)^{KEY_VARIABLE}=(?:\"((?:\\.|[^\"\\])*)\"|'(.*)'|(.*))", text)
         return re.sub(r"\\(.)", r"\1", found[found.lastindex or 0]).strip() if found else ""
 
+    def options(self) -> dict[str, str]:
+        """Return the options of the installed service's `serve`, and its working `folder`."""
+        fields = dict(re.findall(r"(?m)^(\w+)=(.*)", self.unit_file.read_text(errors="replace")))
+        words = itertools.takewhile("--".__ne__, _words(fields.get("ExecStart", "")))
+        folder = fields.get("WorkingDirectory", "").removeprefix("-").replace("%%", "%")
+        return dict(word.partition("=")[::2] for word in words) | {"folder": folder}
+
     def is_active(self) -> bool:
         return self.unit_file.exists() and _systemctl("is-active", self.name, check=False).ok
 
@@ -91,6 +99,9 @@ class Service(Struct, frozen=True):
         self._require_ours()
         _systemctl("show", "--property=Version")  # Without systemd, nothing is written.
         escaped = {name: re.sub(r'["\\`$]', r"\\\g<0>", text) for name, text in variables.items()}
+        # The unit's first line is the record that both files are rocmbuild's, so it comes first.
+        if not self.unit_file.exists():
+            files.write(self.unit_file, unit)
         with files.replacing(self.variables_file) as draft:
             draft.touch(0o600)
             draft.write_text("".join(f'{name}="{text}"\n' for name, text in escaped.items()))
@@ -107,13 +118,14 @@ class Service(Struct, frozen=True):
             raise UsageError(f"There is no service {self.name}.", fix)
         self._require_ours()
         _systemctl("disable", "--now", self.name)
-        for file in (self.unit_file, self.variables_file):
+        for file in (self.variables_file, self.unit_file):
             files.remove(file)
         _systemctl("daemon-reload")
 
     def _require_ours(self) -> None:
-        if self.unit_file.exists() and self not in installed():
-            raise UsageError(f"rocmbuild didn't write {self.unit_file}.", "Rename that file.")
+        for file in filter(os.path.lexists, (self.unit_file, self.variables_file)):
+            if self not in installed():
+                raise UsageError(f"rocmbuild didn't write {file}.", "Rename that file.")
 
 
 def named(model: str) -> Service:
@@ -179,6 +191,16 @@ def _quoted(word: str) -> str:
         return word
     escaped = re.sub(r"""[\x00-\x1f"\\;]""", lambda found: f"\\x{ord(found[0]):02x}", word)
     return '"' + escaped.replace("%", "%%").replace("$", "$$") + '"'
+
+
+def _words(command: str) -> list[str]:
+    """Return the words of a command line that `_quoted` wrote."""
+
+    def plain(found: re.Match[str]) -> str:
+        return chr(int(found[1], 16)) if found[1] else found[0][0]
+
+    words = re.findall(r'"[^"]*"|\S+', command)
+    return [re.sub(r"\\x([0-9a-f]{2})|%%|\$\$", plain, word.strip('"')) for word in words]
 
 
 def _systemctl(*words: str, check: bool = True) -> Completed:

@@ -12,7 +12,7 @@ from typing import Self
 from msgspec import Struct
 from packaging.version import Version
 
-from rocmbuild import files, stored
+from rocmbuild import files, owned, stored
 from rocmbuild.credentials import without_credentials
 from rocmbuild.errors import FetchError, UsageError
 from rocmbuild.process import NETWORK, Completed, Task, inherited
@@ -158,8 +158,9 @@ class Git(Struct, frozen=True):
     @contextlib.contextmanager
     def _copy_of(self, url: str, variant: str = "") -> Iterator["_BareCopy"]:
         path = Path(f"{self.folder_of(url)}{variant}")
-        path.mkdir(parents=True, exist_ok=True)
-        with files.locked(path.with_suffix(".lock")):
+        ledger = owned.Ledger(self.cache, "cache")
+        ledger.claim(path).mkdir(parents=True, exist_ok=True)
+        with files.locked(ledger.claim(path.with_suffix(".lock"))):
             repository = _BareCopy(self.task, path)
             repository.git("init", "--quiet", "--bare")
             yield repository

@@ -5,7 +5,7 @@ The published releases are in release_origins.py.
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -25,8 +25,8 @@ class Fetching(Struct, frozen=True):
     git: Git
     python: str
     """The Python that uv needs to query an index. Any interpreter finds the same files."""
-    keep: Path
-    """The folder in which unpacked sdists are kept, so that trying a patch is quick."""
+    keep: Callable[[str], Path]
+    """Gives the named folder that keeps an unpacked sdist, so that trying a patch is quick."""
     force: bool
     upgrade: bool
 

@@ -42,7 +42,7 @@ class Published(Origin):
 
     def fetch(self, means: Fetching, tree: Path) -> Fetched:
         sha256 = self.entry.sdist_sha256
-        folder = means.keep / f"sdist-{sha256[:10]}"
+        folder = means.keep(f"sdist-{sha256[:10]}")
         pristine, seal = folder / "vllm", folder / "stamps"
         if means.force or not (seal.exists() and seal.read_text() == trees.stamps(pristine)):
             trees.unpack(means.published(self.entry, sha256, "sdist"), pristine)

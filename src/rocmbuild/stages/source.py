@@ -123,7 +123,7 @@ class Source(BuildStage[_Inputs, SourceTree]):
     def run(inputs: _Inputs, job: Job) -> SourceTree:
         origin, means, draft = inputs.vllm.value, job.means, files.fresh(job.scratch / "source")
         fetching = Fetching(
-            *(job.supply, means.git(job.task), inputs.python.value, means.workspace.trees),
+            *(job.supply, means.git(job.task), inputs.python.value, means.workspace.tree),
             force=job.force,
             upgrade=means.upgrade,
         )

@@ -122,7 +122,7 @@ def _build(inputs: _Inputs, source: GitRef, job: Job) -> tuple[Path, str]:
     git = means.git(job.task)
     commit = git.commit(source, newest=means.upgrade).hash
     # Triton builds inside its source tree, so keep that tree for Ninja to resume.
-    home = means.workspace.trees / f"triton-{files.digest([commit, python.version])}"
+    home = means.workspace.tree(f"triton-{files.digest([commit, python.version])}")
     if job.force:
         files.remove(home)
     if not (home / "source").exists():

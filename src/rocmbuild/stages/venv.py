@@ -32,7 +32,8 @@ class Venv(BuildStage[_Inputs, BuildVenv]):
     @staticmethod
     def run(inputs: _Inputs, job: Job) -> BuildVenv:
         python, packages, uv = inputs.python, inputs.packages.value, job.supply.uv
-        venv = job.means.workspace.envs / f"build-{job.digest}"
+        workspace = job.means.workspace
+        venv = workspace.ledger.claim(workspace.envs / f"build-{job.digest}")
         if job.force:
             integrity.forget_edited(uv, venv)
         files.remove(venv)

@@ -151,4 +151,4 @@ def _home(inputs: _Inputs, job: Job) -> Path:
     toolchain = inputs.toolchain
     kind = [toolchain.venv.name, toolchain.targets, toolchain.debug, toolchain.stock]
     key = files.digest([*kind, inputs.place.value, bool(inputs.editable)])
-    return job.means.workspace.trees / f"vllm-{key}"
+    return job.means.workspace.tree(f"vllm-{key}")

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-from rocmbuild import files
+from rocmbuild import files, owned
 from rocmbuild.credentials import without_credentials
 from rocmbuild.errors import CheckError, FetchError, UsageError
 from rocmbuild.packages.download import Downloads
@@ -18,15 +18,18 @@ _TAR = re.compile(r"(?i)\.(tar(\.(gz|xz|bz2))?|tgz)$")
 
 
 def open_wheelhouse(location: str, task: Task, settings: Settings) -> Wheelhouse:
-    copies, location = settings.cache_dir / "downloads/wheelhouses", location.strip()
+    def copy_of(source: object) -> Path:
+        return owned.in_cache(settings.cache_dir, f"downloads/wheelhouses/{files.digest(source)}")
+
+    location = location.strip()
     if not re.match(r"(?i)https?://", location):
         is_url = location.startswith("file://")
         path = Path(unquote(urlsplit(location).path) if is_url else location).expanduser().resolve()
         if not path.is_file():
             return Wheelhouse(path)
-        return _unpacked(path, copies / files.digest(path))
+        return _unpacked(path, copy_of(path))
     downloads = Downloads(task, settings.cache_dir, offline=settings.offline, indexes=[location])
-    copy = copies / files.digest(without_credentials(location).partition("?")[0].rstrip("/"))
+    copy = copy_of(without_credentials(location).partition("?")[0].rstrip("/"))
     if not _TAR.search(name := filename_of(location)):
         return _on_server(location, copy, downloads)
     downloads.refresh(location, copy / name)
@@ -75,11 +78,18 @@ def _on_server(location: str, copy: Path, downloads: Downloads) -> Wheelhouse:
 
     house = Wheelhouse(copy, fetch)
     try:
-        downloads.refresh(address(house.sums_file.name), house.sums_file)
+        _fetch_choices(house, address(house.sums_file.name), downloads)
+    except CheckError:  # A publish may have ended between two requests.
+        _fetch_choices(house, address(house.sums_file.name), downloads)
+    return house
+
+
+def _fetch_choices(house: Wheelhouse, sums_address: str, downloads: Downloads) -> None:
+    """Download SHA256SUMS, and the choices that it lists."""
+    try:
+        downloads.refresh(sums_address, house.sums_file)
     except FetchError as error:
         error.fix = "Give the address of a wheelhouse's folder, or of its .tar file."
         raise
     files.remove(house.choices_file)
-    if house.choices_file.name in (sums := house.sums()):
-        house.require_unchanged(house.choices_file.name, sums)
-    return house
+    house.require_listed_choices(house.sums())

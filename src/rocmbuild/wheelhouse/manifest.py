@@ -125,10 +125,30 @@ class Wheelhouse(Struct, frozen=True):
     def choices_file(self) -> Path:
         return self.root / "rocmbuild-builds.json"
 
+    def spare_choices_file(self, sums: Mapping[str, str]) -> Path:
+        """Return where the choices that `sums` lists are kept while new ones are published."""
+        return self.choices_file.with_suffix(f".{sums.get(self.choices_file.name, '')[:12]}.json")
+
+    def listed_choices_file(self, sums: Mapping[str, str]) -> Path:
+        spare = self.spare_choices_file(sums)
+        return spare if spare.exists() else self.choices_file
+
+    def require_listed_choices(self, sums: Mapping[str, str]) -> None:
+        """Raise an error unless the choices that `sums` lists, if any, are here unchanged."""
+        if sha256 := sums.get(name := self.choices_file.name):
+            try:
+                self.require_unchanged(name, sums)
+            except CheckError as error:
+                spare = self.spare_choices_file(sums).name
+                try:
+                    self.require_unchanged(spare, {spare: sha256})
+                except RocmbuildError:
+                    raise error from None
+
     def choices(self) -> Choices:
         """Return the owner's choices, or defaults if their file is unreadable, so builds still
         work."""
-        table = stored.recall(self.choices_file, dict[str, object], FORMAT)
+        table = stored.recall(self.listed_choices_file(self.sums()), dict[str, object], FORMAT)
         return stored.convert(table or {}, Choices, self.choices_file, FORMAT)
 
     def sums(self) -> dict[str, str]:

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 from packaging.version import Version
 
-from rocmbuild import files, stored
+from rocmbuild import files, owned, stored
 from rocmbuild.errors import UsageError
 from rocmbuild.packages import pins
 from rocmbuild.packages.download import require_disk
@@ -27,18 +27,20 @@ def require_ours(house: Wheelhouse) -> None:
 
     A wheelhouse has files with common names, which an unrelated folder may have too.
     """
-    if not (house.choices_file.exists() or any(house.root.glob(house.manifest("vllm-*").name))):
-        for file in (
-            house.pylock(),
-            house.manifest(),
-            house.sbom(),
-            house.sums_file,
-            house.root / "simple",
-        ):
-            if file.exists():
-                raise UsageError(
-                    f"{file} is not rocmbuild's, and would be replaced.", "Pass another --out."
-                )
+    owned.require_outside(house.root)
+    draft = upkeep.draft_of(house)
+    for file in (
+        *house.documents(),
+        house.sums_file,
+        house.choices_file,
+        house.root / "simple/index.html",
+    ):
+        # A run that publishes at this moment may have listed the file since.
+        name = str(file.relative_to(house.root))
+        if not (draft.is_free(name) or upkeep.draft_of(house).is_free(name)):
+            raise UsageError(
+                f"{file} is not rocmbuild's, and would be replaced.", "Pass another --out."
+            )
 
 
 def seal(
@@ -61,11 +63,13 @@ def seal(
     house.root.mkdir(parents=True, exist_ok=True)
     with upkeep.changing(house) as draft:
         sums = draft.sums
-        placed = [_place(house, pin, sums) for pin in packages]
+        placed = [_place(house, pin, draft) for pin in packages]
         manifest = replace(manifest, contents=files.digest([manifest, recipe, placed]))
-        name = _name_for(house, manifest, recipe.settings["rocm"], sums)
+        name = _name_for(house, manifest, recipe.settings["rocm"], draft)
         manifest, is_new = replace(manifest, name=name), house.manifest(name).name not in sums
         if not all(_is_sealed(document, sums) for document in house.documents(name)):
+            for document in house.documents(name):
+                draft.claim(document.name)
             now = datetime.now(UTC).isoformat(timespec="seconds")
             manifest = replace(manifest, sealed=now, glibc=_glibc_needed(packages))
             table = msgspec.to_builtins(recipe)
@@ -74,7 +78,7 @@ def seal(
             files.write_json(house.manifest(name), manifest)
         sums |= {document.name: files.sha256(document) for document in house.documents(name)}
         if tool:
-            _place_tool(house, manifest.python, tool, sums)
+            _place_tool(house, manifest.python, tool, draft)
         _choose(house, draft, manifest, given_name, is_new=is_new, force=force)
     return manifest, placed
 
@@ -112,14 +116,14 @@ def _choose(
             choices.forced = name
 
 
-def _name_for(house: Wheelhouse, manifest: Manifest, rocm: str, sums: dict[str, str]) -> str:
+def _name_for(house: Wheelhouse, manifest: Manifest, rocm: str, draft: upkeep.Draft) -> str:
     """Return a name that ends with the build's id, or with a number after it if that is taken."""
     words = [f"vllm-{Version(manifest.vllm).public}-rocm{rocm}", *manifest.archs, manifest.id]
     stem = "-".join(words).replace(".", "_")  # A pylock's name can't have dots.
     for name in (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1)):
         file = house.manifest(name)
-        if (
-            not _is_sealed(file, sums)
+        if all(draft.is_free(document.name) for document in house.documents(name)) and (
+            not _is_sealed(file, draft.sums)
             or stored.read(file, dict[str, object]).get("contents") == manifest.contents
         ):
             break
@@ -127,39 +131,36 @@ def _name_for(house: Wheelhouse, manifest: Manifest, rocm: str, sums: dict[str, 
 
 
 def _place_tool(
-    house: Wheelhouse, python: str, wheels: Sequence[Path], sums: dict[str, str]
+    house: Wheelhouse, python: str, wheels: Sequence[Path], draft: upkeep.Draft
 ) -> None:
     """Replace the bundled rocmbuild for this Python. The new copy reads all earlier builds too."""
-    folder = f"{TOOL}/{python}/"
+    folder, sums = f"{TOOL}/{python}/", draft.sums
     for name in [name for name in sums if name.startswith(folder)]:
         del sums[name]
     wanted = {f"{folder}{files.sha256(wheel)[:12]}/{wheel.name}": wheel for wheel in wheels}
     for name, file in (wanted | {SETUP_SCRIPT: shipped("build") / SETUP_SCRIPT}).items():
         sums[name] = files.sha256(file)
-        if not _holds(house.root / name, sums[name]):
-            files.copy(file, house.root / name)
+        if not upkeep.holds(house.root / name, sums[name]):
+            files.copy(file, draft.claim(name))
 
 
 def _is_sealed(file: Path, sums: dict[str, str]) -> bool:
-    return _holds(file, sums.get(file.name))
+    return upkeep.holds(file, sums.get(file.name))
 
 
-def _holds(file: Path, sha256: str | None) -> bool:
-    return file.exists() and files.sha256(file) == sha256
-
-
-def _place(house: Wheelhouse, pin: Pin, sums: dict[str, str]) -> Pin:
+def _place(house: Wheelhouse, pin: Pin, draft: upkeep.Draft) -> Pin:
     if pin.path is None:
         return pin
     folder = Path(DEPENDENCIES if pin.url else "")
     relative = folder / pin.filename
-    if sums.get(str(relative), pin.sha256) != pin.sha256:  # Another build has that name.
+    # Another build, or the user, may have a file of that name.
+    if draft.sums.get(str(relative), pin.sha256) != pin.sha256 or not draft.is_free(str(relative)):
         relative = folder / pin.sha256[:12] / pin.filename
-    target = house.root / relative
-    if not _holds(target, pin.sha256):
+    target = draft.claim(str(relative))
+    if not upkeep.holds(target, pin.sha256):
         require_disk(house.root, pin.path.stat().st_size, pin.filename)
         files.copy(pin.path, target)
-    sums[str(relative)] = pin.sha256
+    draft.sums[str(relative)] = pin.sha256
     return replace(pin, path=relative)
 
 

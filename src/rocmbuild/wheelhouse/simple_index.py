@@ -3,11 +3,12 @@
 import html
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
 from packaging.utils import canonicalize_name
 
+_TOP = "<!DOCTYPE html>\n<html><body>\n"
 _YANKED = ' data-yanked="This file is not of the default build."'
 
 
@@ -38,9 +39,13 @@ def pages(
     }
 
 
+def is_page(file: Path) -> bool:
+    return file.is_file() and file.read_bytes().startswith(f'{_TOP}<a href="'.encode())
+
+
 def _anchor(text: str, target: str, more: str = "") -> str:
     return f'<a href="{html.escape(target)}"{more}>{html.escape(text)}</a><br>\n'
 
 
 def _page(anchors: Iterable[str]) -> str:
-    return f"<!DOCTYPE html>\n<html><body>\n{''.join(anchors)}</body></html>\n"
+    return f"{_TOP}{''.join(anchors)}</body></html>\n"

@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from rocmbuild import files
+from rocmbuild import files, owned
 from rocmbuild.packages import pins
 from rocmbuild.packages.resolver import hashed
 from rocmbuild.packages.supply import Supply
@@ -45,11 +45,12 @@ def wheels(supply: Supply, python: Python, cache: Path) -> list[Path]:
     """
     own = metadata.distribution("rocmbuild")
     info = {name: path for name, path in _members(own).items() if "-info/" in name}
-    found = [_packed(own, info | _own_files(), cache / "built" / f"rocmbuild-{identity()}")]
+    folder = owned.in_cache(cache, f"built/rocmbuild-{identity()}")
+    found = [_packed(own, info | _own_files(), folder)]
     to_fetch = []
     for name, one in sorted(_needed_by(own, python.version).items()):
         if one and one.files and pins.best_wheel([_filename(one)], python.version):
-            folder = cache / "built" / files.digest(one.read_text("RECORD"))
+            folder = owned.in_cache(cache, f"built/{files.digest(one.read_text('RECORD'))}")
             found.append(_packed(one, _members(one), folder))
         else:
             to_fetch.append(f"{name}=={one.version}" if one else name)

@@ -1,39 +1,94 @@
 """Change a wheelhouse's builds and default, keeping it consistent at every moment."""
 
+import codecs
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+import hashlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from rocmbuild import files
+from rocmbuild import files, owned, stored
 from rocmbuild.checks import Check, failures, passed, verdict_of
 from rocmbuild.errors import CheckError, RocmbuildError, UsageError
 from rocmbuild.wheelhouse import history, simple_index
-from rocmbuild.wheelhouse.manifest import SETUP_SCRIPT, TOOL, Choices, Entry, Wheelhouse
+from rocmbuild.wheelhouse.manifest import SETUP_SCRIPT, TOOL, Choices, Entry, Manifest, Wheelhouse
 
 
 @dataclass
 class Draft:
+    """A change to a wheelhouse.
+
+    SHA256SUMS is the record of rocmbuild's files. The ledger holds the files that a change has yet
+    to list or to delete, so that the next change clears up after a killed one.
+    """
+
     sums: dict[str, str]
     """The file hashes. A file removed from here is deleted once the new SHA256SUMS is written."""
     choices: Choices
     default: str | None
+    listed: Collection[str]
+    ledger: owned.Ledger
+
+    def is_free(self, name: str) -> bool:
+        return name in self.listed or self.ledger.is_free(self.ledger.root / name)
+
+    def claim(self, name: str) -> Path:
+        """Return the path for a file to write, or raise an error if someone else's is there."""
+        file = self.ledger.root / name
+        return file if name in self.listed else self.ledger.claim(file)
+
+
+def draft_of(house: Wheelhouse) -> Draft:
+    """Return a draft that changes nothing. Raise an error if SHA256SUMS is someone else's."""
+    sums, ledger = house.sums(), owned.Ledger(house.root, "wheelhouse")
+    has_builds = any(name.startswith("manifest.vllm-") for name in sums)
+    if sums and not (
+        "simple/index.html" in sums and (has_builds or house.choices_file.name in sums)
+    ):
+        raise owned.in_the_way(house.sums_file)
+    listed = {*sums, house.sums_file.name} if sums else _once_listed(house)
+    # Choices that no SHA256SUMS lists are a killed first build's, or someone else's.
+    choices = house.choices() if house.choices_file.name in listed else Choices()
+    return Draft(dict(sums), choices, house.default(sums), listed, ledger)
+
+
+def _once_listed(house: Wheelhouse) -> set[str]:
+    """Return rocmbuild's files in a wheelhouse that has lost its SHA256SUMS."""
+    found: set[Path] = set()
+    for file in house.root.glob(house.manifest("vllm-*").name):
+        if (build := stored.recall(file, Manifest)) and file == house.manifest(build.name):
+            found.update(house.documents(build.name), [house.choices_file])
+            with contextlib.suppress(UsageError):
+                found.update(house.root / name for name in house.files_of(build.name))
+            pairs = zip(house.documents(build.name), house.documents(), strict=True)
+            found.update(b for a, b in pairs if a.is_file() and holds(b, files.sha256(a)))
+    if found:
+        found.update(filter(simple_index.is_page, house.root.glob("simple/**/index.html")))
+        found.update(house.root.glob(f"{TOOL}/*/*/*.whl"), [house.root / SETUP_SCRIPT])
+        found.update([house.sums_file] if files.stamp(house.sums_file).startswith("0:") else [])
+    return {str(file.relative_to(house.root)) for file in found}
+
+
+def holds(file: Path, sha256: str | None) -> bool:
+    return file.is_file() and files.sha256(file) == sha256
 
 
 @contextlib.contextmanager
 def changing(house: Wheelhouse) -> Iterator[Draft]:
     with files.locked(house.root / ".lock"):
-        before = house.sums()
-        draft = Draft(dict(before), house.choices(), house.default(before))
+        draft = draft_of(house)
+        before = set(draft.sums)
         yield draft
-        _publish(house, draft)
-        for name in before.keys() - draft.sums.keys():
-            _delete(house, house.root / name)
+        _publish(house, draft, before)
+        for file in draft.ledger.paths():
+            if str(file.relative_to(house.root)) not in {*draft.sums, house.sums_file.name}:
+                _delete(house, file)
+        draft.ledger.discard()
 
 
-def _publish(house: Wheelhouse, draft: Draft) -> None:
+def _publish(house: Wheelhouse, draft: Draft, before: Collection[str]) -> None:
     sums, choices, default = draft.sums, draft.choices, draft.default
     entries = house.entries_in(sums, choices)
     barred = {one.name for one in entries if one.failed and one.name != choices.forced}
@@ -45,6 +100,8 @@ def _publish(house: Wheelhouse, draft: Draft) -> None:
         default = _newest(house, entries, choices)
     if choices.forced != default:
         choices.forced = None
+    for plain in (house.sums_file, house.choices_file, *(house.documents() if default else ())):
+        draft.claim(plain.name)
     if default is None:
         for plain in house.documents():
             sums.pop(plain.name, None)
@@ -57,10 +114,19 @@ def _publish(house: Wheelhouse, draft: Draft) -> None:
     texts[house.choices_file.name] = files.to_json(draft.choices).decode() + "\n"
     for name in [name for name in sums if name.startswith("simple/")]:
         del sums[name]
-    for name, text in texts.items():
-        if not (house.root / name).exists() or (house.root / name).read_text() != text:
-            files.write(house.root / name, text)
-        sums[name] = files.sha256(house.root / name)
+    hashes = {name: hashlib.sha256(text.encode()).hexdigest() for name, text in texts.items()}
+    changed = [name for name in texts if not holds(house.root / name, hashes[name])]
+    targets = {draft.claim(name): texts[name] for name in changed}
+    if house.choices_file in targets and holds(
+        house.choices_file, sums.get(house.choices_file.name)
+    ):
+        files.copy(house.choices_file, draft.claim(house.spare_choices_file(sums).name))
+    for file, text in targets.items():
+        files.write(file, text)
+    sums |= hashes
+    for name in before:
+        if name not in sums and _is_inside(house, house.root / name):
+            draft.ledger.record(house.root / name)
     files.write(house.sums_file, "".join(f"{sums[name]}  {name}\n" for name in sorted(sums)))
 
 
@@ -78,11 +144,18 @@ def _is_intact(house: Wheelhouse, name: str, sums: dict[str, str]) -> bool:
         return False
 
 
+def _is_inside(house: Wheelhouse, file: Path) -> bool:
+    is_plain = house.root in file.parents and ".." not in file.relative_to(house.root).parts
+    return is_plain and file.parent.resolve().is_relative_to(house.root.resolve())
+
+
 def _delete(house: Wheelhouse, file: Path) -> None:
-    if file.parent.resolve().is_relative_to(house.root.resolve()) and not file.is_dir():
+    if _is_inside(house, file) and not file.is_dir():
         file.unlink(missing_ok=True)
         for folder in file.parents:
-            if folder == house.root or not folder.exists() or any(folder.iterdir()):
+            if folder == house.root or folder.is_symlink() or not folder.exists():
+                break
+            if any(folder.iterdir()):
                 break
             folder.rmdir()
 
@@ -150,12 +223,12 @@ def superseded(house: Wheelhouse, keep: int) -> list[Entry]:
     """
     sums, choices, found = house.sums(), house.choices(), []
     default, marked = house.default(sums), choices.marked
-    if house.choices_file.name in sums:  # Only this file says which builds have names.
-        try:
-            house.require_unchanged(house.choices_file.name, sums)
-        except CheckError as error:
-            error.fix = "Restore it from a copy, or delete builds one by one with --remove."
-            raise
+    try:
+        house.require_listed_choices(sums)  # Only they say which builds have names.
+    except CheckError as error:
+        error.fix = "Restore it from a copy, or delete builds one by one with --remove."
+        raise
+    _require_something_whole(house, sums)
     seen: dict[object, list[str]] = {}
     for entry in house.entries():
         build, fault = entry.manifest, fault_of(house, entry)
@@ -179,6 +252,24 @@ def superseded(house: Wheelhouse, keep: int) -> list[Entry]:
     return [one for one in found if not (one.id in stays and _records_failure(one))]
 
 
+def _require_something_whole(house: Wheelhouse, sums: dict[str, str]) -> None:
+    """Raise an error if what looks like damaged builds is more likely a bad copy of the folder."""
+    entries = house.entries()
+    for file in (file for one in entries if one.fault for file in house.documents(one.name)):
+        text = file.read_bytes() if file.is_file() else b""
+        plain = text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+        if plain != text and hashlib.sha256(plain).hexdigest() == sums.get(file.name):
+            raise CheckError(
+                f"{file} has gained CRLF line ends or a byte-order mark, so nothing is deleted.",
+                "Copy the wheelhouse again in binary mode, or convert the file with dos2unix.",
+            )
+    if all(fault_of(house, one) for one in entries):
+        raise CheckError(
+            f"Every build in {house.root} is damaged, so nothing is deleted.",
+            "Copy the wheelhouse again, or delete builds one by one with --remove.",
+        )
+
+
 def _records_failure(entry: Entry) -> bool:
     return bool(entry.manifest and failures(entry.manifest.judged_checks))
 
@@ -196,8 +287,11 @@ def files_freed(house: Wheelhouse, doomed: Collection[str]) -> set[str]:
     return freed & sums.keys()
 
 
-def remove(house: Wheelhouse, doomed: Collection[str]) -> None:
+def remove(house: Wheelhouse, choose: Callable[[], Collection[str]]) -> None:
+    """Delete the builds that `choose` names. It is called once no other run can change them."""
+    house.entries()  # A folder that is no wheelhouse gets no lock file.
     with changing(house) as draft:
+        doomed = choose()
         choices, kept = draft.choices, [one for one in house.entries() if one.name not in doomed]
         for name in files_freed(house, doomed):
             del draft.sums[name]
