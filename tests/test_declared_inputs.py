@@ -2,8 +2,10 @@
 
 import json
 import subprocess
+import sys
 import tracemalloc
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +15,7 @@ from rocmbuild.errors import UsageError
 from rocmbuild.process import Task
 from rocmbuild.sources import checkouts, project, trees
 from rocmbuild.sources.git import Git, GitRef, Pins
+from rocmbuild.verify.probing import Prober
 from tests import world as worlds
 
 GIT_SETTINGS = {
@@ -110,6 +113,24 @@ def test_a_large_file_in_a_source_is_hashed_in_little_memory(tmp_path):
     found, (_, peak) = trees.hashes(tmp_path), tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 1 << 20 and found == {"weights": files.sha256(tmp_path / "weights")[:32]}
+
+
+def test_output_with_no_line_end_is_not_held_whole():
+    lines = []
+    Task().run(
+        [sys.executable, "-c", "print('. ' * (3 << 20))"],
+        on_line=lambda one: lines.append(len(one)),
+    )
+    assert sum(lines) == 6 << 20 and max(lines) < 5 << 20
+
+
+def test_a_probes_child_imports_nothing_from_the_current_folder(tmp_path, monkeypatch):
+    start = "subprocess.run([sys.executable, '-m', 'in_checkout']).returncode"
+    files.write(tmp_path / "probes/child.py", f"import subprocess, sys\nprobe = lambda: {start}\n")
+    files.write(tmp_path / "in_checkout.py", "")
+    monkeypatch.chdir(tmp_path)
+    prober = Prober(Task(), Path(sys.prefix), {"PYTHONPATH": str(tmp_path / "probes")})
+    assert prober.ask("child", int) == 1
 
 
 def test_requirements_that_include_themselves_are_named(tmp_path):

@@ -16,7 +16,7 @@ from rocmbuild.packages import pins
 from rocmbuild.serving import bench
 from rocmbuild.sources.git import Commit, GitRef, Pins
 from rocmbuild.verify import recorded
-from rocmbuild.wheelhouse import environment
+from rocmbuild.wheelhouse import environment, lock
 from rocmbuild.wheelhouse.manifest import Wheelhouse
 from rocmbuild.wheels import kernels, modules
 
@@ -88,6 +88,12 @@ def test_a_pin_gets_a_format_number_and_is_still_read_without_one(tmp_path):
     assert (table.pop("format"), Pins(tmp_path).get(_REF)) == (1, commit)
     file.write_text(json.dumps(table))
     assert Pins(tmp_path).get(_REF) == commit
+
+
+def test_a_locks_wrong_setting_is_named():
+    locked = lock.LockedBuild(1, {"triton": "mine"}, {}, lock.Lock("triton", "3", (), ()))
+    with pytest.raises(UsageError, match=r"pylock\.toml is damaged: .*'mine'"):
+        lock.repeating(settings.Settings(lock=Path("pylock.toml")), locked)
 
 
 def test_an_endless_file_is_refused():

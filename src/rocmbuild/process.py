@@ -43,6 +43,7 @@ FOR_SECRETS = (
 
 _MARK = "_ROCMBUILD_RUN"
 _TAIL_LINES = 200
+_LONGEST_LINE = 4 << 20
 _GRACE_SECONDS = 3
 _PR_SET_PDEATHSIG = 1
 
@@ -263,6 +264,8 @@ def _lines(
             for key, _ in ready:
                 block = os.read(key.fd, 1 << 16)
                 *whole, key.data[:] = (key.data + block).split(b"\n")
+                if len(key.data) > _LONGEST_LINE:
+                    whole, key.data[:] = [*whole, bytes(key.data)], b""
                 if not block:
                     whole += [key.data] if key.data else []
                     selector.unregister(key.fileobj)

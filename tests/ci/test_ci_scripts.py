@@ -134,7 +134,7 @@ def test_the_newest_vllm_is_always_built_and_main_on_a_schedule(ci, program, cel
         assert said == words + f" --vllm {cell['vllm']}" * cell["name"].startswith("vllm-")
 
 
-def test_a_new_release_is_proposed_once(ci, program, tmp_path):
+def test_a_new_release_is_proposed_once_and_the_job_fails_until_it_is(ci, program, tmp_path):
     origin, row = tmp_path / "origin", "build/catalogue/releases.toml"
     shutil.copytree(CHECKOUT / "ci", origin / "ci")
     scripts = {
@@ -147,14 +147,17 @@ def test_a_new_release_is_proposed_once(ci, program, tmp_path):
     for name in (row, "docs/reference.md"):
         files.write(origin / name, "")
     worlds.repository(origin, files.fresh(tmp_path / "empty"))
-    program("gh", 'echo "$@"')
-    proposals = []
-    for number, new in enumerate(("", "0.37.0", "0.37.0")):
+    opened = tmp_path / "opened"
+    opened.touch()
+    create = f'[ -n "$ALLOWED" ] && echo "$@" >>{opened}'
+    program("gh", f'if [ "$2" = list ]; then cat {opened}; else {create}; fi')
+    results = []
+    runs = (("", "1"), ("0.37.0", ""), ("0.37.0", ""), ("0.37.0", "1"), ("0.37.0", "1"))
+    for number, (new, allowed) in enumerate(runs):
         worlds.git(tmp_path, "clone", "-q", origin, clone := tmp_path / f"clone{number}")
-        done = ci(clone / "ci/propose-releases", NEW=new)
-        assert done.returncode == 0, done.stderr
-        proposals.append("pr create --head catalogue/vllm-0.37.0" in done.stdout)
-    assert proposals == [False, True, False]
+        code = ci(clone / "ci/propose-releases", NEW=new, ALLOWED=allowed).returncode
+        results.append((code, opened.read_text().count("pr create --head catalogue/vllm-0.37.0")))
+    assert results == [(0, 0), (1, 0), (1, 0), (0, 1), (0, 1)]
     worlds.git(origin, "grep", "-q", "0.37.0", "catalogue/vllm-0.37.0", "--", row)
 
 

@@ -23,7 +23,7 @@ CHANGES = {
     "add": {"vllm/ops/new file.py": "n\n"},
     "delete": {"vllm/old.py": None},
     "all three": {"vllm/ops/x.py": "y\n", "vllm/more/new.py": "n\n", "vllm/old.py": None},
-    "carriage returns": {"vllm/ops/x.py": "x\r\ny\rz\n"},
+    "carriage returns": {"vllm/ops/x.py": "x\ny\rz\n", "vllm/ops/run.bat": "a\r\nb\r\n"},
 }
 GIT = (
     "git init -q .; cp -r old/. .; git add setup.py vllm; rm -r vllm; cp -r new/. .;"
@@ -84,6 +84,8 @@ def test_a_patch_that_was_saved_on_windows_is_the_same_patch(tmp_path):
     patch = made(tmp_path, WAYS["git"], CHANGES["all three"])
     clean = patches.read(patch)
     patch.write_bytes(b"\xef\xbb\xbf" + patch.read_bytes().replace(b"\n", b"\r\n"))
+    assert patches.read(patch) == clean
+    patch.write_bytes(clean.text.replace("+y\n", "+y\r\n").encode())
     assert patches.read(patch) == clean
 
 

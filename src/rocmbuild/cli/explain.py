@@ -2,12 +2,11 @@
 
 import os
 import sys
-from pathlib import Path
 
 import click
 import msgspec
 
-from rocmbuild import diagnose
+from rocmbuild import diagnose, files
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import UsageError
 from rocmbuild.settings import Tables
@@ -54,7 +53,7 @@ def _examine(log: str, extra: Tables) -> diagnose.Diagnosis:
     if log == "-":
         return diagnose.examine(sys.stdin.buffer, "Standard input", extra)
     try:
-        with Path(log).expanduser().open("rb") as stream:
+        with files.expand(log).open("rb") as stream:
             diagnose.require_size(log, os.fstat(stream.fileno()).st_size)
             return diagnose.examine(stream, log, extra)
     except OSError as error:

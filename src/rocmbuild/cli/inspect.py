@@ -29,7 +29,7 @@ def command(call: Call, wheel: Path) -> int:
     known = catalogue.load(call.settings)
     archs = call.settings.arch if "arch" in call.settings.given else ()
     require_known_targets(archs, known)
-    found = contents.of_wheel(wheel.expanduser())
+    found = contents.of_wheel(wheel)
     label = Label.of(found.version)
     release = known.matching(found.version) if found.name == "vllm" else None
     check = judge(found, archs or (label.archs if label else ()), release)

@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.errors import UsageError
 from rocmbuild.models import hub
 
@@ -22,7 +22,7 @@ def write(source: Path, target: Path) -> tuple[int, int]:
     for file in {file for pattern in hub.SMALL_FILES for file in source.glob(pattern)}:
         if file.is_file() and not file.name.endswith(".index.json"):
             shutil.copyfile(file, target / file.name)
-    config = json.loads(files.read_text(source / "config.json", "model's config"))
+    config = stored.parse(json.loads, files.read_text(source / "config.json", "model's config"))
     text = config.get("text_config") or config.get("llm_config") or config
     if not isinstance(layers := text.get(_LAYERS), int):
         raise UsageError(
@@ -77,7 +77,7 @@ def headers_in(folder: Path) -> dict[str, object]:
         with file.open("rb") as stream:
             size = min(int.from_bytes(stream.read(8), "little"), _LARGEST_HEADER)
             try:
-                entries |= json.loads(stream.read(size))
+                entries |= stored.parse(json.loads, stream.read(size))
             except ValueError:
                 raise UsageError(f"{file} is damaged.", "Download it again.") from None
     entries.pop("__metadata__", None)

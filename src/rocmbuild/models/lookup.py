@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from rocmbuild import files
 from rocmbuild.errors import UsageError, suggest
 from rocmbuild.models import checkpoints
 from rocmbuild.models.recipes import Recipe, for_another_model
@@ -35,7 +36,7 @@ def find_recipe(name: str, model: str | None, recipes: Mapping[str, Recipe]) -> 
         recipe = Recipe(name=name, model=name)
     chosen = model or recipe.model
     if not checkpoints.is_hub_id(chosen):
-        chosen = os.path.normpath(Path(chosen).expanduser().absolute())
+        chosen = os.path.normpath(files.expand(chosen).absolute())
     if not _is_same(chosen, recipe.model):
         recipe = for_another_model(recipe)
     if checkpoints.is_hub_id(chosen) and chosen != recipe.model:
@@ -51,4 +52,4 @@ def find_recipe(name: str, model: str | None, recipes: Mapping[str, Recipe]) -> 
 def _is_same(chosen: str, model: str) -> bool:
     if checkpoints.is_hub_id(model):
         return chosen.lower() == model.lower()
-    return chosen == os.path.normpath(Path(model).expanduser().absolute())
+    return chosen == os.path.normpath(files.expand(model).absolute())

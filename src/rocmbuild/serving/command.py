@@ -87,6 +87,8 @@ def in_venv(plan: Plan, venv: Path | None, cache: Path) -> Command:
     plan, program = guard.guarded(plan), str(venv / "bin/vllm") if venv else "vllm"
     passed = process.inherited(*PASSED) | plan.secrets
     variables, plumbing = dict(plan.env), process.inherited(*NETWORK) | {"PYTHONUNBUFFERED": "1"}
+    # vLLM starts `python -m vllm...`, which would import a checkout in the current folder.
+    plumbing["PYTHONSAFEPATH"] = "1"
     if venv:
         plumbing["PATH"] = os.pathsep.join([str(venv / "bin"), process.search_path()])
     if "TRITON_CACHE_DIR" not in passed | variables:

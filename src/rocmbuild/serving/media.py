@@ -6,6 +6,7 @@ import struct
 import zlib
 from pathlib import Path
 
+from rocmbuild import files
 from rocmbuild.errors import UsageError
 
 COLOUR = "red"
@@ -38,12 +39,7 @@ def video() -> str:
 
 def of_file(path: Path, kind: str) -> str:
     """Return the file at `path` as a data URL. `kind` is "image" or "video"."""
-    try:
-        content = path.expanduser().read_bytes()
-    except OSError as error:
-        raise UsageError(
-            f"Can't read the {kind} {path}: {error.strerror}.", "Check the path."
-        ) from None
+    content = files.read_bytes(files.expand(path), kind, files.MOST_DATA)
     if not content:
         raise UsageError(f"The {kind} {path} is empty.", f"Leave out --{kind} to use the sample.")
     # vLLM goes by the content, so a type that Python doesn't know needn't be exact.

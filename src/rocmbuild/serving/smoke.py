@@ -5,12 +5,12 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
+from rocmbuild import files
 from rocmbuild.checks import Check, Verdict
 from rocmbuild.errors import CheckError
 from rocmbuild.models.recipes import Recipe
@@ -121,7 +121,7 @@ def has_own_weights(recipe: Recipe, root: str) -> bool:
     return (
         root.lower() == recipe.model.lower()
         or snapshot.lower() in root.lower()
-        or root == os.path.normpath(Path(recipe.model).expanduser().absolute())
+        or root == os.path.normpath(files.expand(recipe.model).absolute())
     )
 
 

@@ -22,6 +22,8 @@ _NO_PREFIX = re.compile(
     r"(?m)^diff --git (?:(.+) \1|(.+) (.+)\n(?:.*\n){,3}?\w+ from \2\n\w+ to \3)$"
 )
 _NAMES = re.compile(r'(?m)^--- "?([^\t\n"]+).*\n\+\+\+ "?([^\t\n"]+).*\n@@ ')
+# An editor may have given a patch CRLF line ends. Those of one whole hunk are the source's own.
+_CRLF = re.compile(r"(?m)(?P<hunk>^@@ .*\n(?:[ +-].*\r\n)+(?=@@ |diff |--- |-- \n|\\|\Z))|\r\n")
 _NO_FILE = ["", "dev", "null"]
 
 
@@ -41,9 +43,10 @@ class Patch(Struct, frozen=True):
 
 def read(path: Path) -> Patch:
     text = files.read_text(path, "patch", newline="")
-    # If the headers end in CRLF, the whole patch was converted. Any other CR is the source's own.
-    if re.search(r"(?m)^(\+\+\+ |diff --git ).*\r$", text):
-        text = text.replace("\r\n", "\n")
+    is_converted = re.search(r"(?m)^(\+\+\+ |diff --git ).*\r$", text)
+    text = _CRLF.sub(
+        lambda found: found["hunk"] or "\n", text.replace("\r\n", "\n") if is_converted else text
+    )
     if not re.search(r"^(\+\+\+ |diff --git )", text, re.MULTILINE):
         raise PatchError(f"{path} is not a patch.", "Make one with git diff or diff -u.")
     return Patch(path.name, text if text.endswith("\n") else text + "\n")

@@ -6,7 +6,7 @@ from typing import TypedDict
 import msgspec
 from msgspec import Struct
 
-from rocmbuild import files, stored
+from rocmbuild import stored
 from rocmbuild.errors import UsageError
 from rocmbuild.packages import pins
 from rocmbuild.packages.pins import Pin
@@ -70,7 +70,7 @@ def read_locked_build(path: Path) -> LockedBuild:
 
 def repeating(settings: Settings, recipe: LockedBuild) -> Settings:
     """Return `settings`, with the lock's value for each setting that the user didn't give."""
-    recorded = msgspec.convert(recipe.settings, Settings, dec_hook=files.decode_path)
+    recorded = stored.convert(recipe.settings, Settings, settings.lock or Path(), None)
     changes = {}
     for info in msgspec.structs.fields(Settings):
         name, value = info.encode_name, getattr(recorded, info.name)

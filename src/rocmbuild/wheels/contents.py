@@ -10,6 +10,7 @@ from typing import IO
 from msgspec import Struct
 from packaging.utils import canonicalize_name
 
+from rocmbuild import files
 from rocmbuild.wheels import libraries, metadata, modules
 from rocmbuild.wheels.libraries import Library
 from rocmbuild.wheels.modules import Modules
@@ -51,7 +52,7 @@ def of_installed(name: str, version: str, info: Path, package: Path) -> Contents
     `package` is the folder that Python imports, which an editable install keeps elsewhere.
     """
     record = info / "RECORD"
-    listed = _hashes(record.read_text() if record.exists() else "")
+    listed = _hashes(files.read_text(record, "file", files.MOST_DATA) if record.exists() else "")
     # Installers list the .pyc files that they make without a hash, and those may come and go.
     hashes = {p: value for p, value in listed.items() if value and p.startswith(f"{package.name}/")}
     site = package.parent

@@ -14,6 +14,8 @@ def main(name: str, arguments: str) -> None:
     os.dup2(2, 1)
     # Their imports make millions of objects that stay, and each collection walks through those.
     gc.set_threshold(200_000)
+    # vLLM starts `python -m vllm...`, which would import a checkout in the current folder.
+    os.environ["PYTHONSAFEPATH"] = "1"
     try:
         body = {"answer": importlib.import_module(name).probe(**json.loads(arguments))}
     except Exception as error:
