@@ -99,7 +99,7 @@ def test_a_wheel_with_a_library_removed_fails_verify(builder, user):
     site = write.unpack(wheel, user.home / "site")
     (site / "vllm/_rocm_C.abi3.so").unlink()
     broken = write.pack(user.home / wheel.name, write.members_of(site))
-    assert "vllm/_rocm_C is missing" in user.run("inspect", broken, expect=7).err
+    assert "vllm/_rocm_C is missing" in user.run("inspect", broken, expect=7).out
     files.point(user.home / "env/rocmbuild-wheel", broken)
     assert (
         user.run("verify", "--venv", "env", "--json", expect=7).checks["wheel"]["status"] == "fail"

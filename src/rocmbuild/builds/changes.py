@@ -6,7 +6,7 @@ from packaging.version import Version
 
 from rocmbuild.builds import keeping
 from rocmbuild.builds.records import Record
-from rocmbuild.credentials import without_credentials
+from rocmbuild.credentials import storable
 from rocmbuild.host.toolchain import python_series
 from rocmbuild.packages import vendor
 from rocmbuild.sources import naming, patches
@@ -60,7 +60,7 @@ def _source(old: Record, request: Request) -> Iterator[str]:
     else:
         will_be = f"commit {origin.pinned_commit[:12]}" if origin.pinned_commit else ""
     old_text = f"{before} ({was})" if was else str(before)
-    typed = without_credentials(request.settings.vllm)
+    typed = storable(request.settings.vllm)
     may_move = request.settings.upgrade or request.settings.upgrade_source
     if isinstance(origin, Repository) and may_move and not request.is_pinned:
         yield f"vLLM changes from {old_text} to the newest commit of {typed}, if that is another"
@@ -118,7 +118,7 @@ def _options(old: Record, request: Request) -> Iterator[str]:
         if is_on != bool(old.settings.get(name)):
             yield turned_on if is_on else turned_off
     lists: dict[str, Iterable[str]] = {
-        "with": map(without_credentials, settings.with_),
+        "with": map(storable, settings.with_),
         "without": settings.without,
         "attention-for": (model.name for model in request.attention_for),
     }
@@ -150,7 +150,7 @@ def _pins(old: Record, request: Request) -> Iterator[str]:
     elif not is_known:
         yield "The current build's pins may not be in this work folder, so packages may change"
     if is_known:
-        git = settings.triton_git and without_credentials(settings.triton_git)
+        git = settings.triton_git and storable(settings.triton_git)
         for what, name, value in (
             ("The cut-off date for packages", "exclude-newer", settings.exclude_newer),
             ("Triton's git source", "triton-git", git),

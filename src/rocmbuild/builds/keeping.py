@@ -7,7 +7,7 @@ from packaging.version import Version
 
 from rocmbuild.builds.records import Record
 from rocmbuild.builds.store import Store
-from rocmbuild.credentials import without_credentials
+from rocmbuild.credentials import storable
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
 from rocmbuild.settings import Settings
@@ -48,7 +48,7 @@ def with_source_of(record: Record | None, settings: Settings) -> Settings:
 
 def kept_source(record: Record | None, settings: Settings) -> str:
     """Return the source that `with_source_of` put into `settings`, or "" if it put none."""
-    return without_credentials(settings.vllm) if record and applies(settings) else ""
+    return storable(settings.vllm) if record and applies(settings) else ""
 
 
 def source_name(record: Record) -> str:
@@ -63,7 +63,7 @@ def name_to_record(new: Record, settings: Settings) -> str:
     """
     old = current_record(settings) if applies(settings) else None
     named = source_name(old) if old and old.release == new.release else ""
-    return named if named and named[0] != "/" else without_credentials(settings.vllm)
+    return named if named and named[0] != "/" else storable(settings.vllm)
 
 
 def _source(record: Record, settings: Settings) -> str:

@@ -12,7 +12,7 @@ from rocmbuild.builds import checking, earlier, keeping, records
 from rocmbuild.builds.records import Record, Value
 from rocmbuild.builds.store import Build, Store
 from rocmbuild.checks import Check, passed
-from rocmbuild.credentials import redact, without_credentials
+from rocmbuild.credentials import redact, storable
 from rocmbuild.engine.cache import claim_cache
 from rocmbuild.engine.plan import up_to
 from rocmbuild.engine.runner import Runner
@@ -140,7 +140,7 @@ def _as_typed(request: Request, record: Record) -> dict[str, Value]:
     return {
         "vllm": keeping.name_to_record(record, settings),
         "torch": settings.torch,
-        "triton-git": settings.triton_git and without_credentials(settings.triton_git),
+        "triton-git": settings.triton_git and storable(settings.triton_git),
         "editable": settings.editable,
         "rust": settings.rust,
         "without": list(settings.without),
@@ -165,6 +165,6 @@ def _flags(request: Request) -> tuple[str, ...]:
             words.append(f"--{option.name}" if value else f"--no-{option.name}")
             continue
         texts = [str(one) for one in (value if option.kind == "list" else [value])]
-        if all(redact(without_credentials(text)) == text for text in texts):
+        if all(redact(text) == text for text in texts):
             words += [word for text in texts for word in (f"--{option.name}", text)]
     return tuple(words)

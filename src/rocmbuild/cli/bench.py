@@ -1,7 +1,7 @@
 """`rocmbuild bench`."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
@@ -17,7 +17,7 @@ from rocmbuild.serving.bench import FIGURES, BenchResult, Load, Run
 from rocmbuild.serving.client import DEFAULT_URL, Client
 from rocmbuild.serving.command import require_vllm
 from rocmbuild.serving.plot import draw
-from rocmbuild.ui.messages import say, show_note
+from rocmbuild.ui.messages import say, show, show_note, show_table
 
 _COUNT = click.IntRange(min=1)
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -91,11 +91,13 @@ def command(
         )
     say(f"Measuring {served.id}: {input_len} tokens in, {output_len} out.")
     bench.warm_up(client, served, load)
-    _row(["Concurrency", *FIGURES.values(), "First token p99", "Failed requests"], heading=True)
+    headings = ("Concurrency", *FIGURES.values(), "First token p99", "Failed requests")
+    show_table(headings, [])
     for level in levels:
         runs.append(run := bench.measure(venv, client, served, load, level))
         figures = [*(getattr(run, name) for name in FIGURES), run.ttft_p99_ms]
-        _row([level, *map(_number, figures), run.failed])
+        row = (str(level), *map(_number, figures), str(run.failed))
+        show_table((), [row], least=[*map(len, headings[:-1])])
         # Save after each level, so that nothing is lost if the server dies at the next level.
         report = bench.report(served, load, runs)
         call.answer |= msgspec.structs.asdict(report)
@@ -122,20 +124,21 @@ def _compare(call: Call, paths: tuple[Path, Path], plot: Path | None) -> None:
     call.answer.update(runs=new.runs, old=old, new=new, changes=changes)
     named = [(f"{path}: {one.model}", one) for path, one in zip(paths, (old, new), strict=True)]
     for label, (name, report) in zip(("old: ", "new: "), named, strict=True):
-        say(f"{name}, {report.date}", label)
+        show(f"{name}, {report.date}", label)
     if old.load != new.load:
         show_note(Note("The two runs had different loads.", warning=True))
     if any(run.failed for run in (*old.runs, *new.runs)):
         show_note(Note("Some requests failed, and the figures leave them out.", warning=True))
     before, after = ({run.concurrency: run for run in one.runs} for one in (old, new))
-    _row(["Concurrency", *FIGURES.values()], 28, heading=True)
+    rows = []
     for change in changes:
         cells = []
         for name in FIGURES:
             values = (_number(getattr(runs[change.concurrency], name)) for runs in (before, after))
             percent = getattr(change, name)
             cells.append(" > ".join(values) + ("" if percent is None else f" ({percent:+.1f}%)"))
-        _row([change.concurrency, *cells], 28)
+        rows.append((str(change.concurrency), *cells))
+    show_table(("Concurrency", *FIGURES.values()), rows)
     _keep(named, None, plot)
 
 
@@ -144,12 +147,6 @@ def _keep(named: Sequence[tuple[str, BenchResult]], save: Path | None, plot: Pat
         files.write_output(save, files.to_json_text(named[0][1]))
     if plot:
         files.write_output(plot, draw(named))
-
-
-def _row(cells: Iterable[object], width: int = 17, *, heading: bool = False) -> None:
-    first, *rest = map(str, cells)
-    line = "  ".join([first.rjust(11), *(cell.rjust(width) for cell in rest)])
-    say(label=line, style="bold" if heading else "")
 
 
 def _number(value: float) -> str:

@@ -26,7 +26,7 @@ from rocmbuild.serving.plan import Plan
 from rocmbuild.serving.setup import Setup
 from rocmbuild.tuning import measuring, plot, results, search
 from rocmbuild.tuning.results import Choice, Load, Measurement
-from rocmbuild.ui.messages import say, show_table
+from rocmbuild.ui.messages import say, show, show_table
 
 _COUNT = click.IntRange(min=1)
 
@@ -131,7 +131,7 @@ def command(
     say()
     show_table(("Settings", "Tokens/s", "Range", "Result"), [_cells(row) for row in rows])
     say()
-    say(", ".join(one.name for one in winners) or "nothing beats the untuned settings", "Chosen: ")
+    show(", ".join(one.name for one in winners) or "nothing beats the untuned settings", "Chosen: ")
     say(f"{file}; serve uses it for this GPU, build and model", "Stored: ")
     say(str(picture), "Plot:   ")
 

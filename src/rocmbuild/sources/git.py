@@ -13,9 +13,9 @@ from msgspec import Struct
 from packaging.version import Version
 
 from rocmbuild import files, owned, stored
-from rocmbuild.credentials import without_credentials
+from rocmbuild.credentials import login_of, storable, without_credentials
 from rocmbuild.errors import FetchError, UsageError
-from rocmbuild.process import NETWORK, Completed, Task, inherited
+from rocmbuild.process import GIT, Completed, Task, inherited
 from rocmbuild.sources import trees
 from rocmbuild.stacks.releases import Facts
 
@@ -46,7 +46,7 @@ class GitRef(Struct, frozen=True):
         return cls(match[1], match[2] or "HEAD")
 
     def __str__(self) -> str:
-        return f"{without_credentials(self.url)}@{self.ref}"
+        return f"{storable(self.url)}@{self.ref}"
 
 
 class Commit(Struct, frozen=True):
@@ -172,9 +172,10 @@ class _BareCopy(Struct, frozen=True):
 
     def git(self, *argv: str | Path, error: FetchError | None = None) -> Completed:
         # Only a fetch needs the user's settings: the mirrors, proxies and logins.
-        settings = inherited(*NETWORK) if argv[0] == "fetch" else NO_SETTINGS
-        env = settings | {"GIT_TERMINAL_PROMPT": "0", "GIT_DIR": str(self.path)}
-        return self.task.run(["git", *argv], env=env, capture=True, or_raise=error)
+        settings = inherited(*GIT) if argv[0] == "fetch" else NO_SETTINGS
+        words, login = _with_login_apart([str(word) for word in argv])
+        env = settings | login | {"GIT_TERMINAL_PROMPT": "0", "GIT_DIR": str(self.path)}
+        return self.task.run(["git", *words], env=env, capture=True, or_raise=error)
 
     def find(self, source: GitRef, *, offline: bool) -> str:
         """Return the hash of the newest commit of `source`, and fetch it if need be."""
@@ -216,6 +217,24 @@ class _BareCopy(Struct, frozen=True):
 
     def hash_of(self, name: str) -> str:
         return self.git("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}").stdout
+
+
+def _with_login_apart(words: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Return git's arguments with no login in the address, and the variables that hold the login.
+
+    Every user can read a command line, and git repeats the address on those of its helpers.
+    """
+    address = next((word for word in words if re.match(r"(?i)https?://", word)), "")
+    if not (login := login_of(address)):
+        return words, {}
+    (user, password), plain = login, without_credentials(address)
+    section = f"credential.{'/'.join(plain.split('/')[:3])}"
+    # An empty value turns the user's own helpers off. With no password given, they come first.
+    helpers = [""] * bool(password) + ['!f() { printf "password=%s\\n" "$LOGIN_PASSWORD"; }; f']
+    options = [word for helper in helpers for word in ("-c", f"{section}.helper={helper}")]
+    options.append(f"--config-env={section}.username=LOGIN_USER")
+    words = [*options, *(plain if word == address else word for word in words)]
+    return words, {"LOGIN_USER": user, "LOGIN_PASSWORD": password}
 
 
 def _pointer_to(source: GitRef) -> str:

@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from rocmbuild import files
-from rocmbuild.credentials import redact, without_credentials
+from rocmbuild.credentials import redact, storable
 from rocmbuild.engine import records
 from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import RocmbuildError, UsageError
@@ -198,7 +198,7 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
             "which": wanted.which,
             "series": wanted.torch,
             "rocm": wanted.rocm,
-            "index": without_credentials(wanted.index),
+            "index": storable(wanted.index),
             # PyTorch's own wheels hold every target, so one lock serves them all.
             "targets": choice.archs if choice.stack.compiler == "sdk" else "any",
         }
@@ -261,7 +261,8 @@ def _download_public(supply: Supply, python: Python, lock: Lock) -> None:
     """Fill uv's cache with the public run-time packages. uv only does so by installing them."""
     trial = supply.uv.scratch / "trial"
     supply.uv.make_venv(python, trial)
-    supply.uv.sync(python, trial, [pin for pin in lock.runtime if not pin.vendor])
+    public = (pin for pin in lock.runtime if not pin.vendor)
+    supply.uv.sync(python, trial, supply.installable(public, python))
 
 
 @functools.cache

@@ -134,7 +134,8 @@ def _build(inputs: _Inputs, source: GitRef, job: Job) -> tuple[Path, str]:
     files.remove(home / "venv")
     uv.make_venv(python, home / "venv")
     lock = uv.resolve(python, [f"-r {home / 'source/python/requirements.txt'}"])
-    uv.sync(python, home / "venv", pins.from_pylock(lock, python.version))
+    tools = job.supply.installable(pins.from_pylock(lock, python.version), python)
+    uv.sync(python, home / "venv", tools)
     # No ROCm variable is set: its CMake must not find ROCm's LLVM in place of its own.
     env = {
         "PATH": f"{home / 'venv/bin'}:{process.search_path()}",
@@ -147,7 +148,7 @@ def _build(inputs: _Inputs, source: GitRef, job: Job) -> tuple[Path, str]:
         "TRITON_APPEND_CMAKE_ARGS": "-DTRITON_BUILD_UT=OFF",
         "TRITON_BUILD_WITH_CCACHE": str(bool(find_ccache())).lower(),
         **({"CCACHE_RECACHE": "1"} if job.force else {}),
-        **process.inherited(*process.NETWORK, "TRITON_OFFLINE_BUILD", "*_SYSPATH"),
+        **process.inherited(*process.WEB, "TRITON_OFFLINE_BUILD", "*_SYSPATH"),
     }
     built = backend.build_wheel(job, "Triton", home / "venv", home / "source", env)
     wheel = write.repack(

@@ -38,7 +38,8 @@ class Venv(BuildStage[_Inputs, BuildVenv]):
             integrity.forget_edited(uv, venv)
         files.remove(venv)
         uv.make_venv(python, venv)
-        uv.sync(python, venv, [pin for pin in packages if not pin.vendor], again=job.force)
+        public = job.supply.installable((pin for pin in packages if not pin.vendor), python)
+        uv.sync(python, venv, public, again=job.force)
         (venv / "complete").touch()
         tools = [pin for pin in packages if pin.name in ("cmake", "ninja")]
         versions = ", ".join(f"{pin.name} {pin.version}" for pin in tools)

@@ -3,10 +3,11 @@
 import statistics
 from pathlib import Path
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rocmbuild import files, stored
+from rocmbuild import credentials, files, stored
 from rocmbuild.models.recipes import Candidate
 from rocmbuild.serving.setup import Setup, installed
 
@@ -108,7 +109,7 @@ class Store:
 
     def _save(self, **changes: object) -> None:
         self._results = replace(self._results, **changes)
-        files.write_json(self._file, self._results)
+        files.write_json(self._file, credentials.masked(msgspec.to_builtins(self._results)))
 
 
 def file_for(work: Path, setup: Setup) -> Path:
@@ -120,7 +121,16 @@ def read(work: Path, setup: Setup) -> Results:
     if not (file := file_for(work, setup)).exists():
         model, gpu, vllm, torch = _subject(setup)
         return Results(model=model, gpu=gpu, vllm=vllm, torch=torch)
-    return stored.read(file, Results, FORMAT, fix="Delete it, and tune again.")
+    found = stored.read(file, Results, FORMAT, fix="Delete it, and tune again.")
+    if not found.choice:
+        return found
+    # A winner's secrets aren't stored, so they come from the recipe again.
+    secret = {one.name: one for one in setup.recipe.candidate}
+    winners = tuple(
+        secret.get(one.name) if credentials.STARS in str(one) else one
+        for one in found.choice.winners
+    )
+    return replace(found, choice=replace(found.choice, winners=tuple(filter(None, winners))))
 
 
 def _subject(setup: Setup) -> tuple[str, str | None, str | None, str | None]:
