@@ -12,6 +12,7 @@ from tests.serving.kit import program
 
 _SOURCE = """
 import http.server, threading, time
+sys.path.append(os.path.dirname(__file__))
 from standin_model import answer
 words, faults = " ".join(sys.argv), json.load(open("faults.json"))
 fault = next((faults[sign] for sign in faults if sign != "noise" and sign in words), None)
