@@ -225,6 +225,13 @@ def test_a_build_that_a_service_names_is_kept(tmp_path):
     assert unit.name in ask("builds", "--remove", "0000000000", work)["error"]["message"]
 
 
+def test_a_service_stays_on_the_build_that_was_previous(tmp_path):
+    made = store_of(tmp_path / "work", 2)[1]
+    program(made[0] / "bin/python", "print(json.dumps({'answer': []}))")
+    flags = ("--work-dir=work", "--build=previous", "--arch=gfx1151", "--force", "--dry-run")
+    assert " --build=0000000000 " in ask("serve", "qwen3.5-9b", "--service", *flags)["unit"]
+
+
 def test_a_service_replaces_no_variables_file_of_the_users():
     files.write((unit := service.named("a/b")).variables_file, "mine")
     with pytest.raises(UsageError, match="didn't write"):

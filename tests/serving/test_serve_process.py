@@ -145,6 +145,21 @@ def test_earlier_logs_are_kept_up_to_a_bound(tmp_path, monkeypatch):
     assert len(sizes) == 10 and max(sizes) <= 1000
 
 
+def test_the_users_files_are_never_rotated_away(tmp_path, monkeypatch):
+    monkeypatch.setattr(server_log, "MOST_BYTES", 100)
+    mine = [tmp_path / name for name in ("log.1", "log.9", "diary")]
+    for file in mine:
+        file.write_text("mine\n")
+    warnings = []
+    for name in ("log", "diary"):
+        with contextlib.closing(server_log.ServerLog(tmp_path / name, warnings.append)) as log:
+            for _ in range(20):
+                log.add("x" * 60)
+    assert [file.read_text()[:6] for file in mine] == ["mine\n", "mine\n", "mine\nx"]
+    assert len(list(tmp_path.glob("log*"))) == 10 and not list(tmp_path.glob("diary.*"))
+    assert len(warnings) == 1 and "diary" in warnings[0]
+
+
 def test_a_full_log_disk_does_not_stop_the_server(tmp_path):
     program(tmp_path / "v/bin/vllm", SERVER)
     with serving("--log=/dev/full") as (child, said, _):

@@ -25,6 +25,12 @@ def environment(call: Call, build: str | None) -> Path:
     return Store(Workspace(call.settings.work_dir)).find(build or "current").venv
 
 
+def lasting_name(work: Path, word: str) -> str:
+    """Return a word for the same build that `use` or a new build won't give another meaning."""
+    build = Store(Workspace(work)).find(word)
+    return word if word in ("current", *build.names) else build.record.id
+
+
 def served(store: Store) -> dict[Path, str]:
     """Return the unit's name for each environment that a service's --build or --venv names."""
     from rocmbuild.serving import service  # Imported late, for a quick start.

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from rocmbuild.cli import choosing, serve_list, serve_service, serve_trial, servers
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.credentials import SET_ASIDE, restored
-from rocmbuild.engine.cache import claim_cache
+from rocmbuild.engine.cache import claim_cache, kernels_of
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
 from rocmbuild.events import Note
@@ -184,7 +184,7 @@ def command(
         if engine:  # podman refuses to mount a folder that is missing, and docker makes it as root.
             hub.cache().mkdir(parents=True, exist_ok=True)
         else:
-            claim_cache(settings.cache_dir)
+            claim_cache(settings.cache_dir, kernels_of(settings.cache_dir, venv))
         if not trial:
             return _run(call, setup, plan, server, log, verbose)
         serve_trial.run(call, setup, plan, command_for, log, verbose, timeout)

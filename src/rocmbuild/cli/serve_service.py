@@ -8,6 +8,7 @@ import click
 from click.core import ParameterSource
 
 from rocmbuild import process
+from rocmbuild.cli import choosing
 from rocmbuild.cli.common import Call
 from rocmbuild.credentials import set_aside
 from rocmbuild.events import Note
@@ -36,7 +37,7 @@ def install(
     """Install a systemd service that runs the current `serve` command line."""
     work = call.settings.work_dir
     argv = [sys.executable, "-P", "-m", "rocmbuild", "serve", name, f"--work-dir={work}"]
-    argv += [*_typed_options(), *([] if image is None else ["--container", image])]
+    argv += [*_typed_options(work), *([] if image is None else ["--container", image])]
     public = [one for one in flags.parse(given, "") if one.name not in SECRET_FLAGS]
     # Everyone can read a unit, so a secret in a flag goes to the environment file.
     words, hidden = set_aside([word for one in public for word in one.words])
@@ -74,13 +75,15 @@ def remove(call: Call, unit: Service, dry_run: bool) -> None:
         say(f"{unit.name}. Its logs are kept.", "removed: ")
 
 
-def _typed_options() -> list[str]:
+def _typed_options(work: Path) -> list[str]:
     context, words = click.get_current_context(), []
     for option in context.command.params:
         name = option.name or ""
         is_typed = context.get_parameter_source(name) == ParameterSource.COMMANDLINE
         if is_typed and name not in _NOT_REPEATED:
             value = context.params[name]
+            if name == "build":
+                value = choosing.lasting_name(work, value)
             if isinstance(value, bool):
                 words.append((option.opts if value else option.secondary_opts)[0])
             else:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from rocmbuild import credentials, files, process
+from rocmbuild import credentials, process
+from rocmbuild.engine.cache import kernels_of
 from rocmbuild.errors import UsageError
 from rocmbuild.serving import guard
 from rocmbuild.serving.flags import Flag
@@ -92,7 +93,7 @@ def in_venv(plan: Plan, venv: Path | None, cache: Path) -> Command:
     if venv:
         plumbing["PATH"] = os.pathsep.join([str(venv / "bin"), process.search_path()])
     if "TRITON_CACHE_DIR" not in passed | variables:
-        folder = cache / "triton" / f"serve-{files.digest(venv and venv.resolve())}"
+        folder = kernels_of(cache, venv)
         why = "this build's tuned kernels, which the first start takes minutes to make"
         variables["TRITON_CACHE_DIR"] = Variable(str(folder), why)
     start = Flag((program, "serve", plan.recipe.model), "")
