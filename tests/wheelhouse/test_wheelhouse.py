@@ -189,3 +189,9 @@ def test_the_users_file_under_the_name_of_ours_stays_and_a_lost_checksum_list_is
     assert {file.read_text() for file in (*mine, out / "pylock.toml")} == {"mine"}
     (builder.out / "SHA256SUMS").unlink()
     assert builder.build().json["wheel"] == str(wheel)
+    assert "work folder itself" in builder.build("--out", builder.work, expect=2).err
+    added = write.make(builder.out, "mine", "1")
+    with (builder.out / "SHA256SUMS").open("a") as sums:
+        sums.write(f"{files.sha256(added)}  {added.name}\n")
+    builder.run("wheelhouse", "--remove", builder.first.id)
+    assert list(builder.out.glob("*.whl")) == [added]

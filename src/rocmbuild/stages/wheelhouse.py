@@ -105,6 +105,8 @@ class Seal(BuildStage[_Inputs, Sealed]):
         folder = nearest_existing(self.settings.out)
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise UsageError(f"Can't write a wheelhouse in {folder}.", "Pass another --out.")
+        if self.settings.out.resolve() == self.settings.work_dir:  # They would share a lock.
+            raise UsageError("--out names the work folder itself.", "Pass another --out.")
         seal.require_ours(Wheelhouse(self.settings.out))
         needs = self.request.disk
         size = needs.bundled_wheelhouse if self.settings.bundle else needs.wheelhouse

@@ -44,9 +44,7 @@ def draft_of(house: Wheelhouse) -> Draft:
     """Return a draft that changes nothing. Raise an error if SHA256SUMS is someone else's."""
     sums, ledger = house.sums(), owned.Ledger(house.root, "wheelhouse")
     has_builds = any(name.startswith("manifest.vllm-") for name in sums)
-    if sums and not (
-        "simple/index.html" in sums and (has_builds or house.choices_file.name in sums)
-    ):
+    if sums and not (has_builds or {"simple/index.html", house.choices_file.name} <= sums.keys()):
         raise owned.in_the_way(house.sums_file)
     listed = {*sums, house.sums_file.name} if sums else _once_listed(house)
     # Choices that no SHA256SUMS lists are a killed first build's, or someone else's.
@@ -281,6 +279,8 @@ def files_freed(house: Wheelhouse, doomed: Collection[str]) -> set[str]:
     if all(one.manifest for one in kept):  # Otherwise the needed wheels are unknown.
         needed = {name for one in kept for name in house.files_of(one.name)}
         wheels = {name for name in sums if name.endswith(".whl")}
+        if all(one.manifest for one in house.entries()):  # The user may have listed a wheel too.
+            wheels &= {wheel for name in doomed for wheel in house.files_of(name)}
         tool = {name for name in sums if name.startswith((f"{TOOL}/", SETUP_SCRIPT))}
         bundled = any(one.manifest and one.manifest.bundled for one in kept)
         freed |= (wheels - needed - tool) | (set() if bundled else tool)
