@@ -7,6 +7,7 @@ import pytest
 
 from rocmbuild import files
 from rocmbuild.errors import FetchError
+from rocmbuild.network import session
 from rocmbuild.packages import download
 from rocmbuild.packages.download import Downloads
 from rocmbuild.packages.index import Index
@@ -74,8 +75,8 @@ def test_neither_the_users_variables_nor_their_secrets_reach_the_build(user):
 
 @pytest.fixture
 def downloads(tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "_TIMEOUT", (1, 0.5))
-    monkeypatch.setattr(download, "_TRIES", 3)
+    monkeypatch.setattr(download, "_SECONDS", 1)
+    monkeypatch.setattr(session, "RETRIES", 2)
     return Downloads(Task(), tmp_path / "cache")
 
 

@@ -14,6 +14,8 @@ from rocmbuild.serving.client import DEFAULT_URL, Client
 from rocmbuild.serving.smoke import Smoke
 from rocmbuild.ui.messages import say, show, show_checks
 
+KEY_OVER_HTTP = "Send the API key to another machine even if --url is plain http."
+
 
 @subcommand("smoke")
 @click.option("--url", default=DEFAULT_URL, metavar="URL", show_default=True, help="The server.")
@@ -30,6 +32,7 @@ from rocmbuild.ui.messages import say, show, show_checks
 @click.option(
     "--max-tokens", type=click.IntRange(1), metavar="N", help="Shorter answers, for a slow server."
 )
+@click.option("--key-over-http", is_flag=True, help=KEY_OVER_HTTP)
 def command(
     call: Call,
     url: str,
@@ -38,6 +41,7 @@ def command(
     video: Path | None,
     timeout: float,
     max_tokens: int | None,
+    key_over_http: bool,
 ) -> None:
     """Test a running server: text, chat, image, video, thinking, streaming and a tool call.
 
@@ -51,7 +55,7 @@ def command(
     """
     checks: list[Check] = []
     call.answer["checks"] = checks
-    client = Client(url, timeout)
+    client = Client(url, timeout, key_over_http=key_over_http)
     smoke = Smoke(
         client,
         model,

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
+from rocmbuild import files
 from rocmbuild.builds.records import Record
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import UsageError
@@ -90,7 +91,9 @@ def command(
         removed=[entry.id for entry in doomed.values()],
         bytes=freed,
         dry_run=dry_run,
+        sha256=(sha256 := files.sha256(house.sums_file)),
     )
+    say(f"#sha256={sha256}", "To install from plain http, end the address with ", "dim")
 
 
 def _describe(house: Wheelhouse, entry: Entry, *, shown: bool) -> dict[str, object]:

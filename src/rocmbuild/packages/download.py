@@ -1,34 +1,68 @@
 """Downloads: resumed when cut, checked by hash, and kept under that hash."""
 
-import contextlib
-import os
+import functools
+import itertools
+import re
 import shutil
+import tarfile
 import time
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
-from rocmbuild import files, owned
+from rocmbuild import files, network, owned
 from rocmbuild.credentials import without_credentials
 from rocmbuild.errors import FetchError, HostError
 from rocmbuild.events import Progress
 from rocmbuild.host.resources import GIB, free_disk
+from rocmbuild.network import BadStatus, Request, RequestFailed, TooLarge
+from rocmbuild.packages import uv_settings
 from rocmbuild.packages.pins import Pin, filename_of
-from rocmbuild.process import Task, inherited
+from rocmbuild.process import Task
 
-if TYPE_CHECKING:  # A run with nothing to do would spend a sixth of its time loading it.
+if TYPE_CHECKING:
     import requests
 
+    from rocmbuild.network.session import Session
+
+TAR = re.compile(r"(?i)\.(tar(\.(gz|xz|bz2))?|tgz)$")
+MOST_BYTES = 128 * GIB
+_SECONDS = 120
+# A download ends after this many cuts in a row that leave it no further, or after so many in all.
 _TRIES = 5
-_TIMEOUT = (10, 120)
-PASSING_TROUBLE = (408, 429, 500, 502, 503, 504)
+_MOST_CUTS = 1000
+_PAUSE_SECONDS = 0.25
+_DISK_STEP = 64 << 20
+
+
+class WrongHash(FetchError):
+    """The server has another file than the one that was pinned."""
+
+
+class NotCached(FetchError):
+    """A file is needed that --offline can't get."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} is not in the cache.", "Run once without --offline.")
+
+
+class WrongContent(FetchError):
+    """The server answered with something else than the file, such as a login page."""
+
+    def __init__(self, url: str, expected: str) -> None:
+        super().__init__(
+            f"The answer from {url} is not {expected}. It may be a login page.",
+            "Check the address. If the network or the server wants a login, log in and run again.",
+        )
 
 
 class Downloads:
     """Downloads files into the cache. The `kept` folders are searched before the network.
 
-    `indexes` may hold credentials, which are sent only to their own host.
+    `indexes` are addresses that the user gave, and may hold logins.
     """
 
     def __init__(
@@ -41,29 +75,19 @@ class Downloads:
         kept: Sequence[Path] = (),
     ) -> None:
         self.task, self.offline, self._kept = task, offline, kept
-        self._folder = cache / "downloads"
-        mirrors = " ".join(inherited("UV_*INDEX", "UV_*INDEX_URL").values()).split()
-        addresses = [urlsplit(url[max(0, url.find("http")) :]) for url in (*mirrors, *indexes)]
-        self._logins = {
-            (url.hostname, url.port): (unquote(url.username), unquote(url.password or ""))
-            for url in addresses
-            if url.username
-        }
+        self._folder, self._indexes = cache / "downloads", indexes
 
-    def get(
-        self, url: str, timeout: tuple[float, float], headers: dict[str, str]
-    ) -> "requests.Response":
-        import requests
+    @functools.cached_property
+    def _own_servers(self) -> list[str]:
+        return [*uv_settings.addresses(self._folder), *self._indexes]
 
-        address = urlsplit(url)
-        return requests.get(
-            without_credentials(url),
-            auth=self._logins.get((address.hostname, address.port)),
-            headers=headers,
-            timeout=timeout,
-            stream=True,
-            verify=os.environ.get("SSL_CERT_FILE") or True,
-        )
+    @functools.cached_property
+    def session(self) -> "Session":
+        from rocmbuild.network.session import Session
+
+        for url in self._indexes:
+            network.refuse_login_in_clear(url)
+        return Session(self._own_servers, log=self.task.log)
 
     def cached(self, sha256: str) -> Path | None:
         """Return the cached file with that hash, if it is intact."""
@@ -85,7 +109,7 @@ class Downloads:
     def has_copy(self, pin: Pin) -> bool:
         return any((folder / pin.filename).is_file() for folder in self._kept)
 
-    def fetch(self, url: str, sha256: str = "") -> Path:
+    def fetch(self, url: str, sha256: str = "", most: int = MOST_BYTES) -> Path:
         """Return the file at `url`, from the cache or the network, in a folder named by its hash.
 
         If no hash is given, the hash of the first download is enforced from then on.
@@ -97,12 +121,23 @@ class Downloads:
         with files.locked(slot.with_suffix(".lock")):
             expected = sha256 or (learnt.read_text() if learnt.exists() else "")
             if found := self.cached(expected):
-                return found
-            self._obtain(url, name, expected, part)
+                if sha256 or is_what_its_name_says(found, name):
+                    return found
+                expected = ""  # An earlier rocmbuild kept a login page.
+            was_begun = part.exists()
+            self._obtain(url, expected, part, most)
             actual = files.sha256(part)
+            if was_begun and expected not in ("", actual):  # The earlier part may be the fault.
+                part.unlink()
+                self._obtain(url, expected, part, most)
+                actual = files.sha256(part)
+            is_plausible = expected or is_what_its_name_says(part, name)
+            if actual != expected and (_is_web_page(part) or not is_plausible):
+                part.unlink()
+                raise WrongContent(url, name)
             if expected and actual != expected:
                 part.unlink()
-                raise FetchError(
+                raise WrongHash(
                     f"{url} has the hash {actual}, not {expected}.",
                     "Try again. If it stays so, the file was changed on the server: don't use it"
                     + ("." if sha256 else f" until you know why, and then delete {learnt}."),
@@ -114,28 +149,39 @@ class Downloads:
             files.write(learnt, actual)
             return target
 
-    def refresh(self, url: str, target: Path) -> None:
-        """Make `target` a copy of a file that may change on its server, so has no known hash."""
-        import requests
+    def refresh(
+        self,
+        url: str,
+        target: Path,
+        most: int,
+        check: Callable[[Path], None],
+        *,
+        has_hash: bool = False,
+    ) -> None:
+        """Make `target` a copy of a file that may change on its server.
 
-        mark, version = target.with_name(f".{target.name}.version"), ""
-        if self.offline and target.exists():
+        `check` raises an error for a download that mustn't replace `target`. `has_hash` says that
+        `check` compares a hash, so that the file may come over plain http.
+        """
+        mark = target.with_name(f".{target.name}.version")
+        if self.offline:
+            if not target.exists():
+                raise NotCached(filename_of(url))
             return
-        if not self.offline:  # If this fails, the download below reports the trouble.
-            with (
-                contextlib.suppress(requests.RequestException),
-                self.get(url, _TIMEOUT, {}) as head,
-            ):
-                version = head.headers.get("ETag", "") if head.ok else ""
-        if not (version and target.exists() and mark.exists() and mark.read_text() == version):
+        if target.exists() and mark.exists():
+            with self.session.open(_request(url, {}, has_hash)) as head:
+                if head.headers.get("ETag") == mark.read_text():
+                    return
+        with files.replacing(target) as draft:
+            transfer = _Transfer(self, url, draft, most, may_be_in_clear=has_hash)
+            transfer.run()
+            check(draft)
             mark.unlink(missing_ok=True)
-            with files.replacing(target) as draft:
-                self._obtain(url, filename_of(url), "", draft)
-            files.write(mark, version)
+        if transfer.version.startswith('"'):  # A date is too coarse to show that nothing changed.
+            files.write(mark, transfer.version)
 
-    def _obtain(self, url: str, name: str, sha256: str, part: Path) -> None:
-        import requests
-
+    def _obtain(self, url: str, sha256: str, part: Path, most: int) -> None:
+        name = filename_of(url)
         copies = [folder / name for folder in self._kept if (folder / name).is_file()]
         local = next((copy for copy in copies if files.sha256(copy) == sha256), None)
         if not local and url.startswith("file:"):
@@ -146,62 +192,143 @@ class Downloads:
             shutil.copyfile(local, part)
             return
         if self.offline:
-            raise FetchError(f"{name} is not in the cache.", "Run once without --offline.")
-        self.task.log(f"# downloading {url}")
-        failures = 0
-        while True:
-            before = part.stat().st_size if part.exists() else 0
-            try:
-                self._continue(url, name, part, before)
-                return
-            except requests.RequestException as error:
-                self.task.log(f"# {name}: {error}")
-                advanced = part.exists() and part.stat().st_size > before
-                failures = 0 if advanced else failures + 1
-                if failures == _TRIES:
-                    raise FetchError(
-                        f"Can't download {url}: {trouble(error)}.",
-                        "Check the network and run again; the download goes on where it stopped.",
-                    ) from None
-                time.sleep(0.25 * 2**failures)
-
-    def _continue(self, url: str, name: str, part: Path, offset: int) -> None:
-        headers = {"Accept-Encoding": "identity"} | (
-            {"Range": f"bytes={offset}-"} if offset else {}
-        )
-        with self.get(url, _TIMEOUT, headers) as response:
-            if response.status_code == 416:
-                part.unlink(missing_ok=True)
-            elif not response.ok and response.status_code not in PASSING_TROUBLE:
-                raise FetchError(
-                    f"{url} answered {response.status_code} {response.reason}.",
-                    "Put that host's login in ~/.netrc, where uv and rocmbuild both find it."
-                    if response.status_code == 401
-                    else "If it is a nightly, it may have been deleted: pass --upgrade to pin"
-                    " another, or --lock with a wheelhouse that kept it.",
+            raise NotCached(name)
+        # The user chose to trust an index on plain http, whose own hashes would prove no more.
+        is_own = network.origin_of(url) in map(network.origin_of, self._own_servers)
+        in_clear = bool(sha256) or (is_own and network.is_in_clear(url))
+        transfer = _Transfer(self, url, part, most, in_clear, has_hash=bool(sha256))
+        try:
+            transfer.run(mark=part.with_suffix(".version"))
+        except BadStatus as error:
+            if error.status in (403, 404, 410) and name.endswith(".whl"):
+                error.fix += (
+                    " If the file is a nightly, it may have been deleted: pass --upgrade to pin"
+                    " another, or --lock with a wheelhouse that kept it."
                 )
-            response.raise_for_status()
-            done = offset if response.status_code == 206 else 0
-            coming = int(response.headers.get("Content-Length", 0))
-            require_disk(part.parent, coming, name)
-            with part.open("ab" if done else "wb") as sink:
-                total = done + coming if coming else None
-                for block in response.iter_content(1 << 16):
-                    done += sink.write(block)
-                    self.task.emit(Progress(name, done, total, "bytes"))
+            raise
 
 
-def trouble(error: "requests.RequestException") -> str:
-    """Return the cause of a failed request in a few words. The log has the library's message."""
-    import requests
+@dataclass
+class _Transfer:
+    """Downloads one version of the file at `url` into `part`, which may hold its start."""
 
-    if error.response is not None:
-        return f"it answered {error.response.status_code} {error.response.reason}"
-    if isinstance(error, requests.Timeout):
-        return "it didn't answer in time"
-    if isinstance(error, requests.exceptions.SSLError):
-        return "its certificate was refused (SSL_CERT_FILE names the ones to trust)"
-    return "the connection failed"
+    downloads: Downloads
+    url: str
+    part: Path
+    most: int
+    may_be_in_clear: bool
+    has_hash: bool = False
+    """Whether a hash will show if the parts were of different versions."""
+    version: str = ""
+    """The ETag or the date that the server gave for the bytes in `part`."""
+    _is_resumed: bool = False
+
+    def run(self, mark: Path | None = None) -> None:
+        """Finish the download. The file `mark` keeps `version` for a later run."""
+        self.downloads.task.log(f"# downloading {self.url}")
+        self.version = mark.read_text() if mark and mark.exists() else ""
+        failures, furthest = 0, self._size
+        for cuts in itertools.count(1):
+            if not (failure := self._attempt(mark)):
+                break
+            # A server that starts again each time may get further by chance, which is no progress.
+            failures = 0 if self._is_resumed and self._size > furthest else failures + 1
+            furthest = max(furthest, self._size)
+            if failures == _TRIES or cuts == _MOST_CUTS:
+                failure.fix = "Check the network and run again."
+                raise failure
+            time.sleep(_PAUSE_SECONDS * 2**failures)
+        if mark:
+            mark.unlink(missing_ok=True)
+
+    @property
+    def _size(self) -> int:
+        return self.part.stat().st_size if self.part.exists() else 0
+
+    def _attempt(self, mark: Path | None) -> RequestFailed | None:
+        """Ask for the rest of the file. Return the failure, if asking again may cure it."""
+        offset = self._size if self.version or self.has_hash else 0
+        headers = {"Range": f"bytes={offset}-"} if offset else {}
+        headers |= {"If-Range": self.version} if offset and self.version else {}
+        request = _request(self.url, headers, self.may_be_in_clear)
+        try:
+            response = self.downloads.session.open(request)
+        except BadStatus as error:
+            if error.status != 416:
+                raise
+            self.part.unlink(missing_ok=True)
+            return error
+        with response:
+            version, total = _version_of(response), response.raw.length_remaining
+            self._is_resumed = response.status_code == 206
+            if not (self._is_resumed and offset):
+                self.part.write_bytes(b"")
+                self.version = version
+                if mark:
+                    files.write(mark, version)
+            if self._is_resumed:
+                said = response.headers.get("Content-Range", f"bytes {offset}-0/*")
+                span = re.fullmatch(r"bytes (\d{1,20})-\d+/(\d{1,20}|\*)", said)
+                # Some servers ignore If-Range.
+                is_other = self.version and version and version != self.version
+                if is_other or not span or int(span[1]) != self._size:
+                    self.part.unlink(missing_ok=True)
+                    return RequestFailed(self.url, "it sent the wrong part of the file")
+                total = None if span[2] == "*" else int(span[2])
+            try:
+                self._append(self.downloads.session.blocks(request, response), total)
+            except TooLarge:
+                self.part.unlink(missing_ok=True)
+                raise
+            except RequestFailed as error:
+                return error
+        is_encoded = "Content-Encoding" in response.headers
+        if total not in (None, self._size) and not is_encoded:
+            return RequestFailed(self.url, "it sent only a part of the file")
+        return None
+
+    def _append(self, blocks: Iterable[bytes], total: int | None) -> None:
+        name, done = filename_of(self.url), self._size
+        if (total or 0) > self.most:
+            raise TooLarge(self.url, self.most)
+        allowed = total or done
+        require_disk(self.part.parent, allowed - done, name)
+        with self.part.open("ab") as sink:
+            for block in blocks:
+                if (done := done + len(block)) > self.most:
+                    raise TooLarge(self.url, self.most)
+                if done > allowed:  # The server gave no length.
+                    require_disk(self.part.parent, _DISK_STEP, name)
+                    allowed += _DISK_STEP
+                sink.write(block)
+                self.downloads.task.emit(Progress(name, done, total, "bytes"))
+
+
+def _request(url: str, headers: dict[str, str], may_be_in_clear: bool) -> Request:
+    return Request(url, _SECONDS, {"Accept-Encoding": "identity"} | headers, None, may_be_in_clear)
+
+
+def _version_of(response: "requests.Response") -> str:
+    """Return what If-Range may name: a strong ETag, or a date that isn't the present second."""
+    tag, date = (response.headers.get(name, "") for name in ("ETag", "Last-Modified"))
+    if "Content-Encoding" in response.headers:  # A range would count the encoded bytes.
+        return ""
+    return tag if tag.startswith('"') else "" if date == response.headers.get("Date") else date
+
+
+def is_what_its_name_says(file: Path, name: str) -> bool:
+    """Return False if `name` is that of a wheel or another archive, and `file` is none."""
+    if name.lower().endswith((".whl", ".zip")):
+        return zipfile.is_zipfile(file)
+    try:
+        return not TAR.search(name) or tarfile.is_tarfile(file)
+    except EOFError:
+        return False
+
+
+def _is_web_page(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return bool(re.match(rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]", stream.read(1024)))
 
 
 def require_disk(folder: Path, needed: int, purpose: str) -> None:

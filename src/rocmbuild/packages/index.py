@@ -1,23 +1,24 @@
 """A vendor's simple index: which files it has for a project."""
 
-import time
-from concurrent.futures import Future
+import contextlib
 from pathlib import Path
-from threading import Thread
 from urllib.parse import unquote, urldefrag, urljoin, urlsplit
 
 from msgspec import Struct
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
-from rocmbuild import files, owned
+from rocmbuild import files, network, owned
 from rocmbuild.credentials import without_credentials
 from rocmbuild.errors import FetchError
-from rocmbuild.packages.download import PASSING_TROUBLE, Downloads, trouble
+from rocmbuild.network import BadStatus, Request, RequestFailed
+from rocmbuild.packages.download import TAR, Downloads, NotCached, WrongContent
 from rocmbuild.packages.pins import Pin, best_wheel, filename_of
 
-# The time limit for a whole request, DNS included, so that a dead index is reported quickly.
+# The time for an answer to begin is short, so that a dead index is reported quickly.
 _SECONDS = 10
+_PAGE_SECONDS = 300
+_MOST_BYTES = 64 << 20
 # PyTorch's indexes answer 403 for a project that they don't have.
 _ABSENT = (403, 404)
 
@@ -51,51 +52,54 @@ class Index(Struct, frozen=True):
         return found
 
     def _links(self, page: str) -> list[str]:
-        # Imported late: a run with nothing to do doesn't need an HTML parser.
-        from rocmbuild.packages import pages
-
-        url, text = self._page(without_credentials(self.url) + page)
-        return [urljoin(url, target) for target in pages.links(text)]
-
-    def _page(self, url: str) -> tuple[str, str]:
-        """Return the page's final URL and its text, which are cached for --offline."""
+        url = without_credentials(self.url) + page
         if url.startswith("file:"):
             file = Path(unquote(urlsplit(url).path), "index.html")
-            return url, file.read_text() if file.exists() else ""
+            return _links_in(url, files.read_text(file, "page") if file.exists() else "")
         kept = self.cache / "indexes" / files.digest(url)
-        if not self.downloads.offline:
-            page = "\n".join(self._ask(url))
-            files.write(owned.Ledger(self.cache, "cache").claim(kept), page)
-        elif not kept.exists():
-            raise FetchError(f"{url} is not in the cache.", "Run once without --offline.")
-        final, _, text = kept.read_text().partition("\n")
-        return final, text
+        if self.downloads.offline:
+            if not kept.exists():
+                raise NotCached(url)
+            final, _, text = kept.read_bytes().decode(errors="replace").partition("\n")
+            return _links_in(final, text)
+        final, text = self._ask(url)
+        links = _links_in(final, text)
+        # A refusal or a portal's page mustn't replace the page that --offline needs.
+        if not kept.exists() or any(map(_is_package, links)):
+            files.write(owned.Ledger(self.cache, "cache").claim(kept), f"{final}\n{text}")
+        return links
 
     def _ask(self, url: str) -> tuple[str, str]:
-        import requests  # Here, for a quick start.
-
-        answer: Future[tuple[str, str]] = Future()
-
-        def ask() -> None:
-            try:
-                for pause in (0.25, 1, 2, 0):
-                    response = self.downloads.get(url, (_SECONDS,) * 2, {"Accept": "text/html"})
-                    if response.status_code not in PASSING_TROUBLE:
-                        break
-                    time.sleep(pause)
-                if response.status_code not in _ABSENT:
-                    response.raise_for_status()
-                answer.set_result((response.url, response.text if response.ok else ""))
-            except requests.RequestException as error:
-                answer.set_exception(error)
-
-        Thread(target=ask, daemon=True).start()
+        """Return the page's final URL and its text."""
+        network.refuse_login_in_clear(self.url)
+        # A page gives the hashes, so only an index that the user named as http may come in clear.
+        request = Request(url, _SECONDS, {"Accept": "text/html"}, None, network.is_in_clear(url))
         try:
-            return answer.result(_SECONDS)
-        except (requests.RequestException, TimeoutError) as error:
-            self.downloads.task.log(f"# {url}: {error!r}")
-            cause = requests.Timeout() if isinstance(error, TimeoutError) else error
+            final, content = self.downloads.session.read(request, _MOST_BYTES, _PAGE_SECONDS)
+        except RequestFailed as error:
+            if isinstance(error, BadStatus) and error.status in _ABSENT:
+                return url, ""
             raise FetchError(
-                f"Can't reach the index {self.url}: {trouble(cause)}.",
-                f"Check the network and proxy, or pass {self.flag} with a mirror of it.",
+                f"Can't reach the index {self.url}: {error.cause}.",
+                f"{error.fix} Or pass {self.flag} with a mirror of the index.",
             ) from None
+        return final, content.decode(errors="replace")
+
+
+def _links_in(url: str, text: str) -> list[str]:
+    # Imported late: a run with nothing to do doesn't need an HTML parser.
+    from rocmbuild.packages import pages
+
+    page, links = pages.read(text), []
+    for target in page.targets:
+        with contextlib.suppress(ValueError):  # A link that is no URL.
+            links.append(urljoin(url, target))
+    if page.asks_for_password and not any(map(_is_package, links)):
+        raise WrongContent(url, "a page of an index")
+    return links
+
+
+def _is_package(link: str) -> bool:
+    """Return whether `link` leads to a package's file, or to torch's page."""
+    name = filename_of(link)
+    return name == "torch" or name.endswith(".whl") or bool(TAR.search(name))

@@ -140,8 +140,8 @@ class Resolver(Struct, dict=True):
         dated += [f"--exclude-newer-package={Requirement(r).name}=false" for r in undated if dated]
         try:
             lock = uv.resolve(closure.python, wanted, [*options, *dated], self.prefer)
-        except FetchError as error:
-            if not (dated and _has_no_dates(error.output)):
+        except Unresolvable as error:
+            if not (dated and error.lacks_dates):
                 _offer_without(error)
                 raise
             uv.task.note(
@@ -153,21 +153,9 @@ class Resolver(Struct, dict=True):
         return pins.from_pylock(lock, closure.python.version, ignore=closure.taken)
 
 
-def _has_no_dates(said: str) -> bool:
-    """Return whether uv left a package out only because the index gives no upload date."""
-    undated = "filtered by `exclude-newer`" in said and "published at" not in said
-    return undated or bool(re.search("upload date|publish time", said))
-
-
-def _offer_without(error: FetchError) -> None:
+def _offer_without(error: Unresolvable) -> None:
     """Suggest --without in the error's fix, if the index lacks one particular package."""
-    said = " ".join(error.output.split())
-    lacking = (
-        r"there (?:is no version|are no versions) of ([\w.-]+)"
-        r"|Because (?:only )?([\w.-]+)\S* (?:(?:is|are) available|was not found|has no wheels)"
-    )
-    match = re.search(lacking, said)
-    if match and (name := match[1] or match[2]) != "transformers" and not vendor.is_vendors(name):
+    if (name := error.package) and name != "transformers" and not vendor.is_vendors(name):
         error.fix = (
             f"If you don't need {name}, pass --without {name}, or put"
             f' without = ["{name}"] in rocmbuild.toml. {error.fix}'

@@ -2,17 +2,18 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 from uv import find_uv_bin
 
-from rocmbuild import files, owned
+from rocmbuild import files, network, owned
 from rocmbuild.errors import CompileError, FetchError, HostError, RocmbuildError
 from rocmbuild.host import toolchain
 from rocmbuild.host.view import HostView
-from rocmbuild.packages import pins
+from rocmbuild.packages import pins, uv_settings
 from rocmbuild.packages.pins import Pin
 from rocmbuild.process import NETWORK, Argv, Completed, Task, inherited
 
@@ -22,11 +23,31 @@ _ASK_PYTHON = (
     "import json, os, sys, sysconfig; print(json.dumps(['%d.%d' % sys.version_info[:2],"
     " os.path.exists(os.path.join(sysconfig.get_path('include'), 'Python.h'))]))"
 )
+_HOW = "Run sha256sum on a copy of the file that you trust."
 NETWORK_FIX = "Check the network and uv's index settings (UV_DEFAULT_INDEX, uv.toml)."
 
 
 class Unresolvable(FetchError):
-    """The index answered, but has no packages that meet the requirements."""
+    """The index answered, but has no packages that meet the requirements.
+
+    uv gives its reasons only in prose, which is turned into fields here and read nowhere else.
+    """
+
+    def __init__(self, message: str, fix: str, *, output: str) -> None:
+        super().__init__(message, fix, output=output)
+        said = " ".join(output.split())
+        lacking = re.search(
+            r"there (?:is no version|are no versions) of ([\w.-]+)"
+            r"|Because (?:only )?([\w.-]+)\S* (?:(?:is|are) available|was not found|has no wheels)",
+            said,
+        )
+        self.package = (lacking[1] or lacking[2]) if lacking else None
+        """The package that the index lacks, if it is one particular package."""
+        self.lacks_version = "No solution found" in said and "was not found" not in said
+        """Whether the index knows each package, and only has no version that fits."""
+        is_filtered = "filtered by `exclude-newer`" in said and "published at" not in said
+        self.lacks_dates = is_filtered or bool(re.search("upload date|publish time", said))
+        """Whether uv left a package out only because the index gives no upload date."""
 
 
 class Python(Struct, frozen=True):
@@ -47,8 +68,13 @@ class Uv(Struct, frozen=True):
         env: Mapping[str, str] | None = None,
         capture: bool = False,
         or_raise: RocmbuildError | None = None,
+        links: Iterable[str] = (),
     ) -> Completed:
-        settings = inherited(*NETWORK) | {"UV_NO_PROGRESS": "1"}
+        """Run uv. `links` are the addresses, apart from its indexes, that it may download."""
+        may_download = argv[0] in ("pip", "build") or argv[:2] == ("python", "install")
+        if may_download and not (self.offline or "--offline" in argv):
+            uv_settings.refuse_logins_in_clear(self.scratch, links)
+        settings = network.with_loopback_direct(inherited(*NETWORK)) | {"UV_NO_PROGRESS": "1"}
         if self.cache:
             settings.setdefault("UV_CACHE_DIR", str(self.cache))
         if self.offline:
@@ -114,11 +140,15 @@ class Uv(Struct, frozen=True):
     ) -> Path:
         """Return the pylock.toml for `requirements`, with the versions in `prefer` that fit."""
         listed, lock = self.scratch / "requirements.in", self.scratch / "pylock.toml"
-        listed.write_text("".join(f"{line}\n" for line in requirements))
+        listed.write_text(text := "".join(f"{line}\n" for line in requirements))
+        links = re.findall(r"@\s*([\w+]+://\S+)", text)
+        for link in links:
+            network.hash_in(link, _HOW)
         lock.write_text(pins.to_pylock(prefer, python.version))  # uv keeps what its output has.
         result = self.run(
             *("pip", "compile", listed, "--quiet", "--python", python.path, "--no-sources"),
             *("--format", "pylock.toml", "--output-file", lock, *options),
+            links=links,
         )
         if not result.ok:
             # uv exits with 1 when it finds no solution, and with 2 when a request fails.
@@ -176,6 +206,7 @@ class Uv(Struct, frozen=True):
                 "uv couldn't install the locked packages.",
                 "Run once without --offline." if self.offline else NETWORK_FIX,
             ),
+            links=[pin.url for pin in wanted if not pin.path],
         )
 
     def cache_folder(self) -> Path:

@@ -1,21 +1,23 @@
 """Talk to a running server's OpenAI API."""
 
-import ipaddress
 import os
 import re
 from typing import TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
-import requests
 from msgspec import Struct
 
+from rocmbuild import network
 from rocmbuild.errors import CheckError, UsageError, suggest
+from rocmbuild.network import BadStatus, Request, RequestFailed, TimedOut, TooLarge
+from rocmbuild.network.session import Session
 from rocmbuild.process import safe
 
 T = TypeVar("T")
 DEFAULT_URL = "http://127.0.0.1:8000"
 KEY_VARIABLE = "VLLM_API_KEY"
+_MOST_BYTES = 128 << 20
 
 
 class NoAnswer(CheckError):
@@ -23,7 +25,9 @@ class NoAnswer(CheckError):
 
 
 class Refused(CheckError):
-    """The server answered with an error."""
+    """The server answered with an error. `said` has the server's own words, if it gave any."""
+
+    said = ""
 
 
 class Model(Struct, frozen=True):
@@ -36,15 +40,16 @@ class _Models(Struct, frozen=True):
     data: list[Model]
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 class Client:
-    def __init__(self, url: str, timeout: float, key: str | None = None) -> None:
+    """Sends each request once, and waits `timeout` seconds for its whole answer.
+
+    `key` is that of a server which rocmbuild started. The user's own key is sent over plain http
+    beyond loopback only with `key_over_http`.
+    """
+
+    def __init__(
+        self, url: str, timeout: float, key: str | None = None, *, key_over_http: bool = False
+    ) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         try:
             address = urlsplit(self.url)
@@ -56,18 +61,15 @@ class Client:
                 f"{url} is not a server's address.",
                 f"Give one like {DEFAULT_URL}, and any key in {KEY_VARIABLE}.",
             )
-        self.is_local = is_loopback(address.hostname)
+        self.is_local = network.is_loopback(address.hostname)
         self.key = (key or os.environ.get(KEY_VARIABLE, "")).strip()
         if not re.fullmatch(r"[ -~]*", self.key):
             raise UsageError(f"{KEY_VARIABLE} is not one line of ASCII.", "Set it again.")
-        self._timeout = timeout
-        self._session = requests.Session()
-        # A proxy can't reach this machine's loopback address.
-        self._session.trust_env = not self.is_local
-        # vLLM drops a connection just after refusing a request, which would fail the next one.
-        self._session.headers["Connection"] = "close"
+        self._is_key_withheld = network.is_in_clear(self.url) and not (key or key_over_http)
+        self.key = "" if self._is_key_withheld else self.key
+        self.timeout, self._session = timeout, Session(retries=False)
         if self.key:
-            self._session.headers["Authorization"] = f"Bearer {self.key}"
+            self._session.send_key(self.url, self.key)
 
     def model(self, name: str | None) -> Model:
         """Return the served model called `name`, or the first model if `name` is None."""
@@ -92,33 +94,47 @@ class Client:
     def _decode(self, route: str, content: bytes, answer: type[T]) -> T:
         try:
             return msgspec.json.decode(content, type=answer)
-        except (msgspec.DecodeError, UnicodeError):
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
             said = f"{self.url}/v1/{route} is not an OpenAI API. It said: {self._quote(content)}"
             raise Refused(said, "Check --url, and the server's log.") from None
 
     def _quote(self, content: bytes) -> str:
-        text = safe(content.decode(errors="replace"), [self.key] if self.key else [])
+        text = safe(content[: 1 << 16].decode(errors="replace"), [self.key] if self.key else [])
         return " ".join(text.split())[:300]
 
     def _send(self, route: str, body: dict[str, object] | None) -> bytes:
-        url, explain = f"{self.url}/v1/{route}", "Run rocmbuild explain on the server's log."
+        url = f"{self.url}/v1/{route}"
+        # vLLM drops a connection just after refusing a request, which would fail the next one.
+        headers = {"Connection": "close"}
+        request = Request(url, self.timeout, headers, body, network.is_in_clear(url))
         try:
-            reply = self._session.request(
-                "POST" if body else "GET", url, json=body, timeout=(10, self._timeout)
-            )
-        except requests.ReadTimeout:
+            return self._session.read(request, _MOST_BYTES)[1]
+        except TimedOut:
             raise NoAnswer(
-                f"{url} gave no answer in {self._timeout:g} s.",
+                f"{url} gave no answer in {self.timeout:g} s.",
                 "Raise --timeout if it is still tuning kernels. If it hangs, serve with"
                 " -- --enforce-eager.",
             ) from None
-        except requests.RequestException as error:
+        except TooLarge as error:
+            raise Refused(error.message, "Check --url, and the server's log.") from None
+        except BadStatus as error:
+            said = self._quote(error.body)
+            refused = Refused(f"{url} answered {error.status}: {said}", self._fix(error.status))
+            refused.said = said
+            raise refused from None
+        except RequestFailed as error:
             raise NoAnswer(
-                f"{url} can't be reached, or dropped the connection ({type(error).__name__}).",
+                f"{url} can't be reached, or dropped the connection: {error.cause}.",
                 "Check --url, and wait until rocmbuild serve says that it is ready. If the server"
                 " died, run rocmbuild explain on its log.",
             ) from None
-        if not reply.ok:
-            fix = f"Set {KEY_VARIABLE}." if reply.status_code in (401, 403) else explain
-            raise Refused(f"{url} answered {reply.status_code}: {self._quote(reply.content)}", fix)
-        return reply.content
+
+    def _fix(self, status: int) -> str:
+        if status not in (401, 403):
+            return "Run rocmbuild explain on the server's log."
+        if not self._is_key_withheld:
+            return f"Set {KEY_VARIABLE}."
+        return (
+            f"{KEY_VARIABLE} isn't sent to another machine unencrypted. Use https or an ssh tunnel,"
+            " or pass --key-over-http if you trust this network."
+        )

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from rocmbuild import credentials, shipped
 from rocmbuild.checks import Check
+from rocmbuild.network import is_loopback
 from rocmbuild.serving import flags as flag
-from rocmbuild.serving.client import KEY_VARIABLE, is_loopback
+from rocmbuild.serving.client import KEY_VARIABLE
 from rocmbuild.serving.flags import Flag
 from rocmbuild.serving.plan import Plan, Variable
 

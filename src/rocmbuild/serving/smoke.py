@@ -200,7 +200,7 @@ class Smoke:
                 is_judged = self._judges or check.status == "skip"
                 yield check if is_judged else Check(name, "ok", "The server answered.")
             except CheckError as error:
-                lacks = isinstance(error, Refused) and re.search(_LACKS, error.message)
+                lacks = isinstance(error, Refused) and re.search(_LACKS, error.said)
                 if lacks and not self._own.get(name):
                     yield Check(name, "skip", f"The server lacks this feature: {lacks[0]!r}.")
                 else:

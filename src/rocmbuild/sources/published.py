@@ -12,7 +12,7 @@ from rocmbuild import files
 from rocmbuild.errors import FetchError
 from rocmbuild.packages import pins
 from rocmbuild.packages.supply import Supply
-from rocmbuild.packages.uv import NETWORK_FIX, Python
+from rocmbuild.packages.uv import NETWORK_FIX, Python, Unresolvable
 from rocmbuild.sources import facts
 from rocmbuild.stacks.releases import OLDEST, Release
 
@@ -36,7 +36,7 @@ def newest(supply: Supply, versions: str = f">={OLDEST}") -> Listing | None:
     try:
         lock = supply.uv.resolve(Python(Path(sys.executable), "3.14"), [f"vllm{versions}"], options)
     except FetchError as error:
-        if "No solution found" in error.output and "was not found" not in error.output:
+        if isinstance(error, Unresolvable) and error.lacks_version:
             return None
         error.message = "Can't ask your package index for vLLM's releases."
         error.fix = NETWORK_FIX

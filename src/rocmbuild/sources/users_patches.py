@@ -1,17 +1,20 @@
 """Read the patches that --patch names: files, and URLs whose text the work folder keeps."""
 
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from urllib.parse import urldefrag, urlsplit
+from urllib.parse import urldefrag
 
-from rocmbuild import files
+from rocmbuild import files, network
 from rocmbuild.credentials import redact, without_credentials
-from rocmbuild.errors import FetchError, PatchError
-from rocmbuild.packages.download import Downloads
+from rocmbuild.errors import PatchError, UsageError
+from rocmbuild.packages.download import Downloads, WrongHash
 from rocmbuild.packages.pins import filename_of
 from rocmbuild.sources import patches
 from rocmbuild.sources.patches import Patch
+
+_HOW = "Run sha256sum on a copy of the patch that you trust."
 
 
 def is_address(named: str) -> bool:
@@ -42,20 +45,21 @@ def fetch(named: Sequence[str], kept: Path, downloads: Downloads, *, newest: boo
         copy, shown = _copy_of(address, kept), redact(without_credentials(address))
         if copy.exists() and not newest:
             continue
-        draft = copy.with_suffix(".download")
-        files.remove(draft)
-        downloads.refresh(_of_diff(address), draft)
-        try:
-            sha256 = patches.read(draft).sha256
-        except PatchError:
-            raise PatchError(
-                f"{shown} is not a patch.", "Give the address of the raw diff, not of a web page."
-            ) from None
-        wanted = urlsplit(address).fragment.partition("sha256=")[2].lower()
-        if wanted and wanted not in (sha256, files.sha256(draft)):
-            raise FetchError(f"{shown} has the hash {sha256}.", "Check the patch and the hash.")
-        draft.replace(copy)
-        downloads.task.note(f"The patch {shown} has the hash {sha256}.")
+        wanted = network.hash_in(address, _HOW)
+        check = functools.partial(_check, shown, wanted)
+        downloads.refresh(_of_diff(address), copy, files.MOST_TEXT, check, has_hash=bool(wanted))
+        downloads.task.note(f"The patch {shown} has the hash {patches.read(copy).sha256}.")
+
+
+def _check(shown: str, wanted: str, draft: Path) -> None:
+    try:
+        sha256 = patches.read(draft).sha256
+    except (PatchError, UsageError):
+        raise PatchError(
+            f"{shown} is not a patch.", "Give the address of the raw diff, not of a web page."
+        ) from None
+    if wanted and wanted not in (sha256, files.sha256(draft)):
+        raise WrongHash(f"{shown} has the hash {sha256}.", "Check the patch and the hash.")
 
 
 def _copy_of(address: str, kept: Path) -> Path:

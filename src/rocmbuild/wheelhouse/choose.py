@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from packaging.version import Version
 
 from rocmbuild.checks import failures
-from rocmbuild.errors import CheckError, HostError, RocmbuildError
+from rocmbuild.errors import CheckError, FetchError, HostError, RocmbuildError
 from rocmbuild.packages import pins, vendor
 from rocmbuild.packages.pins import Pin
 from rocmbuild.process import Task
@@ -57,6 +57,12 @@ def build_for(
     faults: dict[str, RocmbuildError] = {}
     objections = []
     for entry in sorted(entries, key=preference):
+        # What a server withholds isn't known to be damaged, so no lesser build takes its place.
+        # Another manifest with the same id may also record a failure.
+        for one in entries:
+            if one.id == entry.id and isinstance(one.fault, FetchError):
+                one.fault.fix += f" To take another build than {one.id}, name it with --build."
+                raise one.fault
         if not (build := entry.manifest):
             faults[entry.id] = entry.fault or CheckError("")
         elif objection := machine.objection(build):

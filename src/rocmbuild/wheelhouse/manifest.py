@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from rocmbuild import files, stored
 from rocmbuild.checks import Check, passed
 from rocmbuild.errors import CheckError, RocmbuildError, UsageError, suggest
+from rocmbuild.network import BadStatus
+from rocmbuild.packages.download import NotCached
 from rocmbuild.wheelhouse import environment, history
 from rocmbuild.wheelhouse.lock import LockedSettings
 
@@ -78,7 +80,7 @@ class Choices(Struct):
 
 
 class Entry(Struct, frozen=True):
-    """One build of a wheelhouse. A damaged one has a fault and no manifest."""
+    """One build of a wheelhouse. A damaged or withheld one has a fault and no manifest."""
 
     name: str
     manifest: Manifest | None
@@ -185,7 +187,7 @@ class Wheelhouse(Struct, frozen=True):
                 file = self.require_unchanged(self.manifest(name).name, sums)
                 manifest = stored.read(file, Manifest, FORMAT)
                 self.require_unchanged(self.pylock(name).name, sums)
-            except (CheckError, UsageError) as fault:
+            except (CheckError, UsageError, BadStatus, NotCached) as fault:
                 return Entry(name, None, fault, names)
             return Entry(name, manifest, None, names)
 
