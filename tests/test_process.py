@@ -51,3 +51,11 @@ def test_output_is_kept_if_the_child_writes_and_ends_just_after_a_wait_for_it(mo
     # The child lives long enough to be seen running.
     result = Task().run(["sh", "-c", "sleep 0.1; echo answer"], capture=True)
     assert (result.code, result.stdout) == (0, "answer")
+
+
+def test_a_child_keeps_the_users_umask():
+    before = os.umask(0o077)
+    try:
+        assert Task().run(["sh", "-c", "umask"], capture=True).stdout == "0077"
+    finally:
+        os.umask(before)

@@ -26,6 +26,14 @@ _NICKNAMES = {"strix-halo": "gfx1151", "strix-point": "gfx1150"}
 _BORROWED = {"arch": "PYTORCH_ROCM_ARCH", "jobs": "MAX_JOBS"}
 
 
+_signatures: Tables = ()
+
+
+def users_signatures() -> Tables:
+    """Return the [[signature]] tables of the settings that were loaded, for every diagnosis."""
+    return _signatures
+
+
 def _option(text: str, metavar: str = "", **limits: Any) -> Meta:
     return Meta(description=text, title=metavar, **limits)
 
@@ -183,6 +191,7 @@ def options() -> list[Option]:
 def load(flags: Mapping[str, object], config: Path | None = None) -> Settings:
     """Return the settings. Each of these overrides those before it: the defaults, other tools'
     variables, the user's own file, this folder's file or `config`, ROCMBUILD_*, and `flags`."""
+    global _signatures
     here = Path.cwd()
     _refuse_misspelt_variables()
     chosen = config or os.environ.get("ROCMBUILD_CONFIG")
@@ -225,6 +234,7 @@ def load(flags: Mapping[str, object], config: Path | None = None) -> Settings:
         origin, _, value = given[name]
         fix = next((f"{o.name}: {o.help}" for o in options() if o.name == name), "")
         raise UsageError(f"{origin}: {value!r} is not valid for {name}. {problem}.", fix) from None
+    _signatures = read.signature
     # Compilers and CMake follow links, so every layer has to use the real paths of these folders.
     return msgspec.structs.replace(
         read, work_dir=read.work_dir.resolve(), cache_dir=read.cache_dir.resolve()

@@ -2,6 +2,7 @@ import io
 import json
 import re
 import tomllib
+from unittest import mock
 
 import pytest
 
@@ -21,7 +22,8 @@ OWN = {"kind": "proxy", "cause": "No login.", "fix": "Log in.", "patterns": ["40
 
 
 def explain(log: str, *extra: dict) -> list[diagnose.Finding]:
-    return diagnose.explain(io.BytesIO(log.encode()), extra)
+    with mock.patch("rocmbuild.settings._signatures", extra):
+        return diagnose.of_output(log).findings
 
 
 def kinds(log: str, *extra: dict) -> list[str]:
@@ -29,7 +31,7 @@ def kinds(log: str, *extra: dict) -> list[str]:
 
 
 def first_error(log: str) -> str:
-    return diagnose.first_error(io.BytesIO(log.encode()))
+    return diagnose.of_output(log).first_error
 
 
 def saved(name: str) -> str:

@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from rocmbuild.verify.devices import fix_for
 from tests.serving.kit import alone, answering, ask, program  # noqa: F401
 
 VLLM = """
@@ -58,6 +59,15 @@ def test_two_runs_are_compared_and_drawn():
     svg = ElementTree.parse("p.svg")
     assert len(svg.findall(".//{*}polyline")) == 6
     assert svg.findall("{*}text")[0].text.startswith("a.json: <b>&m")
+
+
+def test_the_users_signatures_explain_a_failed_bench_and_a_failed_probe():
+    Path("rocmbuild.toml").write_text(
+        '[[signature]]\nkind = "mine"\ncause = "Mine."\nfix = "Ask."\npatterns = ["no tokenizer"]'
+    )
+    error = bench("--", "--die-at=1")["error"]
+    assert (error["kind"], error["fix"]) == ("mine", "Ask.")
+    assert fix_for("ValueError: no tokenizer") == "Ask."
 
 
 def test_a_level_that_dies_keeps_those_before_it(monkeypatch):

@@ -3,7 +3,6 @@
 Runs inside the rehearsal's root: a real ROCm under /usr, and no GPU. Nothing here uses the network.
 """
 
-import io
 import os
 import shutil
 import signal
@@ -84,8 +83,8 @@ def resolve_failure(requirement: str, *options) -> bytes:
 
 def assert_explained(log: bytes, kind: str, first_error: str) -> None:
     print(log.decode())  # pytest shows it if an assertion fails.
-    assert [finding.kind for finding in diagnose.explain(io.BytesIO(log))][:1] == [kind]
-    assert first_error in diagnose.first_error(io.BytesIO(log))
+    assert [finding.kind for finding in diagnose.of_output(log).findings][:1] == [kind]
+    assert first_error in diagnose.of_output(log).first_error
 
 
 def test_clang_without_device_libraries():

@@ -87,7 +87,7 @@ def test_a_gpu_is_found_whatever_else_sysfs_says(tmp_path_factory, noise, major,
 @given(st.binary(max_size=300), st.binary(max_size=300))
 def test_a_fault_is_found_in_any_noise(before, after):
     log = before + b"\nc++: fatal error: Killed signal terminated program cc1plus\n" + after
-    (finding,) = diagnose.explain(io.BytesIO(log))
+    (finding,) = diagnose.of_output(log).findings
     assert (finding.kind, finding.line_number) == ("compiler-oom", before.count(b"\n") + 2)
 
 

@@ -1,7 +1,6 @@
 """Find the first bad commit: git chooses the commits, and a build of each gives the verdict."""
 
 import dataclasses
-import io
 import os
 import re
 from dataclasses import dataclass
@@ -189,7 +188,7 @@ class Bisection:
         machines = [*_NOT_THE_COMMITS]
         if isinstance(error, LadderFailed):
             said = "\n".join(check.detail for check in error.checks if check.status == "fail")
-            for finding in diagnose.explain(io.BytesIO(said.encode()), self.settings.signature)[:1]:
+            for finding in diagnose.of_output(said).findings[:1]:
                 error.kind, error.fix = finding.kind, finding.fix
             # The checks need little GPU memory, so running out means another program holds it.
             machines.append("gpu-memory")

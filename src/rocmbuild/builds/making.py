@@ -95,7 +95,7 @@ def holding(request: Request, emit: Listener) -> Iterator[Runner]:
         if left:
             emit(Note(f"Stopped {left} processes that a killed run had left behind."))
         earlier.bring_up_to_date(workspace)
-        yield Runner(workspace, emit, request.settings.signature)
+        yield Runner(workspace, emit)
 
 
 def _finish(request: Request, made: Outcomes, stages: list[str]) -> Result:

@@ -9,7 +9,6 @@ import msgspec
 from rocmbuild import diagnose, files
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import UsageError
-from rocmbuild.settings import Tables
 from rocmbuild.ui.messages import STYLES, show
 
 
@@ -20,7 +19,7 @@ def command(call: Call, log: str) -> None:
 
     LOG is a file, or - for standard input. The likeliest root cause comes first.
     """
-    report = _examine(log, call.settings.signature)
+    report = _examine(log)
     call.answer.update(msgspec.structs.asdict(report))
     for place, finding in enumerate(report.findings):
         if place:
@@ -49,13 +48,13 @@ def command(call: Call, log: str) -> None:
         show(f"{hint.kind}, by line {hint.line_number}: {hint.line}", "perhaps related: ")
 
 
-def _examine(log: str, extra: Tables) -> diagnose.Diagnosis:
+def _examine(log: str) -> diagnose.Diagnosis:
     if log == "-":
-        return diagnose.examine(sys.stdin.buffer, "Standard input", extra)
+        return diagnose.examine(sys.stdin.buffer, "Standard input")
     try:
         with files.expand(log).open("rb") as stream:
             diagnose.require_size(log, os.fstat(stream.fileno()).st_size)
-            return diagnose.examine(stream, log, extra)
+            return diagnose.examine(stream, log)
     except OSError as error:
         raise UsageError(
             f"Can't read the log {log}: {error.strerror}.",

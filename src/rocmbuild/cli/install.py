@@ -78,7 +78,7 @@ def command(
             environment.require_free_for_link(link)
         with (
             view.watching() as show,
-            Runner(workspace, show, settings.signature).logged("install") as task,
+            Runner(workspace, show).logged("install") as task,
         ):
             supply = Supply(task, settings, scratch)
             if wheelhouse:

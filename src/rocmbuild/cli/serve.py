@@ -236,6 +236,6 @@ def _run(call: Call, setup: Setup, plan: Plan, server: Command, log: Path, verbo
         first = flags.text(plan.flags, "master-addr")
         say(f"This machine has no API. The server on {first} says when the model is ready.")
     url, watcher = None if plan.is_headless else plan.url, servers.watcher(verbose, ready)
-    number = launch.run(server, url, log, setup.known.steps, watcher, call.settings.signature)
+    number = launch.run(server, url, log, setup.known.steps, watcher)
     say("The server has stopped.")
     return 128 + number

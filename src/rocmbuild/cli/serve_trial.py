@@ -51,8 +51,7 @@ def run(
         plan = plans.with_flags(plan, "a trial has no weights", {"load-format": "dummy"})
         server, watcher = command_for(plan), servers.watcher(verbose)
         say(f"{kept} of its {layers} layers, with dummy weights; the log is {log}", "starting: ")
-        steps, signatures = setup.known.steps, call.settings.signature
-        with launch.temporary(server, plan.url, log, steps, watcher, signatures, seconds):
+        with launch.temporary(server, plan.url, log, setup.known.steps, watcher, seconds):
             call.answer["ready"] = True
             client = Client(plan.url, seconds, server.env.get(KEY_VARIABLE))
             smoke = Smoke(client, None, None, None, max_tokens=_ANSWER_TOKENS, judge=False)

@@ -198,6 +198,6 @@ class _Session:
         setup, settings, timeout = self._setup, self._settings, self._timeout
         server, watcher = in_venv(plan, setup.venv, settings.cache_dir), servers.watcher(False)
         steps = setup.known.steps
-        with launch.temporary(server, plan.url, log, steps, watcher, settings.signature, timeout):
+        with launch.temporary(server, plan.url, log, steps, watcher, timeout):
             client = Client(plan.url, timeout, server.env.get(KEY_VARIABLE))
             return measuring.measure(client, self._load)

@@ -15,7 +15,7 @@ from rocmbuild.host.view import HostView
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.choose import require_known_targets
 from rocmbuild.ui import summary
-from rocmbuild.ui.messages import show_note
+from rocmbuild.ui.messages import show, show_note
 from rocmbuild.verify import ladder
 
 
@@ -46,7 +46,7 @@ def command(call: Call, only: Sequence[str], build: str | None) -> None:
     archs, record = settings.arch if "arch" in settings.given else (), checking.record_of(venv)
     checks, log = checking.run(venv, record, settings, view, archs=archs, only=only)
     call.answer.update(venv=venv, checks=checks)
-    summary.show_proof(checks)
+    summary.show_proof(checks, show)
     if checking.is_about(record, archs, view):
         stored = remember(venv, checks)
     else:

@@ -1,7 +1,6 @@
 """Parse a compile's output for progress, ccache failures and out-of-memory kills."""
 
 import functools
-import io
 import re
 import time
 from collections.abc import Callable
@@ -41,7 +40,7 @@ class NinjaProgress:
         """Return whether a compiler ran out of memory, however much output came after that."""
         from rocmbuild import diagnose  # Imported late: a run with nothing to do doesn't need it.
 
-        findings = diagnose.explain(io.BytesIO("\n".join(self._about_memory).encode()))
+        findings = diagnose.of_output("\n".join(self._about_memory)).findings
         return any(finding.kind == "compiler-oom" for finding in findings)
 
     def _advance(self, done: int, total: int, step: str) -> None:

@@ -1,5 +1,6 @@
 """Name the known faults in a log, and find its first real error."""
 
+import io
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
@@ -10,10 +11,10 @@ from rocmbuild.diagnose.blocks import Block
 from rocmbuild.diagnose.exceptions import FirstException, Raised
 from rocmbuild.diagnose.excerpt import FirstError, following_lines
 from rocmbuild.diagnose.findings import Finding, Search
-from rocmbuild.errors import UsageError
-from rocmbuild.settings import Tables
+from rocmbuild.errors import RocmbuildError, UsageError
+from rocmbuild.settings import users_signatures
 
-__all__ = ["Diagnosis", "Finding", "Report", "examine", "explain", "first_error", "require_size"]
+__all__ = ["Diagnosis", "Finding", "Report", "examine", "explain", "of_output", "require_size"]
 
 MOST_BYTES = 8 << 30
 
@@ -26,35 +27,45 @@ class Diagnosis(Struct, frozen=True):
     """Weak findings that are about other lines than the log's definite error."""
 
 
-def explain(stream: BinaryIO, extra: Tables = ()) -> list[Finding]:
-    """Return one finding for each kind of fault in the log, the likeliest root cause first.
-
-    `extra` holds the user's own [[signature]] tables.
-    """
-    return _report(blocks.read(stream), extra).findings
+def of_output(output: str | bytes) -> Diagnosis:
+    """Return the diagnosis of what a program printed. The likeliest root cause comes first."""
+    data = output if isinstance(output, bytes) else output.encode(errors="replace")
+    return _report(blocks.read(io.BytesIO(data)))
 
 
-def first_error(stream: BinaryIO) -> str:
-    """Return the first real error in the log, with a few lines of context, or an empty text."""
-    errors = _Errors()
-    for block in blocks.read(stream):
-        errors.feed(block)
-        if errors.tool.settled or errors.python.found:
-            break
-    return errors.first()[1]
-
-
-def examine(stream: BinaryIO, name: str, extra: Tables = ()) -> Diagnosis:
-    """Return the full report on a log file that the user named. The file is read only once."""
+def examine(stream: BinaryIO, name: str) -> Diagnosis:
+    """Return the diagnosis of a log file that the user named. The file is read only once."""
 
     def checked() -> Iterator[Block]:
         for index, block in enumerate(blocks.read(stream)):
-            if index == 0 and not block.is_text():
+            if index == 0 and not _is_text(block):
                 raise UsageError(f"{name} is not UTF-8 text.", "Unpack it, or save it as UTF-8.")
             require_size(name, index * blocks.BLOCK_SIZE)
             yield block
 
-    return _report(checked(), extra)
+    return _report(checked())
+
+
+def explain(error: RocmbuildError, output: str | bytes, *, weak: bool = True) -> Finding | None:
+    """Give `error` the first error in a program's `output`, and the cause and fix if they're known.
+
+    Without `weak`, a line that other faults print too doesn't override the error's own advice.
+    """
+    diagnosis = of_output(output)
+    end = output if isinstance(output, str) else blocks.decode(output[-(1 << 16) :])
+    error.excerpt = diagnosis.first_error or "\n".join(end.splitlines()[-8:])
+    finding = next(iter(diagnosis.findings), None)
+    if not finding or (finding.weak and not weak):
+        return None
+    error.message += f" {finding.cause}"
+    error.kind, error.fix = finding.kind, finding.fix
+    return finding
+
+
+def _is_text(block: Block) -> bool:
+    # A log that was truncated under its writer begins with a hole.
+    sample = blocks.decode(block.plain[1:].lstrip(b"\0")[:8192] or block.plain[1:8192])
+    return sample.count("\0") + sample.count("\ufffd") <= max(3, len(sample) // 8)
 
 
 class _Errors:
@@ -77,8 +88,8 @@ class _Errors:
         return tool.line_number, tool.text
 
 
-def _report(log: Iterable[Block], extra: Tables) -> Diagnosis:
-    search, errors = Search(signatures.load(extra)), _Errors()
+def _report(log: Iterable[Block]) -> Diagnosis:
+    search, errors = Search(signatures.load(users_signatures())), _Errors()
     for block in log:
         search.feed(block)
         errors.feed(block)

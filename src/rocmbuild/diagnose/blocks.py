@@ -1,6 +1,6 @@
 """Read a log of any size in overlapping blocks, and strip the prefixes that loggers add."""
 
-import codecs
+import io
 import itertools
 import re
 import string
@@ -10,7 +10,7 @@ from typing import Annotated, BinaryIO
 
 import msgspec
 
-from rocmbuild.credentials import redact
+from rocmbuild.process import safe
 
 BLOCK_SIZE = 256 * 1024
 # Longer than any message, so that a message cut by a block's end is whole in the next block.
@@ -23,7 +23,7 @@ _MOST_REMEMBERED = 32 << 20
 _ESCAPES = re.compile(rb"\x1b(?:\[[0-9;?]*+[A-Za-z]|\(B|\][^\x07\x1b\n]{0,500}+(?:\x07|\x1b\\))")
 _PREFIXES = re.compile(
     rb"""\n(?:
-        [^\t\n]{1,200}+\t[^\t\n]{1,200}+\t(?:\xef\xbb\xbf)?(?=\d{4}-)  # gh run view --log
+        [^\t\n]{1,200}+\t[^\t\n]{1,200}+\t(?=\d{4}-)                    # gh run view --log
       | \d{4}-\d\d-\d\dT[\d:.]+[+-]\d\d:?\d\d\ \S+\ [\w.@-]+\[\d+\]:\ ?  # journalctl -o short-iso
       | \[pod/\S+\]\  | std(?:out|err)\ [FP](?:\ |(?![^\r\n]))         # Kubernetes
       | E\ {3}                                                         # pytest
@@ -41,8 +41,7 @@ _PREFIXES = re.compile(
 )
 # Text that is only quoted: a stage log's own commands and notes, and source under a diagnostic.
 _QUOTED = re.compile(rb"\n(?:[$#] | *+\d++ \| )[^\n]*+")
-_JSON_LINE = re.compile(rb"(?m)^(?:\xef\xbb\xbf)?\{.*\}")
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_JSON_LINE = re.compile(rb"(?m)^\{.*\}")
 _DIGITS_ALIKE = bytes.maketrans(b"123456789", b"000000000")
 _ONLY_LETTERS = bytes(
     ord(chr(byte).lower()) if chr(byte) in string.ascii_letters + "\n" else ord(" ")
@@ -86,7 +85,6 @@ class Block:
         self.first_line = first_line
         self.shared_lines = shared_lines
         """How many of the last lines the next block begins with."""
-        raw = raw.replace(b"\xc2\xa0", b" ")  # A log copied from a web page has no-break spaces.
         self.plain = b"\n" + (_ESCAPES.sub(b"", raw) if b"\x1b" in raw else raw)
 
     def words(self, vocabulary: Vocabulary) -> frozenset[bytes]:
@@ -113,18 +111,17 @@ class Block:
     def lowered(self) -> bytes:
         return self.said.lower()
 
-    def is_text(self) -> bool:
-        """Return whether the block is UTF-8 text, apart from a few stray bytes."""
-        # A log that was truncated under its writer begins with a hole.
-        sample = decode(self.plain[1:].lstrip(b"\0")[:8192] or self.plain[1:8192])
-        return sample.count("\0") + sample.count("\ufffd") <= max(3, len(sample) // 8)
-
 
 def read(stream: BinaryIO) -> Iterator[Block]:
-    def more() -> bytes:
-        return _as_lines(stream.read(BLOCK_SIZE) + stream.readline(_LONG_LINE))
+    """Yield the blocks of a log, as valid UTF-8. The stream is closed afterwards."""
+    text = io.TextIOWrapper(stream, "utf-8", "replace", newline="\n")
 
-    raw, first_line = more().removeprefix(codecs.BOM_UTF8), 1
+    def more() -> bytes:
+        some = text.read(BLOCK_SIZE) + text.readline(_LONG_LINE)
+        # Joined logs have a byte-order mark at each joint, and web pages have no-break spaces.
+        return _as_lines(some.replace("\ufeff", "").replace("\xa0", " ").encode())
+
+    raw, first_line = more(), 1
     while fresh := more():
         cut = max(0, len(raw) - OVERLAP)
         line_start = raw.rfind(b"\n", max(0, cut - _LONG_LINE), cut) + 1
@@ -132,6 +129,7 @@ def read(stream: BinaryIO) -> Iterator[Block]:
         cut = line_start or cut
         first_line += raw.count(b"\n", 0, cut)
         raw = raw[cut:] + fresh
+    text.close()
     yield Block(raw, first_line, 0)
 
 
@@ -146,7 +144,7 @@ def _as_lines(raw: bytes) -> bytes:
 
 def _message(record: re.Match[bytes]) -> bytes:
     try:
-        found = msgspec.json.decode(record[0].removeprefix(codecs.BOM_UTF8), type=_Record)
+        found = msgspec.json.decode(record[0], type=_Record)
     except (msgspec.DecodeError, UnicodeError):
         return record[0]
     text = found.log if found.log is not None else found.MESSAGE
@@ -171,7 +169,7 @@ def lines_around(text: bytes, start: int, end: int) -> tuple[int, int]:
 def printable(line: str, width: int, around: str = "") -> str:
     """Return `line` made safe to show, and cut to `width` characters that include `around`."""
     # Credentials go first: after a cut, an address may no longer look like one.
-    line = redact(_CONTROLS.sub("", line)).rstrip()
+    line = safe(line.replace("\r", "")).rstrip()
     if len(line) <= width:
         return line
     start = max(0, min(line.find(around) - width // 3, len(line) - width))

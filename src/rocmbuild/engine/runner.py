@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import io
 import re
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -21,15 +20,14 @@ from rocmbuild.errors import CompileError, HostError, RocmbuildError
 from rocmbuild.events import Finished, Listener, Note, Planned, Started
 from rocmbuild.packages.download import require_disk
 from rocmbuild.process import Stopped, Task
-from rocmbuild.settings import Tables
 from rocmbuild.snapshots import Snapshot, clock
 
 
 class Runner:
     """Runs stages. The caller must hold the work folder's lock."""
 
-    def __init__(self, workspace: Workspace, emit: Listener, signatures: Tables = ()) -> None:
-        self._workspace, self._emit, self._signatures = workspace, emit, signatures
+    def __init__(self, workspace: Workspace, emit: Listener) -> None:
+        self._workspace, self._emit = workspace, emit
         self._background = Background()
         self._planned_keys: dict[str, object] = {}
 
@@ -170,20 +168,11 @@ class Runner:
         # Only the process that failed counts: an earlier one may have failed harmlessly.
         # A compile's first error may lie far above its last lines, so search the log for it.
         compiled = isinstance(error, CompileError)
-        last = _last_command(log) if compiled else error.output.encode()
-        error.excerpt = diagnose.first_error(io.BytesIO(last)) or "\n".join(
-            error.output.splitlines()[-8:]
-        )
+        diagnose.explain(error, _last_command(log) if compiled else error.output, weak=compiled)
         if compiled:
             error.excerpt = _with_original_names(error.excerpt, self._workspace.trees)
-        for finding in diagnose.explain(io.BytesIO(last), self._signatures)[:1]:
-            if finding.weak and not compiled:  # A weak match must not override the error's message.
-                continue
-            error.kind = finding.kind
-            error.message += f" {finding.cause}"
-            error.fix = finding.fix
-            if finding.kind == "disk-full":
-                error.exit_code = HostError.exit_code
+        if error.kind == "disk-full":
+            error.exit_code = HostError.exit_code
 
 
 def _last_command(log: Path) -> bytes:

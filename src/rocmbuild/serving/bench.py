@@ -176,8 +176,7 @@ def _failure(message: str, lines: list[str]) -> CheckError:
     with tempfile.NamedTemporaryFile(prefix="rocmbuild-bench-", suffix=".log", delete=False) as log:
         log.write("\n".join([*lines, ""]).encode())
     error.log = Path(log.name)
-    with error.log.open("rb") as stream:
-        error.excerpt = diagnose.first_error(stream) or "\n".join(lines[-5:])
+    diagnose.explain(error, "\n".join([*lines, ""]), weak=False)
     return error
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-import io
 import math
 import re
 import signal
@@ -23,7 +22,6 @@ from rocmbuild.errors import STOP_SIGNALS, CheckError, Interrupted
 from rocmbuild.process import Completed, Task
 from rocmbuild.serving.command import Command
 from rocmbuild.serving.server_log import ServerLog
-from rocmbuild.settings import Tables
 
 _GRACE_SECONDS = 30
 _QUIET_SECONDS = 60
@@ -47,13 +45,12 @@ def run(
     log: Path,
     steps: Mapping[str, str],
     watcher: Watcher,
-    signatures: Tables = (),
 ) -> int:
     """Run the server, and return the signal that stopped it. Any other exit raises an error.
 
     `url` is None for a server that has no API.
     """
-    with _Server(command, log, steps, watcher, signatures) as server, _passing_signals() as got:
+    with _Server(command, log, steps, watcher) as server, _passing_signals() as got:
         if url:
             threading.Thread(target=server.await_health, args=(url,), daemon=True).start()
         try:
@@ -74,12 +71,11 @@ def temporary(
     log: Path,
     steps: Mapping[str, str],
     watcher: Watcher,
-    signatures: Tables,
     seconds: float,
 ) -> Iterator[None]:
     """Keep a server running for the `with` block. It has `seconds` to get ready."""
     stop = threading.Event()
-    with _Server(command, log, steps, watcher, signatures) as server, ThreadPoolExecutor() as pool:
+    with _Server(command, log, steps, watcher) as server, ThreadPoolExecutor() as pool:
         ended = pool.submit(server.work, stop)
         try:
             if not server.await_health(url, seconds):
@@ -106,9 +102,8 @@ class _Server(contextlib.AbstractContextManager["_Server"]):
         log: Path,
         steps: Mapping[str, str],
         watcher: Watcher,
-        signatures: Tables,
     ) -> None:
-        self._command, self._watcher, self._signatures = command, watcher, signatures
+        self._command, self._watcher = command, watcher
         self._started, self._steps_ahead = time.monotonic(), dict(steps)
         self._log, self._env = ServerLog(log, self.step), command.env
         self.is_ready, self.over = False, threading.Event()
@@ -154,12 +149,8 @@ class _Server(contextlib.AbstractContextManager["_Server"]):
         if self.is_ready:  # Each refused request has left a traceback, before the death and after.
             fatal = (n for n, line in enumerate(lines) if _ENGINE_DIED.search(line))
             lines = lines[max(0, next(fatal, len(lines)) - _LAST_LINES) :]
-        findings = diagnose.explain(_as_stream(lines), self._signatures)
-        first = diagnose.first_error(_as_stream(lines))
-        error.excerpt = first or "\n".join(lines[-5:])
-        for finding in findings[:1]:
-            error.message += f" {finding.cause}"
-            error.fix, error.kind, error.excerpt = finding.fix, finding.kind, finding.line
+        if finding := diagnose.explain(error, "\n".join([*lines, ""])):
+            error.excerpt = finding.line
         error.log = self._log.file
         return error
 
@@ -168,10 +159,6 @@ class _Server(contextlib.AbstractContextManager["_Server"]):
         self._watcher.line(line)
         for sign in [sign for sign in self._steps_ahead if sign in line]:
             self.step(self._steps_ahead.pop(sign))
-
-
-def _as_stream(lines: list[str]) -> io.BytesIO:
-    return io.BytesIO("\n".join([*lines, ""]).encode())
 
 
 @contextlib.contextmanager

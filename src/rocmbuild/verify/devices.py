@@ -1,6 +1,5 @@
 """The GPUs on which the `gpu` and `answer` checks run, or the reason why there are none."""
 
-import io
 import os
 from collections.abc import Mapping, Sequence
 
@@ -103,7 +102,7 @@ def fix_for(output: str) -> str:
     """Return the advice for a probe that failed on the GPU and printed `output`."""
     from rocmbuild import diagnose  # Imported late: a run with nothing to do doesn't need it.
 
-    known = diagnose.explain(io.BytesIO(output.encode()))
+    known = diagnose.of_output(output).findings
     return known[0].fix if known else DOCTOR
 
 
