@@ -132,12 +132,12 @@ def storable(url: str) -> str:
 
 
 def lacks_query(url: str) -> bool:
-    return url.endswith(f"?{STARS}")
+    return f"?{STARS}" in url
 
 
 def link_for(url: str) -> str:
     """Return the link that `storable` made `url` of, or else `url` with no asterisks."""
-    return _links.get(url, url.removesuffix(f"?{STARS}"))
+    return _links.get(url, url.replace(f"?{STARS}", ""))
 
 
 def _is_rare(secret: str) -> bool:

@@ -112,7 +112,7 @@ def _describe(house: Wheelhouse, entry: Entry, *, shown: bool) -> dict[str, obje
     notes += [f"damaged: {fault.message}"] if fault else []
     if not manifest:
         if shown:
-            click.echo(f"  {entry.id}  {', '.join(notes)}")
+            messages.show(f"  {entry.id}  {', '.join(notes)}")
         return about
     record = replace(Record.of_manifest(manifest), date=manifest.sealed, checks=entry.checks)
     size = _size(house, house.files_of(entry.name))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from rocmbuild import files, network, owned
-from rocmbuild.credentials import without_credentials
+from rocmbuild.credentials import link_for, without_credentials
 from rocmbuild.errors import FetchError, HostError
 from rocmbuild.events import Progress
 from rocmbuild.host.resources import GIB, free_disk
@@ -305,7 +305,8 @@ class _Transfer:
 
 
 def _request(url: str, headers: dict[str, str], may_be_in_clear: bool) -> Request:
-    return Request(url, _SECONDS, {"Accept-Encoding": "identity"} | headers, None, may_be_in_clear)
+    headers = {"Accept-Encoding": "identity"} | headers
+    return Request(link_for(url), _SECONDS, headers, None, may_be_in_clear)
 
 
 def _version_of(response: "requests.Response") -> str:

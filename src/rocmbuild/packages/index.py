@@ -1,6 +1,7 @@
 """A vendor's simple index: which files it has for a project."""
 
 import contextlib
+import re
 from pathlib import Path
 from urllib.parse import unquote, urldefrag, urljoin, urlsplit
 
@@ -9,7 +10,7 @@ from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel
 from packaging.version import Version
 
 from rocmbuild import files, network, owned
-from rocmbuild.credentials import without_credentials
+from rocmbuild.credentials import STARS, storable, without_credentials
 from rocmbuild.errors import FetchError
 from rocmbuild.network import BadStatus, Request, RequestFailed
 from rocmbuild.packages.download import TAR, Downloads, NotCached, WrongContent
@@ -52,11 +53,12 @@ class Index(Struct, frozen=True):
         return found
 
     def _links(self, page: str) -> list[str]:
-        url = without_credentials(self.url) + page
+        folder, mark, query = without_credentials(self.url).partition("?")
+        url = f"{folder}{page}{mark}{query}"
         if url.startswith("file:"):
             file = Path(unquote(urlsplit(url).path), "index.html")
             return _links_in(url, files.read_text(file, "page") if file.exists() else "")
-        kept = self.cache / "indexes" / files.digest(url)
+        kept = self.cache / "indexes" / files.digest(storable(url))
         if self.downloads.offline:
             if not kept.exists():
                 raise NotCached(url)
@@ -66,7 +68,10 @@ class Index(Struct, frozen=True):
         links = _links_in(final, text)
         # A refusal or a portal's page mustn't replace the page that --offline needs.
         if not kept.exists() or any(map(_is_package, links)):
-            files.write(owned.Ledger(self.cache, "cache").claim(kept), f"{final}\n{text}")
+            # A link's query may be a token, and offline no link is followed.
+            text = re.sub(r"\?[^\s\"'<>#]+", f"?{STARS}", text)
+            text = re.sub(r"(?<=://)[^\s\"'<>/]+@", "", f"{storable(final)}\n{text}")
+            files.write(owned.Ledger(self.cache, "cache").claim(kept), text)
         return links
 
     def _ask(self, url: str) -> tuple[str, str]:
