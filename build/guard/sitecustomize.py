@@ -33,25 +33,31 @@ def _keep_stores_on_loopback(distributed: Any) -> None:
     distributed.TCPStore.__init__ = start_on_loopback
 
 
-def _keep_code_at_its_revision(loader: Any) -> None:
-    """Load a repository's Python only from the commit that rocmbuild or the cache has for it.
+def _keep_files_at_their_commits(hub: Any) -> None:
+    """Have transformers load a repository's files only from a commit that is pinned.
 
-    Before vLLM 0.31 a request can name another revision, and code that a model borrows from another
-    repository would come from that repository's newest commit.
+    Older vLLM releases ask for a chat template at the newest commit, and before 0.31 a request can
+    name the revision of a model's Python. Python that a model borrows from another repository
+    stays at the commit that the cache has.
     """
     from huggingface_hub import try_to_load_from_cache
 
-    fetch, pins = loader.get_cached_module_file, json.loads(os.environ["ROCMBUILD_GUARD_CODE"])
+    fetch, pins = hub.cached_files, json.loads(os.environ["ROCMBUILD_GUARD_PINS"])
 
-    def fetch_pinned(pretrained_model_name_or_path: Any, module_file: str, **named: Any) -> Any:
-        repository = str(pretrained_model_name_or_path)
-        if not Path(repository).is_dir():
-            cached = try_to_load_from_cache(repository, module_file)
-            first = Path(cached).parent.name if isinstance(cached, str) else None
-            named["revision"] = pins.get("*") or pins.get(repository.lower()) or first
-        return fetch(pretrained_model_name_or_path, module_file, **named)
+    def fetch_pinned(path_or_repo_id: Any, filenames: list[str], *more: Any, **named: Any) -> Any:
+        repository = str(path_or_repo_id).lower()
+        commits = pins["commits"].get(repository, [])
+        has_own_code = commits and (repository != pins["model"] or not pins["code"])
+        if filenames[0].endswith(".py") and not has_own_code and not Path(path_or_repo_id).is_dir():
+            cached = try_to_load_from_cache(path_or_repo_id, filenames[0], revision=pins["code"])
+            named["revision"] = (
+                Path(cached).parent.name if isinstance(cached, str) else pins["code"]
+            )
+        elif commits and named.get("revision") not in commits:
+            named["revision"] = commits[0]
+        return fetch(path_or_repo_id, filenames, *more, **named)
 
-    loader.get_cached_module_file = fetch_pinned
+    hub.cached_files = fetch_pinned
 
 
 def _restore_secrets() -> None:
@@ -90,7 +96,6 @@ def _run_next_sitecustomize() -> None:
 
 _restore_secrets()
 sys.meta_path.insert(0, _AfterImport("torch.distributed", _keep_stores_on_loopback))
-if "ROCMBUILD_GUARD_CODE" in os.environ:
-    _CODE_LOADER = "transformers.dynamic_module_utils"
-    sys.meta_path.insert(0, _AfterImport(_CODE_LOADER, _keep_code_at_its_revision))
+if "ROCMBUILD_GUARD_PINS" in os.environ:
+    sys.meta_path.insert(0, _AfterImport("transformers.utils.hub", _keep_files_at_their_commits))
 _run_next_sitecustomize()

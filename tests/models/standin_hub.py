@@ -42,7 +42,8 @@ def hub(folder, monkeypatch, token=None):
             self.send_header("Content-Length", str(len(body)))
             if status == 404:
                 self.send_header("X-Error-Code", "EntryNotFound")
-            self.send_header("X-Repo-Commit", COMMIT)
+            named = re.search(r"/resolve/([0-9a-f]{40})/", path)
+            self.send_header("X-Repo-Commit", named[1] if named else COMMIT)
             self.send_header("ETag", etag(path.rpartition("/")[2]))
             self.end_headers()
             self.wfile.write(body if self.command == "GET" else b"")

@@ -215,3 +215,15 @@ def test_a_trial_is_guarded_and_on_loopback_whatever_the_host():
     ask("serve", folder, "--trial", "--arch=gfx1151", "--host=0.0.0.0", standin_server.install({}))
     [start] = standin_server.starts()
     assert GUARD in start["words"] and "--host 127.0.0.1" in start["words"]
+
+
+def test_a_variable_that_asks_for_no_statistics_gets_none(monkeypatch):
+    monkeypatch.setenv("VLLM_NO_USAGE_STATS", "true")
+    assert dry("a/b")["env"]["VLLM_NO_USAGE_STATS"] == "1"
+
+
+def test_a_config_file_can_open_what_a_flag_can():
+    Path("flags.yaml").write_text("""allowed-origins: '["https://a.example"]'\nnnodes: 2\n""")
+    answer = dry("a/b", "--force", "--", "--config", "flags.yaml")
+    assert value(answer, "--allowed-origins") == '["https://a.example"]'
+    assert "VLLM_HOST_IP" not in answer["env"]

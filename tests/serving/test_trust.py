@@ -89,13 +89,25 @@ def test_a_tokenizer_a_draft_and_remote_code_are_pinned_too(hub):
     hub(SECOND)
     own_head = start("a/b", "--", "--speculative-config", '{"method": "mtp"}', TRUST)
     assert json.loads(value(own_head, "--speculative-config"))["revision"] == FIRST
-    assert json.loads(own_head["env"]["ROCMBUILD_GUARD_CODE"]) == {"a/b": FIRST}
+    assert json.loads(own_head["env"]["ROCMBUILD_GUARD_PINS"])["commits"] == {"a/b": [FIRST]}
     others = "--tokenizer=a/tokenizer", "--speculative-config.model=a/draft"
     start("a/b", "--", *others)
     hub("c" * 40)
     again = start("a/b", "--", *others)
     assert value(again, "--tokenizer-revision") == SECOND
     assert value(again, "--speculative-config.revision") == SECOND
+    commits = json.loads(again["env"]["ROCMBUILD_GUARD_PINS"])["commits"]
+    assert commits == {"a/b": [FIRST], "a/tokenizer": [SECOND], "a/draft": [SECOND]}
+
+
+def test_other_programs_find_a_pinned_model_offline(hub):
+    start("a/b")
+    assert FIRST in hf_hub_download("a/b", "config.json", local_files_only=True)
+
+
+def test_a_draft_that_names_another_model_is_refused(hub):
+    Path("on-hub/config.json").write_text('{"speculators_config": {"verifier": {}}}')
+    assert "--speculative-config.model=a/b" in start("a/b")["error"]["fix"]
 
 
 def test_a_revision_that_the_user_names_is_used(hub):

@@ -166,7 +166,7 @@ def test_no_socket_listens_beyond_the_host(running):
         assert len(listening) > 1 and {one.ip for one in listening} == {"127.0.0.1"}, listening
 
 
-@pytest.mark.parametrize("pins", [{"a/b": "a" * 40}, {}])
+@pytest.mark.parametrize("pins", [{"a/b": ["a" * 40]}, {}])
 def test_a_request_cant_choose_the_revision_of_a_models_python(real, pins, tmp_path, monkeypatch):
     """With no pin, the code is another repository's, and stays as it was first downloaded."""
     files.write(tmp_path / "hub/own.py", "class Own:\n    pass\n")
@@ -176,7 +176,8 @@ def test_a_request_cant_choose_the_revision_of_a_models_python(real, pins, tmp_p
     )
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
-    env = {"PYTHONPATH": str(guard.folder()), "ROCMBUILD_GUARD_CODE": json.dumps(pins)}
+    told = json.dumps({"model": "a/b", "code": None, "commits": pins})
+    env = {"PYTHONPATH": str(guard.folder()), "ROCMBUILD_GUARD_PINS": told}
     with standin_hub.hub(tmp_path / "hub", monkeypatch):
         for commit in ("a" * 40, "b" * 40):
             monkeypatch.setattr(standin_hub, "COMMIT", commit)

@@ -172,7 +172,7 @@ def command(
     )
     servers.require_passed(plan, checks, listed, force, setup.target.vllm)
 
-    if not (dry_run or trial):
+    if not (dry_run or (trial and update)):
         servers.pin_revisions(setup)
     log = log or servers.log_file("trial" if trial else f"serve-{plan.port}")
     if as_service:

@@ -1,5 +1,6 @@
 """Keep each model of the hub at the commit that was first downloaded."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -26,6 +27,7 @@ class Revisions:
         self._online, self._update = online, update
         self._stored = _read()
         self._found: dict[str, str | None] = {}
+        self._named: list[tuple[str, str, str]] = []
 
     def commit(self, model: str, revision: str = "main", token: str | None = None) -> str | None:
         """Return the commit to use for a branch or a tag, or None if none is known yet."""
@@ -41,6 +43,8 @@ class Revisions:
                     raise
                 # If vLLM does get the model, the next start pins the commit that is in the cache.
                 self._found[key] = None
+            if commit := self._found[key]:
+                self._named.append((model, revision, commit))
         return self._found[key]
 
     def save(self) -> list[str]:
@@ -51,6 +55,8 @@ class Revisions:
             return [f"{key} is still at {found[key]}." for key in found if self._update]
         with files.locked(_file().with_suffix(".lock")):
             files.write_json(_file(), _Stored(commits=_read() | changed))
+        for model, revision, commit in self._named:
+            _name_in_cache(model, revision, commit)
         earlier, self._stored = self._stored, self._stored | changed
         return [
             f"{key} moves from {earlier[key]} to {commit}."
@@ -64,6 +70,13 @@ def pinned_folder(model: str) -> Path | None:
     """Return the cache's folder for the commit at which `model` is served, with its tokenizer."""
     commit = _read().get(f"{model.lower()}@main")
     return hub.cached_folder(model, commit, "tokenizer_config.json") if commit else None
+
+
+def _name_in_cache(model: str, revision: str, commit: str) -> None:
+    """A download by commit leaves the cache with no branch, which offline programs ask for."""
+    if (folder := hub.cached_folder(model, commit)) and not hub.cached_commit(model, revision):
+        with contextlib.suppress(OSError):  # The cache may be read-only.
+            files.write(folder.parents[1] / "refs" / revision, commit)
 
 
 def _file() -> Path:

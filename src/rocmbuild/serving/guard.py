@@ -40,11 +40,10 @@ def guarded(plan: Plan, *, in_container: bool = False) -> Plan:
     if not plan.secrets.get(KEY_VARIABLE):
         names = " ".join(dict.fromkeys([plan.host.lower(), *plan.access.hosts]))
         env["ROCMBUILD_GUARD_HOSTS"] = Variable(names, "what a request's Host header may name")
-    if flag.is_on(plan.all_flags, "trust-remote-code"):
-        pins = {plan.recipe.model.lower(): flag.text(flags, "revision")}
-        pins["*"] = flag.text(plan.all_flags, "code-revision")
-        text = json.dumps({name: commit for name, commit in pins.items() if commit})
-        env["ROCMBUILD_GUARD_CODE"] = Variable(text, "a model's Python runs only at this revision")
+    if plan.commits or flag.is_on(plan.all_flags, "trust-remote-code"):
+        code = flag.text(plan.all_flags, "code-revision") or None
+        pins = {"model": plan.recipe.model.lower(), "code": code, "commits": plan.commits}
+        env["ROCMBUILD_GUARD_PINS"] = Variable(json.dumps(pins), "no other revision is loaded")
     if not _links(plan) and plan.machines == 1:
         why = "the server's processes talk to each other on this machine only"
         inside = {

@@ -15,7 +15,7 @@ from rocmbuild.models.checkpoints import Checkpoint
 from rocmbuild.models.recipes import FlagValue, Layer, Recipe, ServingCatalogue, Target
 from rocmbuild.serving import flags as flag
 from rocmbuild.serving import memory
-from rocmbuild.serving.access import ANY, CLOSED, NO_MEDIA, Access
+from rocmbuild.serving.access import ANY, CLOSED, Access
 from rocmbuild.serving.client import KEY_VARIABLE
 from rocmbuild.serving.device import Device
 from rocmbuild.serving.flags import Flag
@@ -41,6 +41,8 @@ class Plan(Struct, frozen=True):
     access: Access
     configured: dict[str, Flag]
     """The flags in the user's --config file, which vLLM reads itself."""
+    commits: dict[str, list[str]] = {}
+    """The pinned commits of each repository that the server loads, by its id in lower case."""
 
     @property
     def all_flags(self) -> dict[str, Flag]:
@@ -56,18 +58,18 @@ class Plan(Struct, frozen=True):
 
     @property
     def machines(self) -> int:
-        return max(1, int(flag.number(self.flags, "nnodes")))
+        return max(1, int(flag.number(self.all_flags, "nnodes")))
 
     @property
     def is_headless(self) -> bool:
         """Whether this server is a worker for a server on another machine, and so has no API."""
-        return flag.is_on(self.flags, "headless")
+        return flag.is_on(self.all_flags, "headless")
 
     @property
     def url(self) -> str:
         """The URL at which this machine reaches the server."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        scheme = "https" if "ssl-certfile" in self.flags else "http"
+        scheme = "https" if "ssl-certfile" in self.all_flags else "http"
         return f"{scheme}://{f'[{host}]' if ':' in host else host}:{self.port}"
 
 
@@ -92,17 +94,21 @@ def make(
         env |= {name: Variable(str(value), why[name]) for name, value in layer.env.items()}
     flags = flag.merge([*listed, *flag.parse(given, YOURS)])
     configured = flag.in_config(flags)
-    media = flags[_MEDIA].values
-    if ANY in media or (_MEDIA in configured and media == (NO_MEDIA,)):
+    for name in (_MEDIA, "allowed-origins"):
+        if name in configured and flags[name].why == CLOSED.why[name]:
+            flags[name] = configured[name]
+    if ANY in flags[_MEDIA].values:
         del flags[_MEDIA]
-    if ANY not in media:
+    else:
         env["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] = Variable("0", "a redirect could lead to any host")
-    if flag.number(flags, "node-rank") > 0 and not any("data-parallel" in name for name in flags):
+    seen = configured | flags
+    if flag.number(seen, "node-rank") > 0 and not any("data-parallel" in name for name in seen):
         flags.setdefault("headless", flag.make("headless", True, "the first machine has the API"))
     if device.select:
         env["HIP_VISIBLE_DEVICES"] = Variable(device.select, f"only the {device.arch} GPUs")
     for name, ours in env.items():
-        if (theirs := os.environ.get(name)) and theirs != ours.value:
+        # vLLM would take VLLM_NO_USAGE_STATS=true to allow its statistics.
+        if name not in CLOSED.env and (theirs := os.environ.get(name)) and theirs != ours.value:
             env[name] = Variable(theirs, "from your environment")
             if not credentials.is_secret(name):
                 warnings.append(f"Your {name}={theirs} replaces {ours.value} ({ours.why}).")

@@ -2,10 +2,12 @@
 
 import json
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from rocmbuild import stored
 from rocmbuild.errors import UsageError
+from rocmbuild.models import hub
 from rocmbuild.models.checkpoints import is_hub_id
 from rocmbuild.models.revisions import Revisions
 from rocmbuild.serving import flags as flag
@@ -15,6 +17,10 @@ from rocmbuild.serving.plan import Plan
 _PINNED = "the revision that was first downloaded; serve --update takes the newest"
 _DRAFT = "speculative-config"
 _TRUST = "trust-remote-code"
+
+
+class _Config(Struct):
+    speculators_config: object = None
 
 
 def limited(plan: Plan) -> Plan:
@@ -40,15 +46,19 @@ def pinned(plan: Plan, revisions: Revisions) -> Plan:
 
     def commit(model: str, revision: object) -> str | None:
         token = plan.secrets.get("HF_TOKEN")
-        return revisions.commit(model, str(revision or "main"), token) if is_hub_id(model) else None
+        if is_hub_id(model) and (found := revisions.commit(model, str(revision or "main"), token)):
+            commits.setdefault(model.lower(), []).append(found)
+            return found
+        return None
 
-    model, seen = plan.recipe.model, plan.all_flags
+    model, seen, commits = plan.recipe.model, plan.all_flags, dict[str, list[str]]()
     if is_hub_id(other := flag.text(seen, "hf-config-path")) and other != model:
         raise UsageError(
             f"vLLM has no flag that keeps --hf-config-path {other} at one revision.",
             f"Run `hf download {other} config.json`, and give the folder of that file.",
         )
     own = commit(model, flag.text(seen, "revision"))
+    _refuse_draft(model, own)
     found = {"revision": own}
     tokenizer, asked = flag.text(seen, "tokenizer") or model, flag.text(seen, "tokenizer-revision")
     if asked or tokenizer != model:  # vLLM would look for the model's commit in that repository.
@@ -56,14 +66,28 @@ def pinned(plan: Plan, revisions: Revisions) -> Plan:
 
     draft, settings = _draft(plan)
     is_own_head = not draft and str(settings.get("method")).endswith("mtp")
-    at = commit(draft or model, settings.get("revision")) if draft or is_own_head else None
-    if is_own_head and not settings.get("revision"):
-        at = own
+    if draft or (is_own_head and settings.get("revision")):
+        at = commit(draft or model, settings.get("revision"))
+    else:
+        at = own if is_own_head else None
     if at and (_DRAFT in plan.flags or _DRAFT in plan.configured) and not _dotted(plan):
         found[_DRAFT] = json.dumps(settings | {"revision": at})
     elif at:
         found[f"{_DRAFT}.revision"] = at
+    plan = replace(plan, commits=commits)
     return plans.with_flags(plan, _PINNED, {name: one for name, one in found.items() if one})
+
+
+def _refuse_draft(model: str, commit: str | None) -> None:
+    """vLLM would serve the model that a draft's config.json names, at the draft's own commit."""
+    folder = hub.cached_folder(model, commit) if commit else None
+    config = stored.recall(folder / "config.json", _Config, None) if folder else None
+    if config and config.speculators_config:
+        raise UsageError(
+            f"{model} is a draft for another model, which serve couldn't keep at one revision.",
+            f"Serve that model, with -- --{_DRAFT}.model={model} and the draft's"
+            f" --{_DRAFT}.method and --{_DRAFT}.num_speculative_tokens.",
+        )
 
 
 def _draft(plan: Plan) -> tuple[str, dict[str, object]]:
