@@ -5,6 +5,7 @@ import hashlib
 import io
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,12 +14,13 @@ from typing import Any
 
 import msgspec
 
-from rocmbuild.errors import UsageError
+from rocmbuild.errors import BusyError, UsageError
 
 # For settings, patches and locks. A real lock has about 0.2 MiB.
 MOST_TEXT = 16 << 20
 # For any other file that is held in memory whole.
 MOST_DATA = 256 << 20
+_LOCK_SECONDS = 3600
 
 
 @contextmanager
@@ -38,10 +40,26 @@ def replacing(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def locked(file: Path, *, wait: bool = True) -> Iterator[None]:
-    """Hold the lock `file`. Without `wait`, raise BlockingIOError if another process holds it."""
+    """Hold the lock `file`. Without `wait`, raise BlockingIOError if another process holds it.
+
+    The wait has a limit, because the holder may have been suspended.
+    """
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("a") as stream:
-        fcntl.flock(stream, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while True:
+            try:
+                fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if not wait:
+                    raise
+            if time.monotonic() > deadline:
+                raise BusyError(
+                    f"Another process has held {file} for {_LOCK_SECONDS // 60} minutes.",
+                    "Wait for the other rocmbuild, or end it if it hangs or was suspended.",
+                )
+            time.sleep(0.02)
         yield
 
 

@@ -41,6 +41,10 @@ FOR_SECRETS = (
     *("HF_*", "HUGGING_FACE_HUB_TOKEN", "VLLM_*", "RUNAI_STREAMER_*", "DOCKER_*", "CONTAINER*"),
 )
 
+LONGEST_SECONDS = 600
+"""The time for a process whose caller gives no `timeout`."""
+DOWNLOAD_SECONDS = 4 * 3600
+"""The time for a program that downloads. Such a program gives up on a silent server by itself."""
 _MARK = "_ROCMBUILD_RUN"
 _TAIL_LINES = 200
 _LONGEST_LINE = 4 << 20
@@ -153,6 +157,8 @@ class Task:
     ) -> Completed:
         """Run `argv` to completion. With `capture`, stdout is returned instead of logged.
 
+        After `timeout` seconds, which may be infinite, the result is `timed_out`. With no
+        `timeout`, a process that outlasts `LONGEST_SECONDS` raises an error.
         A `tied` process gets SIGTERM from the kernel if rocmbuild is killed.
         """
         words = [os.fspath(word) for word in argv]
@@ -160,10 +166,10 @@ class Task:
         secrets = credentials.found_in([words, env or {}])
         stdout: list[str] = []
         tail: deque[str] = deque(maxlen=_TAIL_LINES)
-        timed_out = False
+        timed_out, seconds = False, LONGEST_SECONDS if timeout is None else timeout
         with _session(words, env or {}, cwd, capture, tied) as child:
             try:
-                for from_stdout, raw in _lines(child, timeout, self._stop):
+                for from_stdout, raw in _lines(child, seconds, self._stop):
                     if capture and from_stdout:
                         stdout.append(raw)
                         continue
@@ -173,12 +179,19 @@ class Task:
                         on_line(line)
             except TimeoutError:
                 timed_out = True
-                self.log(f"# stopped after {timeout} s")
+                self.log(f"# stopped after {seconds:g} s")
+        if timed_out and timeout is None:
+            raise HostError(
+                f"{words[0]} didn't finish in {seconds:g} s, and was stopped.",
+                "Check whether that program, or a disk that it reads, hangs.",
+                output="\n".join(tail),
+            )
         # A child stuck in a GPU driver may survive even SIGKILL, and so have no exit code.
         code = -signal.SIGKILL if child.returncode is None else child.returncode
         result = Completed(code, "\n".join(stdout), "\n".join(tail), timed_out)
         if or_raise and not result.ok:
             or_raise.output = result.tail
+            or_raise.message += f" It was stopped after {seconds:g} s." * timed_out
             raise or_raise
         return result
 
@@ -244,15 +257,15 @@ def _ending_with_parent() -> Callable[[], object]:
 
 
 def _lines(
-    child: subprocess.Popen[bytes], timeout: float | None, stop: Event
+    child: subprocess.Popen[bytes], timeout: float, stop: Event
 ) -> Iterator[tuple[bool, str]]:
     """Yield (whether it is from stdout, line) for each output line until the child exits."""
-    deadline = None if timeout is None else time.monotonic() + timeout
+    deadline = time.monotonic() + timeout
     with selectors.DefaultSelector() as selector:
         for pipe in filter(None, (child.stdout, child.stderr)):
             selector.register(pipe, selectors.EVENT_READ, bytearray())
         while selector.get_map() or child.poll() is None:
-            if deadline and time.monotonic() > deadline:
+            if time.monotonic() > deadline:
                 raise TimeoutError
             if stop.is_set():
                 raise Stopped

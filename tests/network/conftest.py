@@ -21,7 +21,9 @@ def certificate(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def serve(monkeypatch, tmp_path, certificate):
     """Return a function that starts a `Script`, which is also the proxy for every other host."""
-    for name in list(process.inherited("*_proxy", "*_PROXY", "UV_*", "NETRC", "HF_*")):
+    for name in list(
+        process.inherited("*_proxy", "*_PROXY", "UV_*", "NETRC", "HF_*", "XDG_*", "GIT_*", "VLLM_*")
+    ):
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("UV_NO_CONFIG", "1")

@@ -1,6 +1,7 @@
 """Find the first bad commit: git chooses the commits, and a build of each gives the verdict."""
 
 import dataclasses
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -178,7 +179,7 @@ class Bisection:
             "ROCMBUILD_VENV": str(venv),
             "ROCMBUILD_WORK_DIR": str(self.settings.work_dir),
         }
-        ran = task.run(["sh", "-c", self.command], env=env)
+        ran = task.run(["sh", "-c", self.command], env=env, timeout=math.inf)
         if ran.code not in (0, _CANNOT_JUDGE):
             raise CheckError(f"The command failed with exit code {ran.code}.", output=ran.tail)
         return "good" if ran.ok else "skip"

@@ -10,6 +10,7 @@ import msgspec
 from rocmbuild import files
 from rocmbuild.cli import choosing
 from rocmbuild.cli.common import Call, subcommand
+from rocmbuild.cli.smoke import KEY_OVER_HTTP
 from rocmbuild.errors import CheckError, UsageError
 from rocmbuild.events import Note
 from rocmbuild.serving import bench, flags
@@ -21,7 +22,6 @@ from rocmbuild.ui.messages import say, show, show_note, show_table
 
 _COUNT = click.IntRange(min=1)
 _FILE = click.Path(dir_okay=False, path_type=Path)
-_FIRST_REQUEST_SECONDS = 900
 
 
 @subcommand("bench", ("venv", "work-dir"))
@@ -38,6 +38,14 @@ _FIRST_REQUEST_SECONDS = 900
 @click.option("--input-len", type=_COUNT, default=1024, metavar="N", help="Default: 1024 tokens.")
 @click.option("--output-len", type=_COUNT, default=128, metavar="N", help="Default: 128 tokens.")
 @click.option("--prompts", type=_COUNT, metavar="N", help="Default: 4 x concurrency, at least 16.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 86400, min_open=True),
+    default=900,
+    metavar="SECONDS",
+    help="How long an answer may take, on average. Default: 900.",
+)
+@click.option("--key-over-http", is_flag=True, help=KEY_OVER_HTTP)
 @click.option("--save", type=_FILE, help="Save the results as JSON.")
 @click.option("--plot", type=_FILE, help="Plot the results as SVG.")
 @click.option("--compare", type=_FILE, nargs=2, metavar="OLD NEW", help="Compare two saved runs.")
@@ -50,6 +58,8 @@ def command(
     input_len: int,
     output_len: int,
     prompts: int | None,
+    timeout: float,
+    key_over_http: bool,
     save: Path | None,
     plot: Path | None,
     compare: tuple[Path, Path] | None,
@@ -82,7 +92,7 @@ def command(
             f"{prompts} prompts are too few for a concurrency of {levels[-1]}.", "Raise --prompts."
         )
     venv = require_vllm(choosing.environment(call, None))
-    client = Client(url, _FIRST_REQUEST_SECONDS)
+    client = Client(url, timeout, key_over_http=key_over_http)
     served = client.model(model)
     if served.max_model_len and input_len + output_len > served.max_model_len:
         raise UsageError(

@@ -1,5 +1,6 @@
 """Run a project's build backend or Ninja, with fewer jobs if memory runs out."""
 
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -48,7 +49,9 @@ def run(
     jobs = int(env["MAX_JOBS"])
     while True:
         progress, limited = NinjaProgress(job.task, heavy), {**env, "MAX_JOBS": str(jobs)}
-        result = job.task.run(command(jobs), env=limited, cwd=folder, on_line=progress)
+        result = job.task.run(
+            command(jobs), env=limited, cwd=folder, on_line=progress, timeout=math.inf
+        )
         if result.ok:
             return
         if jobs == 1 or not progress.ran_out_of_memory():

@@ -61,6 +61,7 @@ def prepare(job: Job, tools: dict[str, Path], source: Path, home: Path) -> dict[
     job.task.run(
         [tools["cargo"], "fetch", "--locked", *["--offline"] * job.means.offline],
         cwd=(source / _MANIFEST).parent,
+        timeout=process.DOWNLOAD_SECONDS,
         env=env | process.inherited(*process.GIT, "CARGO_HTTP_*", "CARGO_REGISTR*"),
         or_raise=FetchError(
             "cargo couldn't fetch the crates of vLLM's Rust parts.",

@@ -50,7 +50,9 @@ class _Retry(urllib3.Retry):
 class Session:
     """Sends requests. A login goes to its own scheme, host and port alone, and never in clear.
 
-    The logins are those in the URLs `logins`, and those in the user's netrc file.
+    The logins are those in the URLs `logins`, and those in the user's netrc file. A session that
+    `checks_health` talks to a server that rocmbuild started: it uses no proxy and sends no login,
+    and it takes any certificate, since the server's is for its public name.
     """
 
     def __init__(
@@ -58,9 +60,14 @@ class Session:
         logins: Sequence[str] = (),
         *,
         retries: bool = True,
+        checks_health: bool = False,
         log: Callable[[str], None] = lambda line: None,
     ) -> None:
         self._log, self._session = log, requests.Session()
+        self._session.trust_env = not checks_health
+        self._verify = not checks_health and (os.environ.get("SSL_CERT_FILE") or True)
+        if checks_health:
+            urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
         self._headers = {
             network.origin_of(url): _basic(login)
             for url in logins
@@ -150,7 +157,7 @@ class Session:
     def _send(self, url: str, request: Request, body: object) -> requests.Response:
         origin = network.origin_of(url)
         header, url = self._headers.get(origin), credentials.without_credentials(url)
-        if not (header or network.is_in_clear(url)):
+        if self._session.trust_env and not (header or network.is_in_clear(url)):
             header = _basic(login) if (login := requests.utils.get_netrc_auth(url)) else None
 
         def authorize(prepared: requests.PreparedRequest) -> requests.PreparedRequest:
@@ -166,7 +173,7 @@ class Session:
             # A proxy can't reach this machine's loopback address, and would see the login.
             proxies={"no_proxy": origin[1]} if network.is_loopback(origin[1]) else None,
             timeout=(min(CONNECT_SECONDS, request.seconds), request.seconds),
-            verify=os.environ.get("SSL_CERT_FILE") or True,
+            verify=self._verify,
             stream=True,
             allow_redirects=False,
             hooks={"response": _close_redirect},

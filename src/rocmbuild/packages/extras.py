@@ -29,7 +29,7 @@ def resolve(
     (scratch / "held.txt").write_text("".join(f"{held(pin)}\n" for pin in have))
     (scratch / "absent.txt").write_text("".join(f"{n} @ {empty(n, '0')}\n" for n in absent))
     options = ["--constraints", scratch / "held.txt", "--overrides", scratch / "absent.txt"]
-    lock = supply.uv.resolve(python, requirements, list(map(str, options)))
+    lock = supply.uv.resolve(python, map(supply.checked, requirements), list(map(str, options)))
     found = pins.from_pylock(lock, python.version, ignore=names)
     refuse_cuda(found)
     if vendors := [pin.name for pin in found if vendor.is_vendors(pin.name)]:

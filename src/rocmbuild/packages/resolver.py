@@ -72,7 +72,7 @@ class Resolver(Struct, dict=True):
             if closure.owns(requirement.name) and requirement.name not in self.ours:
                 closure.add(requirement)
             # Vendor packages too, so that uv checks each version and follows each extra.
-            public.append(str(requirement))
+            public.append(closure.supply.checked(str(requirement)))
         while True:
             found = self._compile(public, undated)
             reached = {pin.name for pin in found if closure.owns(pin.name)}
@@ -165,6 +165,7 @@ def _offer_without(error: Unresolvable) -> None:
 def hashed(pin: Pin, supply: Supply) -> Pin:
     """Return `pin` with an address and a hash, which an index or a local file may have lacked."""
     if pin.path:
-        sha256 = files.sha256(pin.path)
-        return replace(pin, url=pin.path.resolve().as_uri(), path=None, sha256=sha256)
+        file = pin.path.resolve()
+        url = supply.sources.get(file) or file.as_uri()
+        return replace(pin, url=url, path=None, sha256=files.sha256(file))
     return pin if pin.sha256 else replace(pin, sha256=supply.downloads.fetch(pin.url).parent.name)

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
+from packaging.requirements import Requirement
 from packaging.version import Version
 
+from rocmbuild import network
 from rocmbuild.packages.download import Downloads
 from rocmbuild.packages.index import Index
 from rocmbuild.packages.pins import Pin
@@ -29,6 +31,8 @@ class Supply:
         kept: Sequence[Path] = (),
     ) -> None:
         self._settings, self._family = settings, family
+        self.sources: dict[Path, str] = {}
+        """The address of each file that `checked` has downloaded."""
         # A user who sets --cache-dir is short of space, and uv's cache holds all of torch.
         moved = settings.cache_dir / "uv" if "cache-dir" in settings.given else None
         self.uv = Uv(task, scratch, settings.offline, moved)
@@ -49,6 +53,19 @@ class Supply:
         if cached := self.downloads.cached(sha256):
             return cached
         return self.downloads.fetch(self.uv.locate(python, name, version, sha256, kind), sha256)
+
+    def checked(self, text: str) -> str:
+        """Return a requirement, with a checked copy of its file if that comes over plain http.
+
+        uv would read or even build the file, and ignore the hash in its address.
+        """
+        requirement = Requirement(text)
+        if not network.is_in_clear(url := requirement.url or ""):
+            return text
+        sha256 = network.hash_in(url, "Run sha256sum on a copy of the file that you trust.")
+        file = self.downloads.fetch(url := url.partition("#")[0], sha256).resolve()
+        self.sources[file], requirement.url = url, file.as_uri()
+        return str(requirement)
 
     def wheel(self, pin: Pin, python: Python) -> Path:
         """Return the wheel for `pin`, building it if the pin is an sdist."""

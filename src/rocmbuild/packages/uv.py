@@ -15,7 +15,7 @@ from rocmbuild.host import toolchain
 from rocmbuild.host.view import HostView
 from rocmbuild.packages import pins, uv_settings
 from rocmbuild.packages.pins import Pin
-from rocmbuild.process import NETWORK, Argv, Completed, Task, inherited
+from rocmbuild.process import DOWNLOAD_SECONDS, NETWORK, Argv, Completed, Task, inherited
 
 # The earliest time that a zip file can hold.
 SOURCE_DATE_EPOCH = "315532800"
@@ -23,7 +23,6 @@ _ASK_PYTHON = (
     "import json, os, sys, sysconfig; print(json.dumps(['%d.%d' % sys.version_info[:2],"
     " os.path.exists(os.path.join(sysconfig.get_path('include'), 'Python.h'))]))"
 )
-_HOW = "Run sha256sum on a copy of the file that you trust."
 NETWORK_FIX = "Check the network and uv's index settings (UV_DEFAULT_INDEX, uv.toml)."
 
 
@@ -83,6 +82,7 @@ class Uv(Struct, frozen=True):
             [find_uv_bin(), *argv],
             env=settings | dict(env or {}),
             cwd=self.scratch,
+            timeout=DOWNLOAD_SECONDS if may_download else None,
             capture=capture,
             or_raise=or_raise,
         )
@@ -140,15 +140,11 @@ class Uv(Struct, frozen=True):
     ) -> Path:
         """Return the pylock.toml for `requirements`, with the versions in `prefer` that fit."""
         listed, lock = self.scratch / "requirements.in", self.scratch / "pylock.toml"
-        listed.write_text(text := "".join(f"{line}\n" for line in requirements))
-        links = re.findall(r"@\s*([\w+]+://\S+)", text)
-        for link in links:
-            network.hash_in(link, _HOW)
+        listed.write_text("".join(f"{line}\n" for line in requirements))
         lock.write_text(pins.to_pylock(prefer, python.version))  # uv keeps what its output has.
         result = self.run(
             *("pip", "compile", listed, "--quiet", "--python", python.path, "--no-sources"),
             *("--format", "pylock.toml", "--output-file", lock, *options),
-            links=links,
         )
         if not result.ok:
             # uv exits with 1 when it finds no solution, and with 2 when a request fails.

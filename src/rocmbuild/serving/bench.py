@@ -1,6 +1,8 @@
 """Run `vllm bench serve`, and store its results."""
 
 import datetime
+import math
+import os
 import random
 import tempfile
 from collections.abc import Sequence
@@ -10,14 +12,15 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from rocmbuild import credentials, diagnose, process, stored
+from rocmbuild import credentials, diagnose, network, process, stored
 from rocmbuild.errors import CheckError, UsageError
-from rocmbuild.models import revisions
+from rocmbuild.models import hub, revisions
 from rocmbuild.process import Task
 from rocmbuild.serving import command, guard
-from rocmbuild.serving.client import Client, Model
+from rocmbuild.serving.client import Client, Model, NoAnswer
 
 FORMAT = 1
+_START_SECONDS = 60
 Figure = Annotated[float, Meta(ge=0)]
 
 
@@ -82,7 +85,7 @@ def arguments(url: str, model: Model, load: Load, concurrency: int, result: Path
         "dataset-name": "random",
         "random-input-len": load.input_len,
         "random-output-len": load.output_len,
-        "num-prompts": load.prompts or max(16, 4 * concurrency),
+        "num-prompts": _prompts(load, concurrency),
         "max-concurrency": concurrency,
         # Prompts that the server has seen come from its prefix cache, which inflates the results.
         "seed": random.randrange(1 << 31),
@@ -93,6 +96,10 @@ def arguments(url: str, model: Model, load: Load, concurrency: int, result: Path
         flags["tokenizer"] = tokenizer
     switches = ("--ignore-eos", "--save-result", "--disable-tqdm")
     return ["bench", "serve", *(f"--{n}={v}" for n, v in flags.items()), *switches, *load.extra]
+
+
+def _prompts(load: Load, concurrency: int) -> int:
+    return load.prompts or max(16, 4 * concurrency)
 
 
 def warm_up(client: Client, model: Model, load: Load) -> None:
@@ -106,21 +113,32 @@ def warm_up(client: Client, model: Model, load: Load) -> None:
 
 
 def measure(venv: Path, client: Client, model: Model, load: Load, concurrency: int) -> Run:
-    env = process.inherited(*command.HUB, *command.NETWORK, *process.GPU)
+    hub.refuse_token_in_clear(None)
+    env = network.with_loopback_direct(
+        process.inherited(*command.HUB, *command.NETWORK, *process.GPU)
+    )
+    env["NETRC"] = os.devnull  # aiohttp would send a netrc login to the server, even in clear.
     env["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"  # Importing vLLM would try to compile an add-on.
     if client.key:
         env["OPENAI_API_KEY"] = client.key
-    if client.is_local:
-        direct = env.get("no_proxy") or env.get("NO_PROXY")
-        env["no_proxy"] = ",".join(filter(None, (direct, "localhost,127.0.0.1,::1")))
+    # vLLM itself waits six hours for each request. It may send one more before it measures.
+    rounds = math.ceil(_prompts(load, concurrency) / concurrency) + 1
+    seconds = _START_SECONDS + rounds * client.timeout
     lines: list[str] = []
     with tempfile.TemporaryDirectory(prefix="rocmbuild-bench-") as folder:
         file = Path(folder, "result.json")
         words, hidden = credentials.set_aside(arguments(client.url, model, load, concurrency, file))
         if hidden:
             env |= hidden | {"PYTHONPATH": str(guard.folder())}
-        done = Task().run([venv / "bin/vllm", *words], env=env, on_line=lines.append)
+        done = Task().run(
+            [venv / "bin/vllm", *words], env=env, timeout=seconds, on_line=lines.append
+        )
         result = stored.recall(file, _Result, None)
+    if done.timed_out:
+        raise NoAnswer(
+            f"vllm bench serve didn't finish in {seconds:g} s at concurrency {concurrency}.",
+            "Raise --timeout if the server is only slow. Otherwise try rocmbuild smoke.",
+        )
     if not (done.ok and result and result.completed):
         what = "completed no request" if result else f"gave no result (exit code {done.code})"
         raise _failure(f"vllm bench serve {what} at concurrency {concurrency}.", lines)

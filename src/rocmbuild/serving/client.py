@@ -61,7 +61,6 @@ class Client:
                 f"{url} is not a server's address.",
                 f"Give one like {DEFAULT_URL}, and any key in {KEY_VARIABLE}.",
             )
-        self.is_local = network.is_loopback(address.hostname)
         self.key = (key or os.environ.get(KEY_VARIABLE, "")).strip()
         if not re.fullmatch(r"[ -~]*", self.key):
             raise UsageError(f"{KEY_VARIABLE} is not one line of ASCII.", "Set it again.")

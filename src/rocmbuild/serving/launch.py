@@ -1,11 +1,9 @@
 """Run a vLLM server: report its start-up progress, forward signals, and explain a crash."""
 
 import contextlib
-import http.client
 import math
 import re
 import signal
-import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -13,12 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
-from urllib.parse import urlsplit
 
 import psutil
 
 from rocmbuild import diagnose
 from rocmbuild.errors import STOP_SIGNALS, CheckError, Interrupted
+from rocmbuild.network import Request, RequestFailed
+from rocmbuild.network.session import Session
 from rocmbuild.process import Completed, Task
 from rocmbuild.serving.command import Command
 from rocmbuild.serving.server_log import ServerLog
@@ -114,7 +113,13 @@ class _Server(contextlib.AbstractContextManager["_Server"]):
     def work(self, stop: threading.Event) -> Completed:
         try:
             task = Task(stop=stop)
-            return task.run(self._command.argv, env=self._env, on_line=self._on_line, tied=True)
+            return task.run(
+                self._command.argv,
+                env=self._env,
+                on_line=self._on_line,
+                timeout=math.inf,
+                tied=True,
+            )
         finally:
             self.over.set()
 
@@ -197,14 +202,10 @@ def _passing_signals() -> Iterator[list[int]]:
 
 
 def _is_healthy(url: str) -> bool:
-    address = urlsplit(url)
-    connection = http.client.HTTPConnection(address.netloc, timeout=2)
-    if address.scheme == "https":
-        # rocmbuild started this server, whose certificate is for its public name. No data is sent.
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        connection = http.client.HTTPSConnection(address.netloc, timeout=2, context=context)
-    with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
+    request = Request(f"{url}/health", 2, {"Connection": "close"}, may_be_in_clear=True)
+    with (
+        contextlib.suppress(RequestFailed),
+        Session(retries=False, checks_health=True).open(request) as answer,
+    ):
+        return answer.status_code == 200
     return False

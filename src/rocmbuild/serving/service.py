@@ -17,6 +17,8 @@ from rocmbuild.host.view import HostView
 from rocmbuild.process import Completed, Task
 from rocmbuild.serving.client import KEY_VARIABLE
 
+# A restart waits for the server to stop, which systemd forces after TimeoutStopSec.
+_SYSTEMCTL_SECONDS = 120
 _FIRST_LINE = "# Written by rocmbuild serve --service. Running that again replaces this file."
 _UNIT = """\
 {first_line}
@@ -205,7 +207,12 @@ def _words(command: str) -> list[str]:
 
 def _systemctl(*words: str, check: bool = True) -> Completed:
     env = process.inherited("DBUS_SESSION_BUS_ADDRESS")
-    result = Task().run(["systemctl", "--user", *words], env=env)
+    result = Task().run(["systemctl", "--user", *words], env=env, timeout=_SYSTEMCTL_SECONDS)
+    if result.timed_out:
+        raise HostError(
+            f"systemctl --user {words[0]} gave no answer in {_SYSTEMCTL_SECONDS} s.",
+            "See systemctl --user list-jobs, and run the command again.",
+        )
     if check and not result.ok:
         raise HostError(
             f"systemctl --user {words[0]} failed: {' '.join(result.tail.split())}",

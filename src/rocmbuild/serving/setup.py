@@ -107,6 +107,9 @@ def with_checkpoint(setup: Setup, *, offline: bool, dry_run: bool, update: bool 
         why = dict.fromkeys(switch, "you gave --offline")
         recipe = replace(recipe, env=recipe.env | switch, why=recipe.why | why)
     plan = setup.plan()
+    if not (offline or hub.is_offline()):  # The server would send the token, too.
+        endpoint = plan.env["HF_ENDPOINT"].value if "HF_ENDPOINT" in plan.env else None
+        hub.refuse_token_in_clear(plan.secrets.get("HF_TOKEN"), endpoint)
     checkpoint = checkpoints.read(
         recipe.model,
         revision(plan),

@@ -12,10 +12,10 @@ from typing import Self
 from msgspec import Struct
 from packaging.version import Version
 
-from rocmbuild import files, owned, stored
+from rocmbuild import files, network, owned, stored
 from rocmbuild.credentials import login_of, storable, without_credentials
 from rocmbuild.errors import FetchError, UsageError
-from rocmbuild.process import GIT, Completed, Task, inherited
+from rocmbuild.process import DOWNLOAD_SECONDS, GIT, Completed, Task, inherited
 from rocmbuild.sources import trees
 from rocmbuild.stacks.releases import Facts
 
@@ -27,6 +27,8 @@ NO_SETTINGS = {
     **dict.fromkeys(("GIT_CONFIG_NOSYSTEM", "GIT_ATTR_NOSYSTEM"), "1"),
     "GIT_TEMPLATE_DIR": "",
 }
+# git would wait for a silent server for good.
+_SLOWEST = {"GIT_HTTP_LOW_SPEED_LIMIT": "500", "GIT_HTTP_LOW_SPEED_TIME": "300"}
 
 
 class GitRef(Struct, frozen=True):
@@ -87,11 +89,8 @@ class Git(Struct, frozen=True):
             return pinned
         with self._copy_of(source.url) as repository:
             found = repository.find(source, offline=self.offline)
-            if (
-                not self.offline
-            ):  # The version comes from the tags, which upstream may have changed.
-                tags = "+refs/tags/*:refs/tags/*"
-                repository.git("fetch", "--quiet", "--prune", source.url, tags)
+            if not self.offline:  # The version comes from the tags, which may have changed.
+                repository.fetch(source, "+refs/tags/*:refs/tags/*", "--prune")
             described = repository.git("describe", "--tags", "--long", "--match=v[0-9]*", found)
         self.pins.set(source, commit := Commit(found, version_in(described.stdout)))
         return commit
@@ -124,8 +123,8 @@ class Git(Struct, frozen=True):
             pointer = _pointer_to(wanted)
             name = wanted.ref if is_fixed else pointer
             if not (self.offline or (is_fixed and shallow.hash_of(name))):
-                fetch = ("fetch", "--quiet", "--depth=1", source.url, f"+{wanted.ref}:{pointer}")
-                if not shallow.git(*fetch).ok and shallow.hash_of(name):
+                fetched = shallow.fetch(wanted, f"+{wanted.ref}:{pointer}", "--depth=1")
+                if not fetched.ok and shallow.hash_of(name):
                     self.task.note(f"Can't fetch {source}; the cached copy is used.", warning=True)
             found = shallow.hash_of(name)
         commit = found or self.commit(wanted, newest=newest).hash  # A short hash needs the history.
@@ -171,26 +170,69 @@ class _BareCopy(Struct, frozen=True):
     path: Path
 
     def git(self, *argv: str | Path, error: FetchError | None = None) -> Completed:
+        env = NO_SETTINGS | {"GIT_DIR": str(self.path)}
+        return self.task.run(["git", *argv], env=env, capture=True, or_raise=error)
+
+    def fetch(
+        self, source: GitRef, refs: str, *options: str, error: FetchError | None = None
+    ) -> Completed:
+        """Fetch `refs` from the repository of `source`. No login goes over plain http."""
+        network.refuse_login_in_clear(url := source.url)
+        if network.is_in_clear(url) and not re.fullmatch(r"[0-9a-f]{40}", source.ref):
+            raise UsageError(
+                f"{source} is not encrypted and names no full commit hash, so anyone on the network"
+                " could swap its code.",
+                "End the address with @ and the commit's 40 digits, which git rev-parse prints in a"
+                " copy that you trust. Or use https or ssh.",
+            )
         # Only a fetch needs the user's settings: the mirrors, proxies and logins.
-        settings = inherited(*GIT) if argv[0] == "fetch" else NO_SETTINGS
-        words, login = _with_login_apart([str(word) for word in argv])
-        env = settings | login | {"GIT_TERMINAL_PROMPT": "0", "GIT_DIR": str(self.path)}
-        return self.task.run(["git", *words], env=env, capture=True, or_raise=error)
+        own = {"GIT_TERMINAL_PROMPT": "0", "GIT_DIR": str(self.path)}
+        env = network.with_loopback_direct(inherited(*GIT)) | own
+
+        def ask(*words: str) -> str:
+            return self.task.run(["git", *words], env=env, capture=True).stdout
+
+        real = ask("ls-remote", "--get-url", without_credentials(url))  # After any insteadOf.
+        network.refuse_login_in_clear(real)
+        if network.is_in_clear(real):
+            # git would offer what netrc, a credential helper or http.extraHeader has for the host.
+            proxy = ask("config", "--get-urlmatch", "http.proxy", real)
+            url, env = (
+                real,
+                inherited("*_PROXY", "*_proxy", "GIT_SSL_*", "SSL_*") | NO_SETTINGS | own,
+            )
+            env |= {"http_proxy": proxy} if proxy else {}
+            rule = "http.followRedirects=initial"
+        elif network.origin_of(real)[0] == "http":  # A redirect could lead off loopback.
+            rule = "http.followRedirects=false"
+        else:
+            rule = "protocol.http.allow=never"
+        words, login = _with_login_apart(["-c", rule, "fetch", "--quiet", *options, url, refs])
+        result = self.task.run(
+            ["git", *words],
+            env=env | login | _SLOWEST,
+            timeout=DOWNLOAD_SECONDS,
+            capture=True,
+            or_raise=error,
+        )
+        if result.timed_out:
+            raise network.TimedOut(str(source), "git didn't finish in time")
+        return result
 
     def find(self, source: GitRef, *, offline: bool) -> str:
         """Return the hash of the newest commit of `source`, and fetch it if need be."""
         pointer = _pointer_to(source)
         is_hash = re.fullmatch(r"[0-9a-f]{7,40}", source.ref)
         if not offline and not (is_hash and self.hash_of(source.ref)):
-            fetch = ("fetch", "--quiet", "--force", "--tags", source.url)
-            if not self.git(*fetch, f"{source.ref}:{pointer}").ok:
+            options = ("--force", "--tags")
+            if not self.fetch(source, f"{source.ref}:{pointer}", *options).ok:
                 # A short hash can't be asked for by name.
                 unreachable = FetchError(
                     f"Can't fetch {source.url}.", "Check the address, or pass --offline."
                 )
-                self.git(*fetch, "+refs/heads/*:refs/heads/*", error=unreachable)
+                self.fetch(source, "+refs/heads/*:refs/heads/*", *options, error=unreachable)
                 # The server answers, so either the error was temporary or the branch is gone.
-                if not is_hash and not self.git(*fetch, f"{source.ref}:{pointer}").ok:
+                if not is_hash and not self.fetch(source, f"{source.ref}:{pointer}", *options).ok:
                     pointer = ""
         if found := (pointer and self.hash_of(pointer)) or (is_hash and self.hash_of(source.ref)):
             return found

@@ -116,7 +116,7 @@ def _unpack_sdk(job: Job, venv: Path, env: dict[str, str]) -> Rocm:
     def sdk(*argv: str) -> str:
         failed = HostError(f"rocm-sdk {argv[0]} failed.", "It unpacks about 9 GiB; is there room?")
         result = job.task.run(
-            [venv / "bin/rocm-sdk", *argv], env=env, capture=True, or_raise=failed
+            [venv / "bin/rocm-sdk", *argv], env=env, capture=True, or_raise=failed, timeout=3600
         )
         return result.stdout.rpartition("\n")[2]
 

@@ -46,7 +46,7 @@ class _Choice(Struct):
 
 
 class _Usage(Struct):
-    completion_tokens: int
+    completion_tokens: Annotated[int, Meta(le=1 << 31)]
 
 
 class _Chat(Struct):
