@@ -31,7 +31,7 @@ _LOG = r"\A(# |\$ |\Z)"
 SHARED = {
     "uv": r"[a-z-]+-v\d+|CACHEDIR\.TAG|\.gitignore|\.lock|\.tmp\w{6}",
     "ccache": r"[0-9a-f]|tmp|lock|inode-cache.*|CACHEDIR\.TAG",
-    "objects": r"[0-9a-f]{2,}(\.\w+)?",
+    "objects": r"[0-9a-f]+-[0-9a-f]+\.zip",
     "downloads/by-address": rf"{_HASH}\.[\w.]+|\.{_HASH}\..+|{_DRAFT}",
     "records/git": rf"\.?{_HASH}\.(json|patch|model|download)(\..+)?|release-.+\.json|{_DRAFT}",
 }
@@ -41,7 +41,7 @@ _EARLIER = {
     "work": {
         rf"envs/run-{_HASH}(-\d+)?": rf"rocmbuild\.json$|rocmbuild-unfinished$|{FOLDER}$",
         rf"envs/build-{_HASH}": r"pyvenv\.cfg$",
-        rf"out/({_STAGE})-{_HASH}": r"[\w.+!-]+\.whl$|hashes\.json$|pylock\.(build\.)?toml$",
+        rf"out/({_STAGE})-{_HASH}": r"([\w.+!-]+\.whl|hashes\.json|complete|pylock\.build\.toml)$",
         rf"records/({_STAGE})/{_HASH}\.json": r' *"inputs": ',
         rf"records/({_STAGE})/{_HASH}\.log|logs/({_STAGE}|bisect|run)\.log": _LOG,
         rf"records/({_STAGE})/latest": rf"-> {_HASH}\.json$",

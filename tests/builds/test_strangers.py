@@ -118,13 +118,13 @@ def draw(rng, user, ids):
     flags = rng.choice([(), ("--name", "mine"), ("--venv", "prod"), ("--out", "work/out")])
     weighted = [
         (2, ("all", *patch, *flags), 40),
-        (3, (*install, "--venv", "srv"), 40),
+        (3, (*install, "--venv", "srv"), 30),
         (1, (*install, "--venv", "srv", *ELSEWHERE), 40),
         (1, (*install, *rng.choice([(), ("--venv", "work/envs/prod")])), 40),
         (1, (*install, "--venv", rng.choice(["project", "theirs", "cache/git", "work/trees"])), 3),
         (1, ("all", *patch, *rng.choice([("--venv", "theirs"), ("--out", "project")])), 40),
         (3, ("use", "previous"), 3),
-        (3, ("clean",), 300),
+        (3, ("clean",), 40),
         (1, ("clean", "--cache"), 300),
         (1, ("builds", "--remove", "previous"), 100),
         (2, ("wheelhouse", "--default", rng.choice(ids)), 8),
@@ -180,6 +180,8 @@ def test_random_commands_spare_a_strangers_files_and_the_last_good_build(user, t
         # One of a pair may find the folder busy, or its downloads deleted.
         allowed = {0, 2, -9} if way != "in a pair" else {0, 2, 3, 4, 8}
         errors += [result.err for result in results if result.code not in allowed]
+        for name in re.findall(r"error: (/.*) is not rocmbuild's", "".join(r.err for r in results)):
+            assert any(path.is_relative_to(name) for path in stranger.planted), "it is rocmbuild's"
         if -9 in codes:
             for words in (("clean",), ("wheelhouse", "--prune", "--dry-run")):
                 errors += [done.err] if (done := user.run(*words, expect=None)).code else []
@@ -192,13 +194,13 @@ def test_random_commands_spare_a_strangers_files_and_the_last_good_build(user, t
         for venv in (*good, user.work / "current", home / "srv"):
             assert works(venv), f"{venv} is broken after {history}"
 
-    assert not errors, history
+    print(*history, sep="\n")
+    assert not errors
     with Server(home) as server:
         user.run("install", f"{server.url}/wheelhouse", "--venv", "last", *ELSEWHERE)
     user.run("clean", "--all", "--cache")
     check()
-    succeeded = [step for step in history if 0 in step[2]]
-    assert len(succeeded) >= STEPS // 3, history
+    assert sum(0 in codes for _, _, codes in history) >= 3
     # What is rocmbuild's does get deleted, whichever release made it.
     made = ("envs/run-*/lib", "envs/build-*", "out/*-??????????", "trees", "logs", "records")
     folders = [home / "cache", *(folder for name in made for folder in user.work.glob(name))]

@@ -52,7 +52,7 @@ class ServerLog(RotatingFileHandler):
         for log in self._earlier_logs():
             if os.path.lexists(chain[-1]) and self._take(log):
                 chain.append(log)
-        if chain[1:]:
+        if chain[1:] and self.stream:
             self.stream.close()
             try:
                 for newer, older in reversed(list(itertools.pairwise(chain))):
