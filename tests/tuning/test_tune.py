@@ -113,6 +113,27 @@ def test_a_result_of_an_earlier_release_is_used_and_its_short_answers_are_not(mo
     assert (answer["winners"], len(standin_server.starts())) == ([], 3)
 
 
+def test_a_failure_is_measured_again_once_the_timeout_is_higher(model):
+    def starts(timeout):
+        tune(model, {"eager": "crashes"}, "--only=eager", f"--timeout={timeout}")
+        return len(standin_server.starts())
+
+    assert [starts(seconds) for seconds in (100, 100, 200)] == [3, 0, 1]
+
+
+def test_a_result_is_not_used_for_another_model_or_other_variables(model, monkeypatch):
+    words = (model, {"eager": 8}, "--only=eager")
+    tune(*words)
+    files.write(Path(model, "README.md"), "Notes are no part of the model.")
+    assert dry(model, "--venv=v")["tuned"] == ["eager"]
+    monkeypatch.setenv("VLLM_ROCM_USE_AITER_MHA", "0")
+    assert tune(*words) and len(standin_server.starts()) == 3
+    files.remove(model)
+    checkpoint("m", {"architectures": ["Model"], "hidden_size": 64})
+    assert "tuned" not in dry(model, "--venv=v")
+    assert tune(*words) and len(standin_server.starts()) == 3
+
+
 def test_a_server_that_fails_untuned_stores_nothing(model):
     answer = tune(model, {"serve": "crashes"})
     assert (answer["code"], answer["error"]["kind"]) == (7, "wrong-arch")

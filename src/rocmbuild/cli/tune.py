@@ -177,8 +177,8 @@ class _Session:
         self._timeout, self._store = timeout, store
 
     def measure(self, name: str, plan: Plan) -> Measurement:
-        key = files.digest([name, search.settings_of(plan), self._load])
-        if kept := self._store.measurement(key):
+        key = self._store.key(name, search.settings_of(plan), self._load)
+        if kept := self._store.measurement(key, self._timeout):
             say(f"{name}, from the earlier run", "measured: ")
             return kept
         log = servers.log_file(f"tune-{key}")
@@ -190,7 +190,7 @@ class _Session:
             if name.startswith(search.BASELINE):
                 raise
             say(f"{error.message} {error.excerpt}".strip(), "dropped: ", "yellow")
-            found = Measurement(failure=error.message)
+            found = Measurement(failure=error.message, timeout=self._timeout)
         self._store.add(key, found)
         return found
 

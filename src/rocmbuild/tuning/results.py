@@ -1,5 +1,6 @@
 """Store `tune`'s measurements and choices, in one file for each GPU, build and model."""
 
+import re
 import statistics
 from pathlib import Path
 
@@ -8,10 +9,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rocmbuild import credentials, files, stored
+from rocmbuild.models import checkpoints
 from rocmbuild.models.recipes import Candidate
-from rocmbuild.serving.setup import Setup, installed
+from rocmbuild.process import inherited
+from rocmbuild.serving.client import KEY_VARIABLE
+from rocmbuild.serving.command import HUB, PASSED
+from rocmbuild.serving.setup import Setup, installed, revision
+from rocmbuild.snapshots import Snapshot
 
 FORMAT = 1
+_MODEL_FILES = ("config.json", "params.json", "*.safetensors", "*.gguf", "*.bin", "*.pt")
 LIKELIEST = 10
 """The number of likeliest tokens that a server lists at each place in an answer."""
 
@@ -40,6 +47,8 @@ class Measurement(Struct, frozen=True):
     """Output tokens a second, in each repeat."""
     answers: tuple[Answer, ...] = ()
     failure: str | None = None
+    timeout: float = 0
+    """For a failure, the seconds that the server was allowed."""
 
 
 class Row(Struct, frozen=True):
@@ -67,6 +76,8 @@ class Results(Struct, frozen=True, kw_only=True):
     gpu: str | None
     vllm: str | None
     torch: str | None
+    weights: str | None = None
+    """The model's commit, or a digest of its local files. None if that wasn't known."""
     choice: Choice | None = None
     """The choice of the last finished run. It stays in use while a later run is under way."""
     measured: dict[str, Measurement] = {}
@@ -88,11 +99,17 @@ class Store:
         self._file, self._results = file_for(work, setup), read(work, setup)
         self._folder = self._file.with_suffix(".answers")
 
-    def measurement(self, key: str) -> Measurement | None:
-        """Return an earlier measurement, or None if there is none or its answers are lost."""
+    def key(self, *server: object) -> str:
+        """Return the key of a measurement, which also depends on the model and the variables."""
+        unused = inherited(*HUB, KEY_VARIABLE)
+        variables = {k: v for k, v in inherited(*PASSED).items() if k not in unused}
+        return files.digest([server, self._results.weights, variables])
+
+    def measurement(self, key: str, timeout: float) -> Measurement | None:
+        """Return an earlier measurement, unless its answers are lost or it failed in less time."""
         found = self._results.measured.get(key)
         if not found or found.failure:
-            return found
+            return found if found and found.timeout >= timeout else None
         kept = stored.recall(self._folder / f"{key}.json", _Answers, FORMAT)
         return replace(found, answers=kept.answers) if kept else None
 
@@ -117,11 +134,13 @@ def file_for(work: Path, setup: Setup) -> Path:
 
 
 def read(work: Path, setup: Setup) -> Results:
-    """Return the stored results, or empty ones."""
-    if not (file := file_for(work, setup)).exists():
+    """Return the stored results, or empty ones if there are none for these weights."""
+    file, weights, fix = file_for(work, setup), _weights(setup), "Delete it, and tune again."
+    found = stored.read(file, Results, FORMAT, fix=fix) if file.exists() else None
+    if not found or (weights and found.weights and weights != found.weights):
         model, gpu, vllm, torch = _subject(setup)
-        return Results(model=model, gpu=gpu, vllm=vllm, torch=torch)
-    found = stored.read(file, Results, FORMAT, fix="Delete it, and tune again.")
+        return Results(model=model, gpu=gpu, vllm=vllm, torch=torch, weights=weights)
+    found = replace(found, weights=weights or found.weights)
     if not found.choice:
         return found
     # A winner's secrets aren't stored, so they come from the recipe again.
@@ -131,6 +150,15 @@ def read(work: Path, setup: Setup) -> Results:
         for one in found.choice.winners
     )
     return replace(found, choice=replace(found.choice, winners=tuple(filter(None, winners))))
+
+
+def _weights(setup: Setup) -> str | None:
+    if checkpoints.is_hub_id(setup.recipe.model):
+        commit = revision(setup.plan())
+        return commit if re.fullmatch("[0-9a-f]{40}", commit) else None
+    model = Path(setup.recipe.model)
+    parts = (file for pattern in _MODEL_FILES for file in model.glob(pattern))
+    return Snapshot.of(parts if model.is_dir() else [model]).digest
 
 
 def _subject(setup: Setup) -> tuple[str, str | None, str | None, str | None]:
