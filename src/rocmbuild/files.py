@@ -99,11 +99,16 @@ def to_json_text(value: object) -> bytes:
 
 def to_json(value: object) -> bytes:
     try:
-        return msgspec.json.encode(value, enc_hook=os.fspath, order="deterministic")
+        return msgspec.json.encode(value, enc_hook=as_text, order="deterministic")
     except UnicodeEncodeError as error:
         raise UsageError(
             f"{os.fsencode(error.object)!r} is not UTF-8.", "Give it a name in UTF-8."
         ) from None
+
+
+def as_text(value: Any) -> str:
+    """Encode a `Path` or a subclass of `str` for msgspec."""
+    return str(os.fspath(value))
 
 
 def decode_path(kind: type, value: Any) -> object:

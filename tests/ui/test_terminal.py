@@ -11,9 +11,13 @@ from pathlib import Path
 import pytest
 
 from rocmbuild import files, settings
+from rocmbuild.checks import Check
+from rocmbuild.doctor.advice import remark
 from rocmbuild.engine.runner import _with_original_names
 from rocmbuild.errors import UsageError
+from rocmbuild.ui import messages
 from rocmbuild.ui.wrapping import wrapped
+from rocmbuild.words import Lines, ShellCommand
 from tests.serving.kit import alone, answering, free_port, program, run  # noqa: F401
 from tests.user import CHECKOUT
 
@@ -30,10 +34,24 @@ def test_prose_is_broken_only_between_words_and_keeps_its_indent():
         assert all(len(line) <= 80 and line[:indent].isspace() == bool(indent) for line in rest)
 
 
-def test_a_wrapped_command_can_be_pasted():
+@pytest.mark.parametrize("in_error", [False, True])
+def test_a_wrapped_command_can_be_pasted(monkeypatch, capsys, in_error):
+    for name, value in {
+        "FORCE_COLOR": "1",
+        "NO_COLOR": "1",
+        "TERM": "xterm",
+        "COLUMNS": "60",
+    }.items():
+        monkeypatch.setenv(name, value)
     command = "echo 'options ttm pages_limit=3932160' and some more words of its own to fill a line"
-    text = wrapped(f"{command}  # then reboot", 25, 80)
-    assert text.count("\n") > 1 and max(map(len, text.split("\n"))) <= 80
+    fix, prose = remark(ShellCommand(command), "then reboot"), "sudo isn't needed for this " * 5
+    if in_error:
+        messages.show_error(UsageError(prose, Lines([fix, "# and that is all"])))
+    else:
+        messages.show_checks([Check("gtt", "warn", prose, fix)])
+    before, _, text = capsys.readouterr().err.partition("fix: ")
+    assert "\\" not in before and json.loads(files.to_json(fix)) == fix
+    assert text.count("\n") > 1 and max(map(len, text.split("\n"))) <= 60
     said = subprocess.check_output(["sh", "-c", text], text=True)
     assert said == " ".join(shlex.split(command)[1:]) + "\n"
 

@@ -26,6 +26,7 @@ from rocmbuild.ui.changes import show_changes
 from rocmbuild.verify import gpu
 from rocmbuild.verify.ladder import LadderFailed
 from rocmbuild.wheelhouse.manifest import SETUP_SCRIPT
+from rocmbuild.words import Lines
 
 
 def run_stages(
@@ -91,7 +92,7 @@ def require_fit_host(call: Call, request: Request) -> None:
         call.answer["checks"] = checks
         raise HostError(
             f"This machine isn't fit to build: {'; '.join(check.detail for check in failed)}",
-            "\n".join(dict.fromkeys(check.fix for check in failed)),
+            Lines(dict.fromkeys(check.fix for check in failed)),
         )
     for problem in request.choice.problems:
         raise problem

@@ -24,6 +24,7 @@ from rocmbuild.serving.plan import Plan
 from rocmbuild.serving.setup import Setup
 from rocmbuild.tuning import results
 from rocmbuild.ui.messages import STYLES, duration, say, show_note, show_verbatim
+from rocmbuild.words import ShellCommand
 
 
 @subcommand("serve", servers.SETTINGS)
@@ -228,7 +229,7 @@ def _run(call: Call, setup: Setup, plan: Plan, server: Command, log: Path, verbo
     def ready(seconds: float) -> None:
         call.answer["ready"] = True
         say(f"{plan.url} after {duration(seconds)}. Ctrl-C stops it.", "ready: ", STYLES["ok"])
-        say(f"rocmbuild smoke --url {plan.url}", "test it: ")
+        say(ShellCommand(f"rocmbuild smoke --url {plan.url}"), "test it: ")
 
     call.answer.update(log=log, ready=False)
     say(f"{plan.recipe.model}; its log is {log}", "starting: ")

@@ -18,6 +18,7 @@ from rocmbuild.serving import container, flags, service
 from rocmbuild.serving.plan import SECRET_FLAGS, Plan
 from rocmbuild.serving.service import Service
 from rocmbuild.ui.messages import STYLES, say, show_note, show_verbatim
+from rocmbuild.words import ShellCommand
 
 _NOT_REPEATED = ("words", "as_service", "dry_run", "as_json", "work_dir", "image", "update")
 _OURS = ("ROCMBUILD_*", "XDG_*_HOME")
@@ -60,9 +61,9 @@ def install(
         return
     unit.install(text, variables)
     say(f"{unit.name}, which is now starting the server", "installed: ", STYLES["ok"])
-    say(f"journalctl --user --unit {unit.name} --follow", "watch it:  ")
+    say(ShellCommand(f"journalctl --user --unit {unit.name} --follow"), "watch it:  ")
     if not plan.is_headless:
-        say(f"rocmbuild smoke --url {plan.url}", "test it:   ")
+        say(ShellCommand(f"rocmbuild smoke --url {plan.url}"), "test it:   ")
     say(str(log), "its log:   ")
 
 

@@ -10,6 +10,7 @@ from rocmbuild.host import system
 from rocmbuild.host.resources import GIB
 from rocmbuild.host.view import HostView
 from rocmbuild.stacks.layouts import Rocm
+from rocmbuild.words import ShellCommand
 
 
 class Advice:
@@ -44,7 +45,9 @@ class Advice:
         commands = self._own.upgrade_kernel if self._own else {}
         release = system.os_release(self._view).get("VERSION_ID", "")
         keys = (k for name in system.distributions(self._view) for k in (f"{name} {release}", name))
-        return next((commands[key] for key in keys if key in commands), "Upgrade the kernel.")
+        return next(
+            (ShellCommand(commands[key]) for key in keys if key in commands), "Upgrade the kernel."
+        )
 
     def upgrade_firmware(self) -> str:
         if not self._own:
@@ -63,18 +66,18 @@ class Advice:
 
         amdgpu loads from the initramfs, which keeps its own copy of firmware and options.
         """
-        return f"{command} && {self._own.initramfs}" if self._own else command
+        return ShellCommand(f"{command} && {self._own.initramfs}" if self._own else command)
 
     def _install(self, names: Iterable[str]) -> str:
         packages = shlex.join(dict.fromkeys(word for name in names for word in name.split()))
         if self._own:
-            return f"{self._own.install} {packages}"
+            return ShellCommand(f"{self._own.install} {packages}")
         return f"Install your distribution's packages for: {packages}"
 
 
 def remark(command: str, text: str) -> str:
     """Return `command` with `text` as a comment, so that the line can be pasted into a shell."""
-    return f"{command}  # {text}"
+    return type(command)(f"{command}  # {text}")
 
 
 def gib(size: int) -> str:

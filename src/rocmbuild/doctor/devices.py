@@ -12,6 +12,7 @@ from rocmbuild.host import driver, system
 from rocmbuild.host.gpus import Gpu
 from rocmbuild.host.view import HostView, Node
 from rocmbuild.stacks.choose import Choice
+from rocmbuild.words import ShellCommand
 
 _KFD = Path("/dev/kfd")
 # With lingering, the user's services keep their old groups across a new login.
@@ -29,7 +30,10 @@ def absent(view: HostView) -> Check:
             "gpu",
             "fail",
             f"A {known().pci_ids[ids[0]]} (PCI id {ids[0]}) is present, but KFD doesn't list it.",
-            remark("sudo modprobe amdgpu; sudo dmesg | grep -E 'amdgpu|kfd'", _PASS_DEVICES),
+            remark(
+                ShellCommand("sudo modprobe amdgpu; sudo dmesg | grep -E 'amdgpu|kfd'"),
+                _PASS_DEVICES,
+            ),
         )
     return Check("gpu", "warn", "No AMD GPU is in /sys/class/kfd. Building needs none.")
 
@@ -60,9 +64,11 @@ def targeted(gpus: Sequence[Gpu], choice: Choice, supported: Sequence[str]) -> C
         for name in _SELECTORS:
             if (value := os.environ.get(name)) and set(value.split(",")) <= set(indices):
                 return Check(id, "ok", f"{detail} {name}={value} hides it.")
-        return Check(id, "warn", detail, f"export HIP_VISIBLE_DEVICES={','.join(indices)}")
+        return Check(
+            id, "warn", detail, ShellCommand(f"export HIP_VISIBLE_DEVICES={','.join(indices)}")
+        )
     if buildable:
-        return Check(id, "fail", detail, f"rocmbuild all --arch {buildable[0]}")
+        return Check(id, "fail", detail, ShellCommand(f"rocmbuild all --arch {buildable[0]}"))
     return Check(id, "fail", detail, f"Serve on one of {', '.join(supported)}.")
 
 
@@ -83,7 +89,10 @@ def override(gpus: Sequence[Gpu]) -> Check:
         "hsa-override",
         "warn",
         f"{settings} can make the run time load another GPU's code. This build needs none.{real}",
-        remark(shlex.join(["unset", *sorted(found)]), "and take it out of your shell's profile"),
+        remark(
+            ShellCommand(shlex.join(["unset", *sorted(found)])),
+            "and take it out of your shell's profile",
+        ),
     )
 
 
@@ -99,7 +108,7 @@ def stack(gpus: Sequence[Gpu], choice: Choice) -> Check:
         "stack",
         "fail" if arch in here else "warn",
         f"ROCm {choice.stack.rocm} on {arch}: {choice.stack.crashes[arch]}.",
-        f"rocmbuild all --arch {','.join(choice.archs)} --rocm auto",
+        ShellCommand(f"rocmbuild all --arch {','.join(choice.archs)} --rocm auto"),
     )
 
 
@@ -128,7 +137,7 @@ def _fault(path: Path, node: Node | None) -> str:
 
 def _grant(path: Path, node: Node | None) -> str:
     if node is None:
-        return remark("sudo modprobe amdgpu", _PASS_DEVICES)
+        return remark(ShellCommand("sudo modprobe amdgpu"), _PASS_DEVICES)
     if node.group.isdecimal():  # The host's group, seen from a container.
         return f"Start the container with --group-add {node.group}."
     if node.group in ("nogroup", "nobody"):  # How a user namespace shows an unmapped group.
@@ -140,9 +149,11 @@ def _grant(path: Path, node: Node | None) -> str:
     if node.group == "root" or (node.group and node.mode & 0o060 != 0o060):
         rule = shlex.quote(f'KERNEL=="{path.name}", GROUP="render", MODE="0660"')
         return remark(
-            f"echo {rule} | sudo tee -a /etc/udev/rules.d/70-amdgpu.rules"
-            ' && sudo udevadm trigger && sudo usermod -aG render "$USER"',
+            ShellCommand(
+                f"echo {rule} | sudo tee -a /etc/udev/rules.d/70-amdgpu.rules"
+                ' && sudo udevadm trigger && sudo usermod -aG render "$USER"'
+            ),
             _THEN,
         )
     group = shlex.quote(node.group or "render")
-    return remark(f'sudo usermod -aG {group} "$USER"', _THEN)
+    return remark(ShellCommand(f'sudo usermod -aG {group} "$USER"'), _THEN)

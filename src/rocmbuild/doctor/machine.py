@@ -10,6 +10,7 @@ from rocmbuild.host import resources, system
 from rocmbuild.host.resources import BYTES_PER_JOB, GIB
 from rocmbuild.host.view import HostView
 from rocmbuild.settings import Settings
+from rocmbuild.words import ShellCommand
 
 _FIRST_BUILD = 40 * GIB
 _LEAST_DISK = 10 * GIB
@@ -41,7 +42,7 @@ def memory(settings: Settings, view: HostView, largest_gib: float = 0) -> Check:
         if total < resources.meminfo(view, "MemTotal"):
             fix = "Raise the memory limit of this container or control group."
         elif hopeless:
-            fix = (
+            fix = ShellCommand(
                 "sudo fallocate -l 8G /swap-rocmbuild && sudo chmod 600 /swap-rocmbuild"
                 " && sudo mkswap /swap-rocmbuild && sudo swapon /swap-rocmbuild"
             )
@@ -50,7 +51,7 @@ def memory(settings: Settings, view: HostView, largest_gib: float = 0) -> Check:
         return Check("memory", "fail" if hopeless else "warn", f"{detail}, and {need}.", fix)
     if settings.jobs and settings.jobs > jobs:
         detail += f", and {need}: with {settings.jobs} jobs the compiler may be killed."
-        return Check("memory", "warn", detail, f"rocmbuild all --jobs {jobs}")
+        return Check("memory", "warn", detail, ShellCommand(f"rocmbuild all --jobs {jobs}"))
     return Check("memory", "ok", f"{detail}: room for {jobs} compile job{'s' * (jobs > 1)}.")
 
 
@@ -76,7 +77,10 @@ def disk(settings: Settings, view: HostView) -> Check:
                 "disk",
                 "fail",
                 f"The {role} folder {shown(folder)} can't be written.",
-                remark(f"ls -ld {shlex.quote(str(folder))}", f"or name another with --{role}-dir"),
+                remark(
+                    ShellCommand(f"ls -ld {shlex.quote(str(folder))}"),
+                    f"or name another with --{role}-dir",
+                ),
             )
         if found.device not in free:
             free[found.device] = found.free
@@ -86,6 +90,7 @@ def disk(settings: Settings, view: HostView) -> Check:
     if total >= _FIRST_BUILD and min(free.values()) >= _LEAST_DISK:
         return Check("disk", "ok", detail)
     fix = remark(
-        "rocmbuild clean", "frees old builds; or put --work-dir and --cache-dir on a larger disk"
+        ShellCommand("rocmbuild clean"),
+        "frees old builds; or put --work-dir and --cache-dir on a larger disk",
     )
     return Check("disk", "fail" if total < _LEAST_DISK else "warn", detail, fix)

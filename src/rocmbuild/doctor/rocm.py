@@ -16,6 +16,7 @@ from rocmbuild.settings import Settings
 from rocmbuild.stacks import layouts
 from rocmbuild.stacks.choose import Choice
 from rocmbuild.stacks.layouts import Rocm
+from rocmbuild.words import ShellCommand
 
 ASKS_FOR_LIBDRM = re.compile(
     r"^[ \t]*pkg_(?:check_modules|search_module)\s*\((?=[^)]*\bREQUIRED\b)[^)]*\blibdrm[^)]*\)",
@@ -39,7 +40,7 @@ def checks(settings: Settings, choice: Choice, view: HostView, advice: Advice) -
             fix = remark(advice.install_rocm(), f"{source}; {_OR_THE_SDK}")
         yield Check("rocm", "fail", detail, fix)
     else:
-        yield _sdk(choice, view, advice)
+        yield _sdk(choice, advice)
         yield _sdk_libraries(view, advice)
     if named := os.environ.get("ROCM_PATH"):
         yield _rocm_path(named, view)
@@ -77,18 +78,15 @@ def _installed(
     yield _libdrm(rocm, view, advice)
 
 
-def _sdk(choice: Choice, view: HostView, advice: Advice) -> Check:
-    detail = " ".join(
-        note.text for note in choice.notes if "ROCm" in note.text and not note.warning
-    )
+def _sdk(choice: Choice, advice: Advice) -> Check:
     using = f"Using AMD's pip SDK {choice.stack.rocm}, inside the build environment."
-    passed_over = [n.text for n in choice.notes if n.warning and n.text.startswith("Not using")]
-    if not passed_over:
-        return Check("rocm", "ok", detail or using)
-    partial = (r for r in layouts.installed(view) if f"{r.root}: it lacks" in " ".join(passed_over))
-    rocm = next(partial, None)
+    notes = [one.note for one in choice.passed_over]
+    if not (warnings := [note.text for note in notes if note.warning]):
+        why = choice.why_sdk.text if choice.why_sdk else using
+        return Check("rocm", "ok", " ".join([*(note.text for note in notes), why]))
+    rocm = next((one.rocm for one in choice.passed_over if one.is_incomplete), None)
     fix = remark(advice.complete_rocm(rocm), "only to build with that ROCm") if rocm else ""
-    return Check("rocm", "warn", " ".join([*passed_over, using]), fix)
+    return Check("rocm", "warn", " ".join([*warnings, using]), fix)
 
 
 def _sdk_libraries(view: HostView, advice: Advice) -> Check:
@@ -138,5 +136,7 @@ def _rocm_path(named: str, view: HostView) -> Check:
         "rocm-path",
         "warn",
         f"ROCM_PATH={named} holds no ROCm. The build ignores it, but other tools won't.",
-        f"export ROCM_PATH={shlex.quote(str(real.root))}" if real else "unset ROCM_PATH",
+        ShellCommand(
+            f"export ROCM_PATH={shlex.quote(str(real.root))}" if real else "unset ROCM_PATH"
+        ),
     )

@@ -38,11 +38,11 @@ def decide(stage: Stage[Any, R], key: object, workspace: Workspace, force: bool)
     if not (last := records.latest(folder)):
         return "not built yet"
     changed = list(records.changes(last.inputs, records.plain(key)))
-    for start, reason in stage.reasons.items():
-        if any(change.startswith(start) for change in changed):
-            return reason
+    for reason in stage.reasons:
+        if any(reason.fits(change.field, change.how) for change in changed):
+            return reason.text
     more = f", and {len(changed) - 3} more" if len(changed) > 3 else ""
-    return "; ".join(changed[:3]) + more or "its record is gone"
+    return "; ".join(change.text for change in changed[:3]) + more or "its record is gone"
 
 
 def plan(

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from rocmbuild import files, stored
-from rocmbuild.engine.stage import Outcome, R
+from rocmbuild.engine.stage import How, Outcome, R
 from rocmbuild.snapshots import Snapshot
 
 FORMAT = 1
@@ -68,19 +68,27 @@ def read(file: Path) -> Record | None:
     return stored.recall(file, Record, FORMAT)
 
 
-def changes(old: Any, new: Any, path: str = "") -> Iterator[str]:
-    """Yield a description of each field in which two sets of inputs differ."""
+class InputChange(Struct, frozen=True):
+    """One field in which two sets of inputs differ."""
+
+    field: tuple[str, ...]
+    how: How
+    text: str
+
+
+def changes(old: Any, new: Any, field: tuple[str, ...] = ()) -> Iterator[InputChange]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in sorted(old.keys() | new.keys()):
-            name = f"{path}.{key}" if path else key
             if key in old and key in new:
-                yield from changes(old[key], new[key], name)
+                yield from changes(old[key], new[key], (*field, key))
             else:
-                yield f"{name} was {'added' if key in new else 'removed'}"
+                how: How = "added" if key in new else "removed"
+                yield InputChange((*field, key), how, f"{'.'.join((*field, key))} was {how}")
     elif old != new:
         before, after = (_shown(value) for value in (old, new))
         short = len(before) + len(after) < 100 and not _DIGEST.fullmatch(before or after)
-        yield f"{path} changed" + (f" ({before or 'none'} -> {after or 'none'})" if short else "")
+        values = f" ({before or 'none'} -> {after or 'none'})" if short else ""
+        yield InputChange(field, "changed", f"{'.'.join(field)} changed{values}")
 
 
 def _shown(value: object) -> str:

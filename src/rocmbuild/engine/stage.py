@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
 import msgspec
 from msgspec import Struct
@@ -16,6 +16,21 @@ from rocmbuild.process import Task
 from rocmbuild.sources.git import Git, Pins
 
 T = TypeVar("T")
+
+
+How = Literal["added", "removed", "changed"]
+
+
+class Reason(Struct, frozen=True):
+    """What to say if the input `field` was added, removed or changed. A change may be within it."""
+
+    field: tuple[str, ...]
+    text: str
+    how: How = "changed"
+
+    def fits(self, field: tuple[str, ...], how: How) -> bool:
+        is_within = len(field) > len(self.field) and field[: len(self.field)] == self.field
+        return self.how == "changed" if is_within else (field, how) == (self.field, self.how)
 
 
 class Inputs(Struct, frozen=True, kw_only=True, rename=lambda name: name.replace("_", " ")):
@@ -123,8 +138,8 @@ class Stage(ABC, Generic[In, R]):
 
     Such stages must not depend on each other.
     """
-    reasons: ClassVar[dict[str, str]] = {}
-    """Plain reasons to run, by how the description of a changed input begins. The first wins."""
+    reasons: ClassVar[tuple[Reason, ...]] = ()
+    """Plain reasons to run. The first that fits a changed input wins."""
     outcome: type[R]
 
     @abstractmethod

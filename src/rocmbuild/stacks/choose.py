@@ -20,6 +20,16 @@ from rocmbuild.stacks.releases import Facts
 _ASSUMED_ARCH = "gfx1151"
 
 
+@dataclass(frozen=True)
+class PassedOver:
+    """An installed ROCm that `auto` didn't take, and the note that says why."""
+
+    rocm: Rocm
+    note: Note
+    is_incomplete: bool
+    """Whether its missing packages are the reason."""
+
+
 @dataclass
 class Choice:
     """The chosen stack. `problems` say why `all` can't go on.
@@ -33,6 +43,9 @@ class Choice:
     """The installed ROCm to compile with. None for the pip SDK, or if it is missing."""
     notes: list[Note] = field(default_factory=list)
     problems: list[HostError] = field(default_factory=list)
+    passed_over: list[PassedOver] = field(default_factory=list)
+    why_sdk: Note | None = None
+    """The one of the `notes` that says why the pip SDK is used, unless the user asked for it."""
 
     @property
     def family(self) -> str:
@@ -102,39 +115,41 @@ def _named(settings: Settings, query: StackQuery, view: HostView) -> Choice:
 
 
 def _automatic(query: StackQuery, view: HostView) -> Choice:
-    notes: list[Note] = []
+    passed_over: list[PassedOver] = []
     for rocm in layouts.installed(view, query.torch):
-        stack, warning = query.catalogue.stacks.get(rocm.series), True
+        stack, warning, is_incomplete = query.catalogue.stacks.get(rocm.series), True, False
         if stack is None:
             reason = "the catalogue has no torch for it"
         elif objection := query.objection(stack):
             reason = objection
         elif stack.compiler == "system" and rocm.lacks:
-            reason = f"it lacks {', '.join(rocm.lacks)}"
+            reason, is_incomplete = f"it lacks {', '.join(rocm.lacks)}", True
         elif stack.compiler == "sdk" and stack is not query.default():
             # Its torch brings its own ROCm, so the installed one is no reason to change stacks.
             reason, warning = f"pass --rocm {stack.rocm} to build with that release", False
         else:
             choice = _with(stack, rocm, query.archs)
-            choice.notes[:0] = notes
-            return choice
-        notes.append(Note(f"Not using ROCm {rocm.version} at {rocm.root}: {reason}.", warning))
-    stack = query.default()
-    why = "" if notes else "No ROCm is installed. "
-    notes.append(Note(f"{why}Using AMD's pip SDK {stack.rocm}, inside the build environment."))
-    return Choice(query.archs, stack, notes=notes)
+            break
+        note = Note(f"Not using ROCm {rocm.version} at {rocm.root}: {reason}.", warning)
+        passed_over.append(PassedOver(rocm, note, is_incomplete))
+    else:
+        stack, why = query.default(), "" if passed_over else "No ROCm is installed. "
+        note = Note(f"{why}Using AMD's pip SDK {stack.rocm}, inside the build environment.")
+        choice = Choice(query.archs, stack, notes=[note], why_sdk=note)
+    choice.passed_over = passed_over
+    choice.notes[:0] = [one.note for one in passed_over]
+    return choice
 
 
 def _with(stack: Stack, rocm: Rocm | None, archs: tuple[str, ...]) -> Choice:
     choice = Choice(archs, stack)
     if stack.compiler == "sdk":
         if rocm:
-            choice.notes.append(
-                Note(
-                    f"ROCm {rocm.version} is at {rocm.root}, but its torch brings its own ROCm"
-                    f" libraries. Using AMD's pip SDK {stack.rocm}, which matches them."
-                )
+            choice.why_sdk = Note(
+                f"ROCm {rocm.version} is at {rocm.root}, but its torch brings its own ROCm"
+                f" libraries. Using AMD's pip SDK {stack.rocm}, which matches them."
             )
+            choice.notes.append(choice.why_sdk)
         return choice
     choice.rocm = rocm
     if rocm is None or rocm.lacks:

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from importlib.metadata import requires
 from pathlib import Path
-from typing import ClassVar
 from urllib.parse import unquote, urlsplit
 
 from msgspec.structs import replace
@@ -14,7 +13,7 @@ from packaging.version import Version
 from rocmbuild import files
 from rocmbuild.credentials import redact, storable
 from rocmbuild.engine import records
-from rocmbuild.engine.stage import Inputs, Job, Keyed
+from rocmbuild.engine.stage import Inputs, Job, Keyed, Reason
 from rocmbuild.errors import RocmbuildError, UsageError
 from rocmbuild.packages import pins, torch_choice, vendor
 from rocmbuild.packages.pins import Pin
@@ -66,11 +65,11 @@ class _FromIndexes(Inputs, frozen=True):
 class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
     name = "resolve"
     needs = ("source",)
-    reasons: ClassVar = {
-        "lock was added": "--lock was given",
-        "lock was removed": "--lock is no longer given",
-        "torch.": "another torch is wanted",
-    }
+    reasons = (
+        Reason(("lock",), "--lock was given", "added"),
+        Reason(("lock",), "--lock is no longer given", "removed"),
+        Reason(("torch",), "another torch is wanted"),
+    )
     outcome = Resolved
 
     def inputs(self) -> _FromLock | _FromIndexes:

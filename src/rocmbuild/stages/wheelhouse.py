@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import ClassVar
 
 import msgspec
 from msgspec.structs import replace
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 from rocmbuild import files
 from rocmbuild.checks import passed
 from rocmbuild.credentials import without_credentials
-from rocmbuild.engine.stage import Inputs, Job, Keyed
+from rocmbuild.engine.stage import Inputs, Job, Keyed, Reason
 from rocmbuild.errors import UsageError
 from rocmbuild.host.resources import nearest_existing
 from rocmbuild.packages import pins, vendor
@@ -50,12 +49,12 @@ class _Inputs(Inputs, frozen=True):
 class Seal(BuildStage[_Inputs, Sealed]):
     name = "wheelhouse"
     needs = ("source", "resolve", "torch", "triton", "install", "verify")
-    reasons: ClassVar = {
-        "manifest.id": "this is another build",
-        "manifest.bundle": "--bundle was added or removed",
-        "manifest.checks": "the checks have other results",
-        "manifest.the rest": "the build's settings or sources changed",
-    }
+    reasons = (
+        Reason(("manifest", "id"), "this is another build"),
+        Reason(("manifest", "bundle"), "--bundle was added or removed"),
+        Reason(("manifest", "checks"), "the checks have other results"),
+        Reason(("manifest", "the rest"), "the build's settings or sources changed"),
+    )
     outcome = Sealed
 
     def inputs(self) -> _Inputs:

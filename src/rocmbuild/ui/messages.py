@@ -16,6 +16,7 @@ from rocmbuild.errors import RocmbuildError
 from rocmbuild.events import Note
 from rocmbuild.process import safe
 from rocmbuild.ui.wrapping import NARROWEST, wrapped
+from rocmbuild.words import Lines, ShellCommand
 
 STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
 _stdout_is_for_json = False
@@ -53,7 +54,7 @@ def show_verbatim(text: str) -> None:
 
 
 def show_json(answer: object) -> None:
-    data = credentials.masked(msgspec.to_builtins(answer, enc_hook=os.fspath, str_keys=True))
+    data = credentials.masked(msgspec.to_builtins(answer, enc_hook=files.as_text, str_keys=True))
     text = msgspec.json.format(files.to_json(data)).decode()
     # JSON escapes only the first 32 control characters by itself.
     risky = r"[\x7f-\x9f\u202a-\u202e\u2066-\u2069]|#(?=#(?:vso)?\[)"
@@ -66,9 +67,13 @@ def _stream_of(out: Printer) -> TextIO:
 
 def _print(stream: TextIO, text: str, label: str, style: str) -> None:
     """On a terminal the line is wrapped; in a pipe or a file it stays whole."""
-    text, label = safe(text), safe(label)
+    parts, text, label = text.parts if isinstance(text, Lines) else [text], safe(text), safe(label)
     if is_terminal(stream):
-        text = wrapped(text, len(label), shutil.get_terminal_size().columns)
+        indent, width = len(label), shutil.get_terminal_size().columns
+        text = f"\n{' ' * indent}".join(
+            wrapped(safe(one), indent, width, is_command=isinstance(one, ShellCommand))
+            for one in parts
+        )
     if label and style and is_terminal(stream) and not os.environ.get("NO_COLOR"):
         words = style.split()
         colour = next((word for word in words if word not in ("bold", "dim")), None)
@@ -109,7 +114,8 @@ def show_table(
 
     `least` has the smallest width of the first columns, for a table that is printed row by row.
     """
-    cells = [[safe(cell) for cell in row] for row in (*filter(None, [headings]), *rows)]
+    every_row = (*filter(None, [headings]), *rows)
+    cells = [[*map(safe, first), last] for *first, last in every_row]  # `out` cleans the last.
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     widths[: len(least)] = map(max, widths, least)
     room = shutil.get_terminal_size().columns - sum(width + 2 for width in widths[:-1])
@@ -128,7 +134,8 @@ def show_checks(checks: Iterable[Check], out: Printer = say, width: int = 0) -> 
     rows, styles = [], []
     for check in checks:
         rows.append((f"  {check.status}", check.id, check.detail))
-        rows += [("", "", f"fix: {check.fix}")] * bool(check.fix)
+        kind = ShellCommand if isinstance(check.fix, ShellCommand) else str
+        rows += [("", "", kind(f"fix: {check.fix}"))] * bool(check.fix)
         styles += [STYLES[check.status], *[""] * bool(check.fix)]
     if rows:
         show_table((), rows, styles=styles, least=(6, width), out=out)

@@ -8,6 +8,7 @@ from rocmbuild.builds.store import Build
 from rocmbuild.checks import Check, passed
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.ui.messages import Printer, say, show_checks
+from rocmbuild.words import ShellCommand
 
 
 def show_proof(checks: Sequence[Check], out: Printer = say) -> None:
@@ -41,9 +42,9 @@ def show_result(
         return
     # `clean` deletes an environment once no link leads to it, so show a link's path.
     lasting = _link_to(build) if build else venv
-    say(f"source {shlex.quote(str(lasting / 'bin/activate'))}", "Activate:  ")
+    say(ShellCommand(f"source {shlex.quote(str(lasting / 'bin/activate'))}"), "Activate:  ")
     if build and build.names and not build.current:
-        say(f"rocmbuild use {build.names[0]}", "Switch:    ")
+        say(ShellCommand(f"rocmbuild use {build.names[0]}"), "Switch:    ")
     if build:
         show_replaced(build, replaced)
 
@@ -75,4 +76,4 @@ def show_replaced(build: Build, replaced: Build | None) -> None:
         say(f"the build {replaced.title}. {how}", "Replaces:  ")
         for difference in differences:
             say(difference, " " * 13)
-        say("rocmbuild use previous", "Go back:   ")
+        say(ShellCommand("rocmbuild use previous"), "Go back:   ")

@@ -3,25 +3,21 @@
 import re
 import textwrap
 
-_COMMAND = re.compile(
-    r"(sudo|echo|source|eval|unset|export|journalctl|rocmbuild) [^,`]*(?<![a-z]\.)"
-)
 _SHELL_WORD = re.compile(r"""#.*|(?:'[^']*'|"[^"]*"|\S)+""")
 _WORD = re.compile(r"(?:`[^`]{0,200}`|\S)+")
 NARROWEST = 30
 
 
-def wrapped(text: str, indent: int, width: int) -> str:
+def wrapped(text: str, indent: int, width: int, *, is_command: bool = False) -> str:
     """Wrap `text` for a line that starts at column `indent`, and indent later lines to match."""
     room = max(NARROWEST, width - indent)
-    lines = (part for line in text.split("\n") for part in _parts(line, room))
+    lines = (part for line in text.split("\n") for part in _parts(line, room, is_command))
     return f"\n{' ' * indent}".join(lines)
 
 
-def _parts(line: str, room: int) -> list[str]:
+def _parts(line: str, room: int, is_command: bool) -> list[str]:
     if len(line) <= room:
         return [line]
-    is_command = _COMMAND.fullmatch(line.partition("  # ")[0])
     margin = " " * (len(line) - len(line.lstrip()))
     words = (_SHELL_WORD if is_command else _WORD).findall(line)
     comment = words.pop() if is_command and words[-1].startswith("#") else ""
@@ -29,7 +25,7 @@ def _parts(line: str, room: int) -> list[str]:
     ending = " \\" if is_command else ""
     parts: list[str] = []
     # Text in backticks stays on one line if it can.
-    for word in (bit for one in words for bit in _bits(one, room, bool(is_command))):
+    for word in (bit for one in words for bit in _bits(one, room, is_command)):
         if parts and len(f"{parts[-1]} {word}{ending}") <= room:
             parts[-1] += f" {word}"
         else:
