@@ -245,6 +245,15 @@ def test_a_servers_passing_trouble_is_no_reason_to_take_an_older_build(user, hou
         assert user.run("install", f"{server.url}/wheelhouse", "--json").id == ids[52]
 
 
+def test_a_refused_manifest_of_an_older_build_stops_only_that_build(user, house, ids):
+    sha256 = user.run("wheelhouse", "--json").json["sha256"]
+    with Server(user.home) as server:
+        server.faults[f"manifest.*{ids[50]}"] = [403] * 9
+        install = ("install", f"{server.url}/wheelhouse/#sha256={sha256}", "--json")
+        assert user.run(*install).id == user.run(*install, "--offline").id == ids[52]
+        assert "answered 403" in user.run(*install, "--build", ids[50], expect=4).err
+
+
 def test_an_upgrade_that_is_killed_can_still_be_undone(user, house, ids):
     install = ("install", house, "--venv", "env")
     user.run(*install, "--build", ids[50][:6])

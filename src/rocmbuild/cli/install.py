@@ -48,6 +48,9 @@ def command(
     the current build, unless --venv names a folder for it. An earlier install in that folder is
     upgraded or repaired. A build that fails a check replaces no other build.
 
+    A plain http address of another machine has to end with #sha256=HASH, which rocmbuild wheelhouse
+    prints for a folder, and sha256sum for a .tar file.
+
     \b
     Examples:
       rocmbuild install /mnt/share/wheelhouse --venv ~/vllm-env

@@ -54,8 +54,8 @@ def show_verbatim(text: str) -> None:
 
 
 def show_json(answer: object) -> None:
-    data = credentials.masked(msgspec.to_builtins(answer, enc_hook=files.as_text, str_keys=True))
-    text = msgspec.json.format(files.to_json(data)).decode()
+    data = msgspec.to_builtins(answer, enc_hook=files.as_text, str_keys=True, order="deterministic")
+    text = msgspec.json.format(msgspec.json.encode(credentials.masked(data))).decode()
     # JSON escapes only the first 32 control characters by itself.
     risky = r"[\x7f-\x9f\u202a-\u202e\u2066-\u2069]|#(?=#(?:vso)?\[)"
     click.echo(re.sub(risky, lambda found: f"\\u{ord(found[0]):04x}", text))
