@@ -128,8 +128,9 @@ def main() -> int:
                 index = standin_index.for_rocm(rocm, python, series)
         product = pythons.install_product(python)
         work = options.work_dir or HOME / f"work-{options.host}".removesuffix("-debian")
-        passed = ("HOME", "TERM", "*COLOR*", "CCACHE_*", "ROCMBUILD_*", "HF_*", "REHEARSAL_*")
-        env = process.inherited(*process.NETWORK, *passed)
+        passed = ("HOME", "TERM", "*COLOR*", "CCACHE_*", "HF_*", "REHEARSAL_*")
+        env = process.inherited(*process.GIT, *process.UV, *passed)
+        env |= {name: text for name, text in os.environ.items() if name.startswith("ROCMBUILD_")}
         env |= {"PATH": f"{product}/bin:/usr/bin", "LANG": "C.UTF-8", "REHEARSAL_HOME": str(HOME)}
         env |= standin_github.VARIABLES
         if is_git:

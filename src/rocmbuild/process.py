@@ -28,8 +28,8 @@ Argv = Sequence[str | Path]
 _BASE = ("HOME", "USER", "LOGNAME", "TMPDIR", "XDG_*", "_ROCMBUILD_RUN")
 WEB = ("*_PROXY", "*_proxy", "SSL_*", "*_CA_BUNDLE", "NETRC")
 GIT = (*WEB, "GIT_SSL_*", "GIT_SSH*", "GIT_CONFIG_*", "GIT_ASKPASS", "SSH_AUTH_SOCK")
-NETWORK = (
-    *GIT,
+UV = (
+    *WEB,
     *("UV_*INDEX*", "UV_FIND_LINKS", "UV_HTTP_*", "UV_*_TLS", "UV_SYSTEM_CERTS"),
     *("UV_INSECURE_HOST", "UV_KEYRING_PROVIDER", "UV_CONFIG_FILE", "UV_NO_CONFIG", "UV_OFFLINE"),
     *("UV_CACHE_DIR", "UV_LINK_MODE", "UV_CONCURRENT_*", "UV_PYTHON_*", "PYENV_*"),
@@ -37,7 +37,7 @@ NETWORK = (
 GPU = ("HSA_*", "*_VISIBLE_DEVICES")
 # The variables in which a program expects a secret. A secret in any other is never passed on.
 FOR_SECRETS = (
-    *("*_PROXY", "*_proxy", "UV_*", "GIT_*", "CARGO_*", "RUSTUP_*", "CCACHE_REMOTE_*"),
+    *("*_PROXY", "*_proxy", "UV_*", "PIP_*", "GIT_*", "CARGO_*", "RUSTUP_*", "CCACHE_REMOTE_*"),
     *("HF_*", "HUGGING_FACE_HUB_TOKEN", "VLLM_*", "RUNAI_STREAMER_*", "DOCKER_*", "CONTAINER*"),
 )
 

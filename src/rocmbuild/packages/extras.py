@@ -22,8 +22,10 @@ def resolve(
         return write.make(scratch / "empty", name, version).as_uri()
 
     def held(pin: Pin) -> str:
-        address = empty(pin.name, pin.version) if pin.vendor else pin.path and pin.path.as_uri()
-        return f"{pin.name} @ {address or pin.url}"
+        if pin.vendor:
+            return f"{pin.name} @ {empty(pin.name, pin.version)}"
+        (pin,) = supply.installable([pin], python)
+        return f"{pin.name} @ {pin.path.as_uri() if pin.path else pin.url}"
 
     absent = sorted(set(vendor.KNOWN_NAMES) - names)
     (scratch / "held.txt").write_text("".join(f"{held(pin)}\n" for pin in have))

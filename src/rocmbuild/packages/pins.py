@@ -8,11 +8,12 @@ from urllib.parse import unquote, urlsplit
 
 import tomli_w
 from msgspec import Struct
+from msgspec.structs import force_setattr
 from packaging import tags
 from packaging.utils import parse_wheel_filename
 
 from rocmbuild import files, stored
-from rocmbuild.credentials import without_credentials
+from rocmbuild.credentials import storable
 from rocmbuild.errors import FetchError, UsageError
 
 if TYPE_CHECKING:  # A run with nothing to do needn't load this module.
@@ -24,9 +25,13 @@ class Pin(Struct, frozen=True, omit_defaults=True):
     version: str
     sha256: str
     url: str = ""
+    """The address with no login and no query, since pins are stored and published."""
     path: Path | None = None
     """A file on this machine, which is used in preference to the address."""
     vendor: bool = False
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "url", storable(self.url))
 
     @classmethod
     def of_wheel(cls, wheel: Path) -> Self:
@@ -109,7 +114,7 @@ def from_pylock(file: Path, python: str, ignore: Iterable[str] = ()) -> list[Pin
                 package.name,
                 str(package.version),
                 chosen.hashes.get("sha256", ""),
-                url=without_credentials(chosen.url or ""),
+                url=chosen.url or "",
                 path=file.parent / chosen.path if chosen.path else None,
             )
         )

@@ -8,6 +8,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from rocmbuild import network
+from rocmbuild.credentials import lacks_query, storable
 from rocmbuild.packages.download import Downloads
 from rocmbuild.packages.index import Index
 from rocmbuild.packages.pins import Pin
@@ -82,12 +83,28 @@ class Supply:
         return replace(Pin.of_wheel(wheel), vendor=pin.vendor)
 
     def installable(self, pins: Iterable[Pin], python: Python) -> list[Pin]:
-        """Return `pins` with the vendor's packages as local files. uv fetches the public ones."""
-        return [self.local(pin, python) if pin.vendor else pin for pin in pins]
+        """Return `pins` with the vendor's packages as local files. uv fetches most public ones.
+
+        uv can't follow a link that lacks its query, and would show its logins to a build script.
+        """
+        has_logins = bool(self.uv.logins())
+
+        def is_for_uv(pin: Pin) -> bool:
+            return not (pin.vendor or lacks_query(pin.url) or (has_logins and not pin.is_wheel))
+
+        return [pin if is_for_uv(pin) else self.local(pin, python) for pin in pins]
 
     def _fetch(self, pin: Pin, python: Python) -> Path:
         url = pin.url
-        if pin.vendor and self._settings.torch_index and not self.downloads.has_copy(pin):
+        if self.downloads.has_copy(pin):
+            return self.downloads.fetch(url, pin.sha256)
+        if pin.vendor and self._settings.torch_index:
             mirrored = self.index("").releases(pin.name, python.version)
             url = mirrored.get(Version(pin.version), pin).url
+        elif lacks_query(url) and pin.vendor:
+            missing = f"The index's link to {pin.filename} had a query, which no lock keeps."
+            self.uv.task.note(f"{missing} If the link needs it, pass --torch-index.", warning=True)
+        elif lacks_query(url) and not self._settings.offline:
+            kind = "wheel" if pin.is_wheel else "sdist"
+            url = storable(self.uv.locate(python, pin.name, pin.version, pin.sha256, kind))
         return self.downloads.fetch(url, pin.sha256)

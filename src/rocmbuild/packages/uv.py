@@ -3,19 +3,22 @@
 import contextlib
 import json
 import re
+import tarfile
+import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 from uv import find_uv_bin
 
-from rocmbuild import files, network, owned
+from rocmbuild import credentials, files, network, owned
 from rocmbuild.errors import CompileError, FetchError, HostError, RocmbuildError
 from rocmbuild.host import toolchain
 from rocmbuild.host.view import HostView
 from rocmbuild.packages import pins, uv_settings
 from rocmbuild.packages.pins import Pin
-from rocmbuild.process import DOWNLOAD_SECONDS, NETWORK, Argv, Completed, Task, inherited
+from rocmbuild.process import DOWNLOAD_SECONDS, GIT, UV, Argv, Completed, Task, inherited
+from rocmbuild.wheels import write
 
 # The earliest time that a zip file can hold.
 SOURCE_DATE_EPOCH = "315532800"
@@ -73,7 +76,7 @@ class Uv(Struct, frozen=True):
         may_download = argv[0] in ("pip", "build") or argv[:2] == ("python", "install")
         if may_download and not (self.offline or "--offline" in argv):
             uv_settings.refuse_logins_in_clear(self.scratch, links)
-        settings = network.with_loopback_direct(inherited(*NETWORK)) | {"UV_NO_PROGRESS": "1"}
+        settings = network.with_loopback_direct(inherited(*UV)) | {"UV_NO_PROGRESS": "1"}
         if self.cache:
             settings.setdefault("UV_CACHE_DIR", str(self.cache))
         if self.offline:
@@ -145,6 +148,7 @@ class Uv(Struct, frozen=True):
         result = self.run(
             *("pip", "compile", listed, "--quiet", "--python", python.path, "--no-sources"),
             *("--format", "pylock.toml", "--output-file", lock, *options),
+            env=network.with_loopback_direct(inherited(*GIT)),
         )
         if not result.ok:
             # uv exits with 1 when it finds no solution, and with 2 when a request fails.
@@ -221,11 +225,40 @@ class Uv(Struct, frozen=True):
         )
         if not any(folder.glob("*.whl")):
             out = files.fresh(self.scratch / "built")
+            fix = "The log has its output."
+            # uv hands its variables to the build script, so it fetches the script's tools first.
+            if hidden := self.logins():
+                if tools := _build_tools(sdist):
+                    self.install(python.path, "--target", out / "tools", "--", *tools)
+                hidden["UV_OFFLINE"] = "1"
+                fix += " If it lacks a package, move the index's login to ~/.netrc."
             self.run(
                 *("build", "--wheel", "--python", python.path, "--out-dir", out, sdist),
-                env={"SOURCE_DATE_EPOCH": SOURCE_DATE_EPOCH, **env},
-                or_raise=CompileError(f"{sdist.name} didn't build.", "The log has its output."),
+                env={"SOURCE_DATE_EPOCH": SOURCE_DATE_EPOCH, **hidden, **env},
+                or_raise=CompileError(f"{sdist.name} didn't build.", fix),
             )
-            wheel = next(out.glob("*.whl"))
-            files.copy(wheel, folder / wheel.name)
+            # Packed anew, since a build backend writes the modes that the user's umask gave.
+            built = next(out.glob("*.whl"))
+            write.pack(folder / built.name, write.members_of(write.unpack(built, out / "site")))
         return next(folder.glob("*.whl"))
+
+    def logins(self) -> dict[str, str]:
+        """Return uv's variables that hold a secret, each with its value less the secret."""
+        given = inherited(*UV)
+        secret = [name for name, value in given.items() if credentials.holds_secret(name, value)]
+        if not any(name.startswith("UV_") for name in secret):  # A build script may need a proxy.
+            return {}
+        urls = {name: [word for word in given[name].split() if "://" in word] for name in secret}
+        return {name: " ".join(map(credentials.storable, urls[name])) for name in secret}
+
+
+def _build_tools(sdist: Path) -> list[str]:
+    """Return the build requirements in the pyproject.toml of `sdist`, or else Python's default."""
+    with contextlib.suppress(tarfile.TarError, KeyError, ValueError), tarfile.open(sdist) as tar:
+        for member in tar:
+            if member.name.split("/")[1:] == ["pyproject.toml"] and (
+                file := tar.extractfile(member)
+            ):
+                table = tomllib.loads(file.read(files.MOST_TEXT).decode())
+                return list(table["build-system"]["requires"])
+    return ["setuptools>=40.8.0"]

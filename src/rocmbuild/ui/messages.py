@@ -154,8 +154,8 @@ def show_error(error: RocmbuildError) -> None:
     if error.log:
         say(str(error.log), "log: ")
     if _in_github():
-        text = _inert(safe(f"{error.message} {error.fix}")).replace("%", "%25").replace("\n", "%0A")
-        sys.stderr.write(f"::error::{text}\n")
+        text = safe(f"{error.message} {error.fix}").replace("%", "%25").replace("\n", "%0A")
+        sys.stderr.write(f"::error::{_inert(text)}\n")
 
 
 def size(count: int) -> str:
