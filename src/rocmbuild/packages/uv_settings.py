@@ -42,8 +42,8 @@ def refuse_logins_in_clear(folder: Path, links: Iterable[str]) -> None:
 
 
 def _named_addresses(folder: Path) -> Iterator[tuple[str, str]]:
-    for value in inherited(*_VARIABLES).values():
-        yield from re.findall(r"(?:([\w.-]+)=)?(\w+://[^\s,]+)", value)
+    for text in inherited(*_VARIABLES).values():
+        yield from re.findall(r"(?:([\w.-]+)=)?(\w+://[^\s,]+)", text)
     for table in _tables(folder):
         for key, value in table.items():
             for one in (value if isinstance(value, list) else [value]) * bool(_KEYS.fullmatch(key)):
