@@ -1,14 +1,18 @@
 """What counts as a secret, and that other text stays as it is."""
 
 import json
+import logging
 import random
 import string
+import subprocess
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
 from rocmbuild import credentials, process, settings
 from rocmbuild.credentials import redact
+from rocmbuild.sources.git import _with_login_apart
+from tests.serving.kit import alone, run  # noqa: F401
 
 HOSTS = ("mirror.example.org", "127.0.0.1:8080", "localhost", "[::1]:81")
 
@@ -93,6 +97,31 @@ def test_a_command_line_is_masked_and_can_be_restored():
     assert json.loads(shown[1]) == {"url": "http://h/x?****", "extra": {"password": "****"}, "n": 1}
     assert credentials.restored(shown, variables[credentials.SET_ASIDE]) == words
     assert credentials.set_aside(words[-2:]) == (words[-2:], {})
+
+
+@pytest.mark.parametrize(
+    ("login", "wanted"), [("me:a%2F%5Cn$x", ("me", "a/\\n$x")), ("token", ("token", ""))]
+)
+def test_git_gets_a_login_for_that_host_alone_and_not_on_its_command_line(login, wanted, tmp_path):
+    words, variables = _with_login_apart(["fetch", f"https://{login}@host.example/vllm.git"])
+    assert words[-1] == "https://host.example/vllm.git" and login not in str(words)
+    env = {"HOME": str(tmp_path), "GIT_CONFIG_NOSYSTEM": "1", "GIT_TERMINAL_PROMPT": "0"}
+
+    def fill(host):
+        command, question = ["git", *words[:-2], "credential", "fill"], f"url=https://{host}/\n"
+        done = subprocess.run(
+            command, input=question, env=env | variables, text=True, capture_output=True
+        )
+        return done.stdout.splitlines()[2:]
+
+    assert fill("host.example") == [f"username={wanted[0]}", f"password={wanted[1]}"]
+    assert fill("other.example") == []
+
+
+def test_a_librarys_log_message_is_masked(caplog):
+    assert run("matrix").exit_code == 0
+    logging.getLogger("library").warning("Retrying %s", "https://cdn.example/a?Signature=zq")
+    assert caplog.messages == ["Retrying https://cdn.example/a?****"]
 
 
 def test_a_patch_address_in_a_variable_keeps_the_colons_of_its_query(monkeypatch):

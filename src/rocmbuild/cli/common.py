@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import gc
+import logging
 import os
 import signal
 import sys
@@ -35,6 +36,13 @@ class Call:
         self.answer: dict[str, object] = {}
 
 
+class _SafeRecord(logging.LogRecord):
+    """Libraries log to stderr by themselves, and the hub's client quotes signed links."""
+
+    def getMessage(self) -> str:
+        return process.safe(super().getMessage())
+
+
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
@@ -61,6 +69,7 @@ def subcommand(
             flags = {option.name: given.pop(option.attribute) for option in options}
             call = Call(as_json)
             messages.keep_stdout_for_json(as_json)
+            logging.setLogRecordFactory(_SafeRecord)
             call.flags = {name for name, value in flags.items() if value not in (None, "", ())}
 
             def work() -> int | None:

@@ -15,7 +15,8 @@ from rocmbuild.stacks.query import StackQuery
 _START = """<!-- scripts/make-docs writes this page. -->
 # Reference
 
-Every command takes `--config FILE` and `--json`. JSON goes to stdout and all else to stderr. The
+Every command takes `--config FILE` and `--json`. What you asked to see goes to stdout, and
+progress, notes and errors go to stderr. With `--json`, stdout has only the JSON. The
 JSON always has `ok`, and after a failure `error{message,fix,excerpt,kind,stage,log,exit_code}`.
 
 The interface that lasts from release to release is the command line, with its settings, JSON and
