@@ -1,6 +1,8 @@
 """A result depends on the source, the settings and the toolchain, and on nothing else."""
 
 import json
+import os
+import random
 import subprocess
 import sys
 import tracemalloc
@@ -12,10 +14,14 @@ import pytest
 from rocmbuild import files
 from rocmbuild.compile import trace
 from rocmbuild.errors import UsageError
+from rocmbuild.packages import integrity, pins
+from rocmbuild.packages.pins import Pin
+from rocmbuild.packages.uv import Python, Uv
 from rocmbuild.process import Task
 from rocmbuild.sources import checkouts, project, trees
 from rocmbuild.sources.git import Git, GitRef, Pins
 from rocmbuild.verify.probing import Prober
+from rocmbuild.wheels import write
 from tests import world as worlds
 
 GIT_SETTINGS = {
@@ -154,3 +160,83 @@ def test_the_wheel_is_the_same_with_the_users_settings_for_other_tools(user):
     user.add_program("ccache")
     assert "doesn't work" not in user.run("stage", "vllm", "--force", env={"TZ": "XYZ-13"}).err
     assert wheel() == clean
+
+
+@pytest.fixture
+def uv(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("UV_", "XDG_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("XDG_CONFIG_DIRS", str(tmp_path / "etc"))
+    return Uv(Task(), files.fresh(tmp_path / "work/scratch"), True, envs=tmp_path / "envs")
+
+
+PYTHON = Python(Path(sys.executable), "{}.{}".format(*sys.version_info))
+
+
+@pytest.mark.parametrize("file", ["home/.config/uv/uv.toml", "etc/uv/uv.toml", "work/uv.toml"])
+@pytest.mark.parametrize(
+    "setting",
+    ['resolution = "lowest"', 'override-dependencies = ["a==1"]', "pip.no-emit-package = ['a']"],
+)
+def test_uvs_settings_give_the_index_and_choose_no_version(tmp_path, uv, file, setting):
+    index = (tmp_path / file).parent / "mirror"
+    for version in ("1", "2"):
+        write.make(index, "a", version)
+    worlds.write_pages(index)
+    default = '[[index]]\nname = "mine"\nurl = "{}"\ndefault = true\n'
+    files.write(tmp_path / "etc/uv/uv.toml", default.format("./overridden"))
+    files.write(tmp_path / file, f"{setting}\n{default.format('./mirror/simple')}")
+    found = pins.from_pylock(uv.resolve(PYTHON, ["a"]), PYTHON.version)
+    assert [pin.version for pin in found] == ["2"]
+
+
+@pytest.mark.parametrize("mode", ["hardlink", "copy"])
+def test_random_damage_is_found_and_reaches_no_new_environment(tmp_path, uv, monkeypatch, mode):
+    modules = {f"{name}/{part}.py": b"right" for name in "ab" for part in "xy"}
+    wheels = [
+        write.make(tmp_path, name, "1", {k: v for k, v in modules.items() if k[0] == name})
+        for name in "ab"
+    ]
+    damages = [
+        lambda file: file.write_text("wrong"),
+        lambda file: file.write_text("much longer"),
+        lambda file: (file.write_text("older"), os.utime(file, (1, 1))),
+        lambda file: files.write(file, "other"),
+        Path.unlink,
+    ]
+    chance = random.Random(mode)
+    for number, damage in enumerate([*chance.sample(damages, len(damages)), Path.touch]):
+        uv.make_venv(PYTHON, venv := tmp_path / f"envs/{number}")
+        uv.sync(PYTHON, venv, [Pin.of_wheel(wheel) for wheel in wheels])
+        monkeypatch.setenv("UV_LINK_MODE", mode)  # The first environment always has links.
+        site, name = next(venv.glob("lib/*/site-packages")), chance.choice(list(modules))
+        assert {name: (site / name).read_bytes() for name in modules} == modules
+        with monkeypatch.context() as patched:
+            patched.delattr(files, "sha256")  # No file of an untouched environment is read.
+            assert integrity.damage_of(venv).names == []
+        os.utime(site / name, (2, 2))  # On a coarse clock, the edit could get the install's time.
+        damage(site / name)
+        assert integrity.damage_of(venv).names == ([] if damage is Path.touch else [name[0]])
+
+
+@pytest.mark.long
+def test_an_edit_in_the_current_build_reaches_no_later_one(user):
+    def module(name, work=user.work, venv="current"):
+        return next(work.glob(f"{venv}/lib/*/site-packages/{name}/__init__.py"))
+
+    user.from_nothing = True  # From a copied cache, uv would unpack each wheel again.
+    user.build()
+    right = {name: module(name).read_text() for name in ("vllm", "torch")}
+    module("vllm").write_text("raise SystemExit")
+    assert "differ from their wheels: vllm" in user.build().err
+    assert module("vllm").read_text() == right["vllm"] and user.build().ran == []
+
+    module("torch").write_text(f"{right['torch']}EDITED = 1\n")
+    assert module("torch", venv="envs/build-*").read_text() != right["torch"]
+    user.run("stage", "torch", "--work-dir", other := user.home / "other")
+    assert module("torch", other, "envs/build-*").read_text() == right["torch"]
+    user.build(*user.answering(50))
+    assert {module("torch", venv=v).read_text() for v in ("current", "envs/build-*")} == {
+        right["torch"]
+    }

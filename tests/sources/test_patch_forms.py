@@ -20,7 +20,8 @@ OLD = {
 }
 CHANGES = {
     "edit": {"vllm/__init__.py": "a\ncafé\n"},
-    "add": {"vllm/ops/new file.py": "n\n"},
+    "add": {"vllm/ops/new.py": "n\n"},
+    "add a name with a space": {"vllm/ops/new file.py": "n\n"},
     "delete": {"vllm/old.py": None},
     "all three": {"vllm/ops/x.py": "y\n", "vllm/more/new.py": "n\n", "vllm/old.py": None},
     "carriage returns": {"vllm/ops/x.py": "x\ny\rz\n", "vllm/ops/run.bat": "a\r\nb\r\n"},

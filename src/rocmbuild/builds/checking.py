@@ -20,7 +20,7 @@ from rocmbuild.process import Task
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
 from rocmbuild.verify import ladder, recorded
-from rocmbuild.wheelhouse import environment, history, integrity, upkeep
+from rocmbuild.wheelhouse import environment, history, upkeep
 from rocmbuild.wheelhouse.manifest import Wheelhouse
 
 
@@ -124,4 +124,4 @@ def tell_wheelhouses(venv: Path, found: Sequence[Check], emit: Callable[[Note], 
 def _is_damaged(venv: Path, found: Sequence[Check]) -> bool:
     """Return whether the environment is damaged, which says nothing about its wheels."""
     local = (check for check in found if check.id in ("wheel", "environment", "extensions"))
-    return not passed(local) or bool(integrity.damage_of(venv).names)
+    return not passed(local) or bool(environment.damaged_packages(venv))

@@ -24,7 +24,7 @@ from rocmbuild.sources import naming
 from rocmbuild.sources.git import Git, Pins
 from rocmbuild.sources.release_origins import Unlisted
 from rocmbuild.stacks import catalogue
-from rocmbuild.wheelhouse import choose, environment, integrity, official
+from rocmbuild.wheelhouse import choose, environment, official
 from rocmbuild.wheelhouse.locations import open_wheelhouse
 
 
@@ -111,17 +111,15 @@ def installed(offer: Offer, venv: Path) -> Iterator[Path]:
     replaces the one in `venv` unless the `with` body raises.
     """
     task, same = offer.supply.uv.task, offer.is_in(venv)
-    damage = integrity.damage_of(venv)
-    if same and not damage.names:
+    damaged = environment.damaged_packages(venv) if same else []
+    if same and not damaged:
         yield venv
         return
     if same:
-        task.note(f"Repairing {venv}, where these are damaged: {', '.join(damage.names)}.")
+        task.note(f"Repairing {venv}, where these are damaged: {', '.join(damaged)}.")
     else:
         task.note(f"Installing {len(offer.packages)} packages into {venv}.")
     _require_unused(venv)
-    if spoilt := sorted(damage.changed - {"vllm"}):
-        offer.supply.uv.run("cache", "clean", *spoilt)
     with environment.staged(offer.supply, offer.python, venv, offer.packages) as new:
         if wheel := next(pin.path for pin in offer.packages if pin.name == "vllm"):
             files.point(new / environment.WHEEL_LINK, wheel)

@@ -63,7 +63,7 @@ def command(
             " --default.",
             "See rocmbuild wheelhouse --help.",
         )
-    house = Wheelhouse((folder or call.settings.out).expanduser().resolve())
+    house = Wheelhouse((folder or call.settings.out).resolve())
     doomed = {entry.name: entry for word in remove for entry in house.named(word)}
     if default or unmark:
         upkeep.mark_default(house, default, force=force)

@@ -36,7 +36,7 @@ class Supply:
         """The address of each file that `checked` has downloaded."""
         # A user who sets --cache-dir is short of space, and uv's cache holds all of torch.
         moved = settings.cache_dir / "uv" if "cache-dir" in settings.given else None
-        self.uv = Uv(task, scratch, settings.offline, moved)
+        self.uv = Uv(task, scratch, settings.offline, moved, settings.work_dir / "envs")
         self.downloads = Downloads(
             task,
             settings.cache_dir,

@@ -15,7 +15,7 @@ from rocmbuild import credentials, files, network, owned
 from rocmbuild.errors import CompileError, FetchError, HostError, RocmbuildError
 from rocmbuild.host import toolchain
 from rocmbuild.host.view import HostView
-from rocmbuild.packages import pins, uv_settings
+from rocmbuild.packages import integrity, pins, uv_settings
 from rocmbuild.packages.pins import Pin
 from rocmbuild.process import DOWNLOAD_SECONDS, GIT, UV, Argv, Completed, Task, inherited
 from rocmbuild.wheels import write
@@ -63,6 +63,8 @@ class Uv(Struct, frozen=True):
     offline: bool = False
     cache: Path | None = None
     """A folder to use in place of uv's usual cache, unless UV_CACHE_DIR is set."""
+    envs: Path | None = None
+    """A folder of environments. Files that were checked in one of them aren't read again."""
 
     def run(
         self,
@@ -77,18 +79,20 @@ class Uv(Struct, frozen=True):
         if may_download and not (self.offline or "--offline" in argv):
             uv_settings.refuse_logins_in_clear(self.scratch, links)
         settings = network.with_loopback_direct(inherited(*UV)) | {"UV_NO_PROGRESS": "1"}
+        settings["TZ"] = "UTC0"  # Or --exclude-newer's day would end by the machine's time zone.
         if self.cache:
             settings.setdefault("UV_CACHE_DIR", str(self.cache))
         if self.offline:
             settings["UV_OFFLINE"] = "1"
-        return self.task.run(
-            [find_uv_bin(), *argv],
-            env=settings | dict(env or {}),
-            cwd=self.scratch,
-            timeout=DOWNLOAD_SECONDS if may_download else None,
-            capture=capture,
-            or_raise=or_raise,
-        )
+        with uv_settings.limited(self.scratch) as limited:
+            return self.task.run(
+                [find_uv_bin(), *argv],
+                env=settings | limited | dict(env or {}),
+                cwd=self.scratch,
+                timeout=DOWNLOAD_SECONDS if may_download else None,
+                capture=capture,
+                or_raise=or_raise,
+            )
 
     def find_python(self, request: str) -> Python:
         """Return an interpreter that has its headers, which extensions and Triton both need."""
@@ -177,8 +181,30 @@ class Uv(Struct, frozen=True):
     ) -> None:
         """Make `venv` hold exactly `wanted`, each file checked by its hash.
 
-        With `again`, even the packages that are there are installed anew.
+        With `again`, even the packages that are there are installed anew, and every file is read.
         """
+        self.sync_unchecked(python, venv, wanted, again=again)
+        if again:
+            files.remove(venv / integrity.FILE)
+        known = self.envs.glob("*") if self.envs and not again else ()
+        # uv links files from its cache, so an edit in any environment is in the cache too.
+        if not (edited := sorted(integrity.damage_of(venv, known=known).changed)):
+            return
+        said = f"Files of {', '.join(edited)} were edited in uv's cache or in an environment."
+        remote = (pin for pin in wanted if not (pin.path or pin.url.startswith("file:")))
+        if self.offline and any(pin.name in edited for pin in remote):
+            raise FetchError(said, "Run once without --offline, to fetch those packages again.")
+        self.task.note(f"{said} Those packages are unpacked again.")
+        failed = HostError(said, f"Run uv cache clean {' '.join(edited)}.")
+        # Without --force, this would wait for every other uv, such as one that started rocmbuild.
+        self.run("cache", "clean", "--force", *edited, or_raise=failed)
+        self._from_lock(python, venv, wanted, "sync", *(f"--reinstall-package={n}" for n in edited))
+        integrity.trust(venv, edited)
+
+    def sync_unchecked(
+        self, python: Python, venv: Path, wanted: Sequence[Pin], *, again: bool = False
+    ) -> None:
+        """Do as `sync` does, but take the files in uv's cache as they are."""
         if not (again or self.offline):
             # If an index sends no caching headers, uv downloads every file again. A hash pins
             # each file, so the cached copy is as good.
@@ -194,6 +220,7 @@ class Uv(Struct, frozen=True):
             python, venv, wanted, "install", "--cache-dir", cache, "--link-mode=hardlink", "-r"
         )
         files.remove(cache)
+        integrity.trust(venv, [pin.name for pin in wanted])
 
     def _from_lock(
         self, python: Python, venv: Path, wanted: Sequence[Pin], verb: str, *options: str | Path

@@ -133,7 +133,7 @@ class Service(Struct, frozen=True):
 def named(model: str) -> Service:
     """Return the service for a recipe's name, a model's id or a folder."""
     if model.startswith(("/", "~", ".")) or ("/" in model and Path(model).is_dir()):
-        folder = os.path.normpath(Path(model).expanduser().absolute())
+        folder = os.path.normpath(files.expand(model).absolute())
         model = f"{Path(folder).name[:80]}-{files.digest(folder)}"
     plain = re.sub(r"[^a-z0-9.]+", "-", model.lower()).strip("-.")
     return Service(f"rocmbuild-{plain[:200] or files.digest(model)}.service")

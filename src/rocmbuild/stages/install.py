@@ -1,6 +1,5 @@
 """`install`: create the run-time environment from the built wheels and the lock."""
 
-from rocmbuild.checks import passed
 from rocmbuild.engine.stage import Inputs, Job, Keyed, Outcomes
 from rocmbuild.packages import pins
 from rocmbuild.packages.pins import Pin
@@ -14,8 +13,7 @@ from rocmbuild.stages.outcomes import (
     TritonWheels,
     VllmWheel,
 )
-from rocmbuild.verify import recorded
-from rocmbuild.wheelhouse import environment, integrity
+from rocmbuild.wheelhouse import environment
 
 
 class _Inputs(Inputs, frozen=True):
@@ -35,12 +33,8 @@ class Install(BuildStage[_Inputs, Environment]):
         return _Inputs(python=self.made[Resolved].python, packages=listed)
 
     def stale(self, outcome: Environment) -> str | None:
-        if passed(recorded.checks_of(outcome.venv)):
-            return None
-        damage = integrity.damage_of(outcome.venv)
-        # Another package's edited file is also in uv's cache, and would be installed again.
-        mended = sorted(damage.incomplete | (damage.changed & {"vllm"}))
-        return f"a check failed, and these are damaged: {', '.join(mended)}" if mended else None
+        damaged = environment.damaged_packages(outcome.venv)
+        return f"these packages differ from their wheels: {', '.join(damaged)}" if damaged else None
 
     def disk(self) -> int:
         return self.request.disk.install

@@ -261,7 +261,7 @@ def _download_public(supply: Supply, python: Python, lock: Lock) -> None:
     trial = supply.uv.scratch / "trial"
     supply.uv.make_venv(python, trial)
     public = (pin for pin in lock.runtime if not pin.vendor)
-    supply.uv.sync(python, trial, supply.installable(public, python))
+    supply.uv.sync_unchecked(python, trial, supply.installable(public, python))
 
 
 @functools.cache

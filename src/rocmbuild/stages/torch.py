@@ -10,7 +10,7 @@ from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import CheckError, HostError
 from rocmbuild.host.resources import nearest_existing
 from rocmbuild.host.view import HostView
-from rocmbuild.packages import pins
+from rocmbuild.packages import integrity, pins
 from rocmbuild.packages.download import require_disk
 from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.uv import Python
@@ -21,7 +21,6 @@ from rocmbuild.stages.outcomes import BuildVenv, Compilers, Resolved
 from rocmbuild.verify.environment import torch_faults
 from rocmbuild.verify.probing import ProbeFailed, Prober
 from rocmbuild.verify.subject import TorchBuild
-from rocmbuild.wheelhouse import integrity
 from rocmbuild.wheels import metadata
 
 # `rocm-sdk init` unpacks the compiler and the headers into this folder of the environment.
@@ -58,6 +57,11 @@ class Torch(BuildStage[_Inputs, Compilers]):
             host_programs=programs.on_path(),
             rocmbuild=own_code(),
         )
+
+    def damage(self, outcome: Compilers) -> str | None:
+        # An edit in any environment reaches this one, since uv links the same files into each.
+        edited = sorted(integrity.damage_of(self.made[BuildVenv].venv).changed)
+        return f"these packages were edited: {', '.join(edited)}" if edited else None
 
     def disk(self) -> int:
         unpacked = any(self.request.workspace.envs.glob(f"build-*/{_UNPACKED_SDK}"))
@@ -107,8 +111,6 @@ def _install(inputs: _Inputs, job: Job) -> None:
         cache = nearest_existing(supply.uv.cache_folder())
         copies = 1 if cache.stat().st_dev == venv.stat().st_dev else 2
         require_disk(venv, size * copies, "unpacking torch")
-    if job.force:
-        integrity.forget_edited(supply.uv, venv)
     supply.uv.sync(inputs.python, venv, packages, again=job.force)
 
 

@@ -7,7 +7,6 @@ from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.uv import Python
 from rocmbuild.stages.context import BuildStage
 from rocmbuild.stages.outcomes import BuildVenv, Resolved
-from rocmbuild.wheelhouse import integrity
 
 
 class _Inputs(Inputs, frozen=True):
@@ -34,8 +33,6 @@ class Venv(BuildStage[_Inputs, BuildVenv]):
         python, packages, uv = inputs.python, inputs.packages.value, job.supply.uv
         workspace = job.means.workspace
         venv = workspace.ledger.claim(workspace.envs / f"build-{job.digest}")
-        if job.force:
-            integrity.forget_edited(uv, venv)
         files.remove(venv)
         uv.make_venv(python, venv)
         public = job.supply.installable((pin for pin in packages if not pin.vendor), python)

@@ -16,7 +16,7 @@ from packaging.utils import canonicalize_name
 from rocmbuild import files, owned, stored
 from rocmbuild.engine.workspace import HOLD_ENVIRONMENT, Workspace, leads_to_a_build
 from rocmbuild.errors import BusyError, UsageError
-from rocmbuild.packages import pins
+from rocmbuild.packages import integrity, pins
 from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.supply import Supply
 from rocmbuild.packages.uv import Python
@@ -29,7 +29,8 @@ RECORD = "rocmbuild-build.json"
 LOGS = "rocmbuild-logs"
 # A link to the vLLM wheel in the wheelhouse, by which `verify` finds that file.
 WHEEL_LINK = "rocmbuild-wheel"
-_ADDED_LATER = {MARKER, RECORD, WHEEL_LINK, *(f"{LOGS}/{stage}.log" for stage in owned.STAGES)}
+_ADDED_LATER = {MARKER, RECORD, WHEEL_LINK, integrity.FILE}
+_ADDED_LATER |= {f"{LOGS}/{stage}.log" for stage in owned.STAGES}
 # What the releases that kept no inventory left in an environment, besides its packages.
 _UNFINISHED, _BEFORE = "rocmbuild-unfinished", ".rocmbuild-before"
 _BY_UV = re.compile(
@@ -136,6 +137,15 @@ def _own_names(venv: Path) -> set[str]:
 
 def _is_unfinished(venv: Path) -> bool:
     return files.stamp(venv / _UNFINISHED).startswith("0:")
+
+
+def damaged_packages(venv: Path) -> list[str]:
+    """Return the build's packages that are missing, or have a file that is missing or edited."""
+    marker = marker_of(venv)
+    if not (marker and (venv / "bin/python").exists() and (venv / "bin/activate").exists()):
+        return ["python"]
+    wanted = {(name, identity.partition(" ")[0]) for name, identity in marker.packages.items()}
+    return integrity.damage_of(venv, wanted).names
 
 
 def share_bytecode(other: Path, venv: Path) -> None:
