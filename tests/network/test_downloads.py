@@ -154,13 +154,14 @@ def test_a_file_that_changes_during_its_download_is_never_mixed(
     serve, get_patch, validator, knows_if_range
 ):
     def reply(_, headers):
-        letter = "a" if len(server.seen) == 1 else "b"
+        letter, end = ("a", 70000) if len(server.seen) <= 2 else ("b", None)
         body, line = patch(letter), validator.format(letter)
         start = int(headers.get("range", "bytes=0-")[6:-1])
         is_stale = headers.get("if-range") not in (None, line.partition(": ")[2])
         if not start or (is_stale and knows_if_range):
-            return answer(body, 200, line)[: 70000 if letter == "a" else None]
-        return answer(body[start:], 206, line, f"Content-Range: bytes {start}-0/{len(body)}")
+            return answer(body, 200, line)[:end]
+        span = f"Content-Range: bytes {start}-{len(body) - 1}/{len(body)}"
+        return answer(body[start:], 206, line, span)[:end]
 
     server = serve(reply)
     assert get_patch(f"{server.url}/a.patch") == patch("b")
@@ -276,9 +277,9 @@ def test_a_login_page_that_an_earlier_release_kept_is_replaced(serve, downloads,
 
 @pytest.mark.parametrize(("name", "content"), [("house", SUMS), ("house.tar", tar())], ids=range(2))
 def test_a_login_page_does_not_spoil_a_wheelhouse_for_offline(serve, get_house, name, content):
-    replies = [answer(PORTAL), answer(content)]
-    url = f"{serve(lambda *_: replies.pop()).url}/{name}"
-    get_house(url)
+    server = serve(lambda *_: answer(content))
+    get_house(url := f"{server.url}/{name}")
+    server.reply = lambda *_: answer(PORTAL)
     with pytest.raises(FetchError, match="login page"):
         get_house(url)
     assert get_house(url, offline=True) == SUMS
