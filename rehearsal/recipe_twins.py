@@ -35,6 +35,9 @@ _PACKING: dict[str, dict[str, object]] = {
     "qwen3.8-27b-4bit": {"group": 128},
     "minicpm-v-4.7-35b-a3b-4bit": {"group": 128},
 }
+# The other checkpoints are bfloat16.
+_DTYPES = {"qwen3.6-27b-4bit": "float16"}
+_FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True}
 _WRITE_VOCABULARY = """import base64, openai_harmony as h
 words = h.load_harmony_encoding("HarmonyGptOss")._inner
 for n in range(199998): print(base64.b64encode(bytes(words.decode_bytes([n]))).decode(), n)
@@ -55,7 +58,11 @@ def twin_of(recipe: Recipe) -> Twin:
 
 def number_format(recipe: Recipe) -> dict[str, Any]:
     """Return the arguments by which the probes store a twin as the recipe's model is stored."""
-    return {"quantization": recipe.quantization, "packing": _PACKING.get(recipe.name, {})}
+    return {
+        "quantization": recipe.quantization,
+        "packing": _PACKING.get(recipe.name, {}),
+        "dtype": _DTYPES.get(recipe.name, "bfloat16"),
+    }
 
 
 def make(
@@ -78,6 +85,7 @@ def make(
         twin=msgspec.to_builtins(twin) | {"text": settings, "config": config},
         folder=str(folder),
         always_calls=always_calls,
+        kv_cache_scheme=_FP8_CACHE if recipe.fp8_kv_layers else None,
         **number_format(recipe),
     )
 

@@ -33,7 +33,8 @@ def distinct_recipes(vllm: str) -> dict[str, Recipe]:
     found: dict[object, Recipe] = {}
     for recipe in recipes.load().values():
         if recipe.quantization != "fp8" and not preflight.release_needed(recipe, vllm):
-            found.setdefault((recipe.architecture, recipe.quantization), recipe)
+            dtype = recipe_twins.number_format(recipe)["dtype"]
+            found.setdefault((recipe.architecture, recipe.quantization, dtype), recipe)
     return {recipe.name: recipe for recipe in found.values()}
 
 

@@ -25,8 +25,10 @@ def probe(
     twin: dict[str, Any],
     quantization: str | None,
     packing: dict[str, Any],
+    dtype: str,
     folder: str,
     always_calls: bool,
+    kv_cache_scheme: dict[str, Any] | None,
 ) -> tuple[str, str]:
     """Return the checkpoint to serve, and the one with the same weights for transformers."""
     plain = Path(folder, "plain")
@@ -35,10 +37,16 @@ def probe(
         scripted_twins.gpt_oss(plain, always_calls)
     if twin["architecture"] == "Gemma4ForConditionalGeneration":
         scripted_twins.gemma(plain)
-    return str(in_format(plain, quantization, packing)), str(plain)
+    return str(in_format(plain, quantization, packing, dtype, kv_cache_scheme)), str(plain)
 
 
-def in_format(plain: Path, quantization: str | None, packing: dict[str, Any]) -> Path:
+def in_format(
+    plain: Path,
+    quantization: str | None,
+    packing: dict[str, Any],
+    dtype: str,
+    kv_cache_scheme: dict[str, Any] | None = None,
+) -> Path:
     """Return the checkpoint `plain` in that number format, and round its weights to match."""
     if not quantization:
         return plain
@@ -52,9 +60,17 @@ def in_format(plain: Path, quantization: str | None, packing: dict[str, Any]) ->
             packed |= form.pack(layer, weight)
         else:
             packed[name] = weight
+    stored = getattr(torch, dtype)
+    packed = {
+        n: one.to(stored) if one.dtype == torch.bfloat16 else one for n, one in packed.items()
+    }
     save_file(packed, target / _WEIGHTS, {"format": "pt"})
     (plain / _WEIGHTS).unlink()  # The tensors that were loaded still map this file.
     save_file(rounded, plain / _WEIGHTS, {"format": "pt"})
     config = json.loads((target / "config.json").read_text())
-    (target / "config.json").write_text(json.dumps(config | {"quantization_config": form.config}))
+    for part in (config, *(one for one in config.values() if isinstance(one, dict))):
+        part |= {"dtype": dtype} if "dtype" in part else {}
+    scheme = {"kv_cache_scheme": kv_cache_scheme} if kv_cache_scheme else {}
+    config["quantization_config"] = form.config | scheme
+    (target / "config.json").write_text(json.dumps(config))
     return target

@@ -9,9 +9,9 @@ import twin_model
 from rehearsal.in_build.make_twin import in_format
 
 
-def probe(quantization: str | None, packing: dict[str, Any], **arguments: Any) -> None:
+def probe(quantization: str | None, packing: dict[str, Any], dtype: str, **arguments: Any) -> None:
     def make(twin: dict[str, Any], folder: Path) -> tuple[Path, Path]:
         twin_model.make(twin, plain := folder / "plain")
-        return in_format(plain, quantization, packing), plain
+        return in_format(plain, quantization, packing, dtype), plain
 
     twin_answer.probe(make=make, **arguments)

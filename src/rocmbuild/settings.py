@@ -4,7 +4,7 @@ import difflib
 import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -241,6 +241,19 @@ def load(flags: Mapping[str, object], config: Path | None = None) -> Settings:
     )
 
 
+def arch_names(texts: Iterable[str], *, strict: bool = False) -> tuple[str, ...]:
+    """Return the GPUs that `texts` name, in any case and with any separator, or by nickname.
+
+    With `strict`, raise ValueError for a word that can't be a GPU's name.
+    """
+    words = re.findall(r"[^\s,;]+", re.sub(r"strix[ _]", "strix-", " ".join(texts).lower()))
+    names = tuple(dict.fromkeys(_NICKNAMES.get(word, word) for word in words))
+    for name in names:
+        if strict and not re.fullmatch(r"gfx[0-9a-f]{3,5}", name):
+            raise ValueError(f"{name} is not the name of a GPU, such as gfx1151")
+    return names
+
+
 def _refuse_misspelt_variables() -> None:
     known = ["ROCMBUILD_CONFIG", *(option.variable for option in options())]
     for name in os.environ.keys() - known:
@@ -287,8 +300,7 @@ def _tidy(name: str, value: Any, folder: Path) -> Any:
     elif option.is_path or (name in ("vllm", "rocm", "python") and _names_path(texts[0], folder)):
         texts = [_absolute(text, folder) for text in texts]
     elif name == "arch":
-        words_ = re.findall(r"[^\s,;]+", re.sub(r"strix[ _]", "strix-", " ".join(texts).lower()))
-        texts = sorted({_NICKNAMES.get(word, word) for word in words_})
+        texts = sorted(arch_names(texts))
     elif name == "check-model":
         texts = sorted(set(re.findall(r"[^\s,;]+", " ".join(texts))))
     elif name == "skip-gpu-test":

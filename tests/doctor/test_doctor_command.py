@@ -80,6 +80,19 @@ def test_the_text_ends_with_the_verdicts_and_what_failed(tmp_path: Path) -> None
     assert done.stdout.splitlines()[-2:] == ["Fit to build: yes", "Fit to serve: no (kernel)"]
 
 
+def test_wsl_is_not_said_to_be_unable_to_serve(tmp_path: Path) -> None:
+    said = run("--root", write_host(tmp_path / "host", {"sys": None, "dev/dxg": ""})).stdout
+    assert "0.29" in said and said.splitlines()[-1].startswith("Fit to serve: unknown")
+
+
+def test_a_kernel_argument_that_overrides_the_limit_is_named(tmp_path: Path) -> None:
+    changes = {"proc/meminfo": "MemTotal: 65431142 kB"}
+    changes["proc/cmdline"] = "root=UUID=1 ttm.pages_limit=1 ttm.pages-limit=32505856 quiet"
+    _, answer = doctor("--root", write_host(tmp_path / "host", changes))
+    fix = next(check["fix"] for check in answer["checks"] if check["id"] == "gtt")
+    assert f"ttm.pages-limit=32505856 to ttm.pages_limit={54 << 18}" in fix and "tee" not in fix
+
+
 def test_doctor_makes_no_folder(tmp_path: Path) -> None:
     _, answer = doctor("--work-dir", tmp_path / "work", "--cache-dir", tmp_path / "cache")
     assert "disk" in [check["id"] for check in answer["checks"]]

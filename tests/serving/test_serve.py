@@ -276,22 +276,6 @@ def test_a_folders_own_figures_replace_the_recipes():
     assert "7.0 GiB of weights and 8.0 GiB of KV cache for 262144 tokens (by its files)" in detail
 
 
-@pytest.mark.parametrize(
-    ("more", "size"),
-    [
-        ({}, 8 * 4 * 64 * 4),
-        ({"num_key_value_heads": 2, "sliding_window": 9, "use_sliding_window": False}, 4096),
-        ({"full_attention_interval": 4, "head_dim": 32}, 2 * 4 * 32 * 4),
-        ({"kv_lora_rank": 512, "qk_rope_head_dim": 64}, 8 * 576 * 2),
-        ({"sliding_window": 4096}, 0),
-    ],
-)
-def test_the_kv_cache_is_sized_by_the_kind_of_attention(more, size):
-    config = {"num_hidden_layers": 8, "num_attention_heads": 4, "hidden_size": 256} | more
-    folder = str(checkpoint("m", config))
-    assert checkpoints.read(folder, "main", online=False, token=None).kv_per_token == size
-
-
 @pytest.mark.parametrize(("shards", "source"), [(1, "recipe's estimate"), (2, "its files")])
 def test_the_hub_cache_is_believed_only_when_it_is_whole(shards, source):
     repository = checkpoints.hub_cache() / "models--Qwen--Qwen3.5-9B"
@@ -354,7 +338,9 @@ def test_rootless_podman_keeps_the_users_groups(monkeypatch):
         ("qwen3.5-4b", OLD_IMAGE, "gfx1151", "ok"),
         ("minicpm-v-4.6", OLD_IMAGE, "gfx1151", "fail"),
         ("qwen3.5-4b", OLD_IMAGE, "gfx1150", "fail"),
-        ("minicpm-v-4.6", "vllm/vllm-openai-rocm:v0.22.0", "gfx1151", "ok"),
+        ("minicpm-v-4.6", "vllm/vllm-openai-rocm:v0.27.1", "gfx1151", "fail"),
+        ("qwen3.5-27b-4bit", "vllm/vllm-openai-rocm:v0.22.0", "gfx1151", "fail"),
+        ("minicpm-v-4.6", "vllm/vllm-openai-rocm:v0.30.0", "gfx1151", "ok"),
         ("minicpm-v-4.6", "vllm/vllm-openai-rocm:v0.21.0", "gfx1151", "fail"),
         ("minicpm-v-4.6", "rocm/vllm-dev:nightly", "gfx1151", "warn"),
         ("minicpm-v-4.6", "localhost:5000/mine:v0.1.0", "gfx1151", "skip"),

@@ -66,10 +66,13 @@ def _verdict(question: str, fit: bool, checks: list[Check]) -> None:
     def named(status: str) -> str:
         return ", ".join(check.id for check in checks if check.status == status)
 
-    if fit:
+    answer = "yes" if fit else "no"
+    if any(check.id == "wsl" for check in checks) and not named("fail"):
+        answer, why = "unknown", "WSL2 hides its GPU from these checks"
+    elif fit:
         doubts = {"warnings": named("warn"), "not checked": named("skip")}
         why = "; ".join(f"{title}: {ids}" for title, ids in doubts.items() if ids)
     else:
         why = named("fail") or "no usable AMD GPU"
     style = messages.STYLES["ok" if fit else "fail" if named("fail") else "warn"]
-    messages.show(f" ({why})" if why else "", f"{question}: {'yes' if fit else 'no'}", style)
+    messages.show(f" ({why})" if why else "", f"{question}: {answer}", style)

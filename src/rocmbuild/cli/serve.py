@@ -164,7 +164,11 @@ def command(
     else:
         checks = setup.checks(plan)
     checks += guard.checks(plans.private(plan) if trial else plan, in_container=in_container)
-    if not (trial or plan.is_headless or dry_run or (as_service and unit.is_active())):
+    starts = not (dry_run or (as_service and unit.is_active()))
+    # A trial loads no weights, so their files may be missing.
+    checks = [check for check in checks if not (trial and check.id == "files")]
+    checks += preflight.free_memory(plan, starts=starts)
+    if starts and not (trial or plan.is_headless):
         checks.append(preflight.port(plan))
     if venv:
         checks = servers.with_verdict(call, plan, venv, view, checks, dry_run=dry_run, force=force)

@@ -12,6 +12,7 @@ from rocmbuild.serving.device import Device
 from rocmbuild.ui.messages import say, show_table
 
 _LACKS = {
+    "files": "its files",
     "gpu": "more GPUs",
     "format": "FP8",
     "memory": "more memory",

@@ -108,7 +108,8 @@ def require_passed(
     fix = failed.fix
     if failed.id in ("gpu", "format", "memory"):
         usable = [r for r in listed.values() if not (vllm and preflight.release_needed(r, vllm))]
-        names = preflight.fitting(usable, plan.device, recipes.knowledge())
+        target = replace(plan.target, features=())
+        names = preflight.fitting(usable, plan.device, recipes.knowledge(), target)
         verdict = "fit this GPU" if plan.device.memory else "this GPU may run, if it has the memory"
         fix += f" Recipes that {verdict}: {', '.join(names) or 'none'}."
     raise (CheckError if failed.id in ("build", "faults") else HostError)(

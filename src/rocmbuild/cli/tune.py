@@ -17,7 +17,7 @@ from rocmbuild.errors import BusyError, CheckError, UsageError, suggest
 from rocmbuild.host.view import HostView
 from rocmbuild.models import checkpoints, lookup, recipes
 from rocmbuild.models.recipes import Candidate
-from rocmbuild.serving import flags, guard, launch, verdict
+from rocmbuild.serving import flags, guard, launch, preflight, verdict
 from rocmbuild.serving import plan as plans
 from rocmbuild.serving import setup as setups
 from rocmbuild.serving.client import KEY_VARIABLE, Client
@@ -100,6 +100,7 @@ def command(
             "Lower --input-len or --output-len.",
         )
     checks = [*setup.checks(plan), *guard.checks(plan)]
+    checks += preflight.free_memory(plan, starts=not dry_run)
     checks = servers.with_verdict(
         call, plan, venv, HostView(), checks, dry_run=dry_run, force=force
     )

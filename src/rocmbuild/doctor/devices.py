@@ -9,7 +9,7 @@ from rocmbuild.checks import Check, Verdict
 from rocmbuild.doctor.advice import remark
 from rocmbuild.doctor.knowledge import known
 from rocmbuild.host import driver, system
-from rocmbuild.host.gpus import Gpu
+from rocmbuild.host.gpus import Gpu, selections, visible
 from rocmbuild.host.view import HostView, Node
 from rocmbuild.stacks.choose import Choice
 from rocmbuild.words import ShellCommand
@@ -18,7 +18,6 @@ _KFD = Path("/dev/kfd")
 # With lingering, the user's services keep their old groups across a new login.
 _THEN = "then log in again, or restart the machine if vLLM runs as a service"
 _PASS_DEVICES = "in a container, run it with --device /dev/kfd --device /dev/dri"
-_SELECTORS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 
 def absent(view: HostView) -> Check:
@@ -40,8 +39,12 @@ def absent(view: HostView) -> Check:
 
 def wsl(view: HostView) -> Iterator[Check]:
     if sign := system.wsl_sign(view):
-        detail = f"This is WSL2 ({sign}). It can build, but vLLM's amdsmi probe fails here."
-        yield Check("wsl", "warn", detail, "Serve on native Linux, from this machine's wheelhouse.")
+        detail = (
+            f"This is WSL2 ({sign}). vLLM finds its GPU from release 0.29, and no earlier."
+            " rocmbuild can check neither that GPU nor its memory."
+        )
+        fix = "Build with --vllm 0.29.0 or later, and pass --arch to serve. Or use native Linux."
+        yield Check("wsl", "warn", detail, fix)
 
 
 def present(gpus: Sequence[Gpu]) -> Check:
@@ -61,9 +64,9 @@ def targeted(gpus: Sequence[Gpu], choice: Choice, supported: Sequence[str]) -> C
     else:
         detail = f"vLLM doesn't support {', '.join(others)}."
     if indices := [str(n) for n, gpu in enumerate(gpus) if gpu.arch in choice.archs]:
-        for name in _SELECTORS:
-            if (value := os.environ.get(name)) and set(value.split(",")) <= set(indices):
-                return Check(id, "ok", f"{detail} {name}={value} hides it.")
+        if (left := visible(gpus)) and all(gpu.arch in choice.archs for gpu in left):
+            chosen = " ".join(f"{name}={value}" for name, value in selections().items())
+            return Check(id, "ok", f"{detail} {chosen} hides it.")
         return Check(
             id, "warn", detail, ShellCommand(f"export HIP_VISIBLE_DEVICES={','.join(indices)}")
         )

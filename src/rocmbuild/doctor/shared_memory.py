@@ -11,7 +11,6 @@ from rocmbuild.host.view import HostView
 
 _ADVISED_CARVE_OUT = GIB // 2
 _HARMLESS_CARVE_OUT = 4 * GIB
-_LEAST_FOR_THE_SYSTEM = 8 * GIB
 
 
 def checks(apu: Gpu, gpus: Sequence[Gpu], view: HostView, advice: Advice) -> Iterator[Check]:
@@ -43,20 +42,25 @@ def _gtt(size: int, regained: int, view: HostView, advice: Advice) -> Check:
     ram = resources.meminfo(view, "MemTotal")
     if not (size and ram):
         return Check("gtt", "skip", "The size of GTT, or of memory, is not given.")
-    later = ram + regained
-    advised = (later - max(_LEAST_FOR_THE_SYSTEM, later // 8)) // GIB * GIB
+    advised = resources.spare_memory(ram + regained) // GIB * GIB
     limit = f" ({module}.pages_limit={pages})" if pages else ""
     detail = f"GTT lets the GPU use {gib(size)} of {gib(ram)}{limit}"
     # A size near the advised one is deliberate. The default, half of memory, is below this range.
     if advised * 3 // 4 <= size <= ram:
         return Check("gtt", "ok", f"{detail}.")
-    options = f"options {module} pages_limit={advised // driver.PAGE}"
-    command = advice.and_initramfs(f"echo '{options}' | sudo tee /etc/modprobe.d/ttm.conf")
     steps = ["shrink the carve-out too"] if regained else []
     if fixed := driver.gttsize(view):
         steps.append(f"remove amdgpu.gttsize={fixed}, which overrides this")
     when = " with the small carve-out" if regained else ""
-    fix = remark(command, "; ".join([*steps, "then reboot"]))
+    option, then = f"pages_limit={advised // driver.PAGE}", "; ".join([*steps, "then reboot"])
+    if argument := driver.kernel_argument(view, f"{module}.pages_limit"):
+        fix = (
+            f"In your boot loader's settings, change the kernel argument {argument} to"
+            f" {module}.{option}, since that argument overrides /etc/modprobe.d; {then}."
+        )
+    else:
+        write = f"echo 'options {module} {option}' | sudo tee /etc/modprobe.d/ttm.conf"
+        fix = remark(advice.and_initramfs(write), then)
     if size > ram:
         detail += ". That is more than there is, so a server can run the whole system out of memory"
     return Check("gtt", "warn", f"{detail}; it could have {gib(advised)}{when}.", fix)

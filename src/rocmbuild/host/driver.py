@@ -67,11 +67,17 @@ def shared_memory(view: HostView, device: Path | None) -> int:
     return min(filter(None, (gtt, (ttm_pages(view) or 0) * PAGE)), default=0)
 
 
+def kernel_argument(view: HostView, name: str) -> str:
+    """Return the last NAME=VALUE of that name on the kernel's command line, or an empty string."""
+    words = view.read(COMMAND_LINE).replace('"', "").split()
+    return next((w for w in reversed(words) if w.replace("-", "_").startswith(f"{name}=")), "")
+
+
 def gttsize(view: HostView) -> int:
     """Return amdgpu's gttsize option, or 0 if it isn't set. Only root can read it in sysfs."""
-    booted = re.findall(r"(?:^| )amdgpu\.gttsize=(\d{1,20})\b", view.read(COMMAND_LINE))
+    booted = kernel_argument(view, "amdgpu.gttsize").partition("=")[2]
     loaded = number(view, "/sys/module/amdgpu/parameters/gttsize")
-    return int(booted[-1]) if booted else max(0, loaded or 0)
+    return int(booted) if re.fullmatch("[0-9]{1,20}", booted) else max(0, loaded or 0)
 
 
 def amd_pci_devices(view: HostView, wanted: Container[str]) -> list[str]:

@@ -5,6 +5,8 @@ from pathlib import Path
 from rocmbuild.host.driver import COMMAND_LINE
 from rocmbuild.host.view import Disk, HostView, Node
 
+_MODULES = ("amdgpu.", "ttm.", "amdttm.")
+
 
 class Recorder(HostView):
     def __init__(self, view: HostView) -> None:
@@ -27,8 +29,8 @@ class Recorder(HostView):
         if file not in self.texts:
             self.texts[file] = self._view.read(file)
             if file == COMMAND_LINE:  # Its other words name the machine's disks and addresses.
-                words = self.texts[file].split()
-                self.texts[file] = " ".join(word for word in words if word.startswith("amdgpu."))
+                words = self.texts[file].replace('"', "").split()
+                self.texts[file] = " ".join(word for word in words if word.startswith(_MODULES))
         return self.texts[file]
 
     def exists(self, path: Path | str) -> bool:

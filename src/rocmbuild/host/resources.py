@@ -63,6 +63,24 @@ def total_memory(view: HostView) -> int:
     return min([meminfo(view, "MemTotal"), *(limit for _, limit in _memory_limits(view))])
 
 
+def spare_memory(total: int) -> int:
+    """Return how many of `total` bytes a GPU may have, when the desktop keeps its part."""
+    return total - min(total // 2, max(8 * GIB, total // 8))
+
+
+def unused_memory(view: HostView, held_by_gpu: int) -> int:
+    """Return the bytes of the machine's memory that no program is using.
+
+    MemAvailable would leave out what is given back on demand: ZFS's cache, and the pages that the
+    GPU's driver keeps after a server has ended.
+    """
+    total, programs = meminfo(view, "MemTotal"), meminfo(view, "AnonPages")
+    if "AnonPages:" not in view.read("/proc/meminfo"):
+        return meminfo(view, "MemAvailable") or total
+    kernel = sum(meminfo(view, key) for key in ("Shmem", "SUnreclaim", "PageTables", "Hugetlb"))
+    return max(0, total - programs - kernel - held_by_gpu)
+
+
 def meminfo(view: HostView, key: str) -> int:
     """Return one value from /proc/meminfo in bytes, or 0 if it is absent."""
     return _number(view.read("/proc/meminfo"), f"{key}:") * 1024

@@ -1,17 +1,27 @@
 """Read a model's architecture and size from its files, or else from its recipe."""
 
+import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import msgspec
 from msgspec import Struct
 
-from rocmbuild import files
+from rocmbuild import files, stored
 from rocmbuild.errors import UsageError
-from rocmbuild.models import hub
+from rocmbuild.models import hub, model_config
+from rocmbuild.models.model_config import Cache, Table, count
 from rocmbuild.models.recipes import Feature, Heads, Recipe
+
+_CONFIG, _QUANTIZATION = "config.json", "hf_quant_config.json"
+# The names of weight files, in the order in which vLLM looks for them, and the index of each form.
+_FORMS = {
+    r"consolidated.*\.safetensors": "consolidated.safetensors.index.json",
+    r"[^.].*\.safetensors": "model.safetensors.index.json",
+    r"(?!\.|training_args|optimizer).*\.bin": "pytorch_model.bin.index.json",
+    r"(?!\.|optimizer|scheduler|scaler).*\.pt": "",
+}
 
 
 class Checkpoint(Struct, frozen=True):
@@ -21,48 +31,23 @@ class Checkpoint(Struct, frozen=True):
     architectures: tuple[str, ...] = ()
     quantization: str | None = None
     weights: int = 0
-    kv_per_token: int = 0
-    """Bytes of KV cache per token, with 16-bit keys and values."""
+    cache: Cache = Cache()
     length: int = 0
     heads: tuple[Heads, ...] = ()
     """One entry for each kind of attention layer."""
     features: tuple[Feature, ...] = ()
     """`latent-attention` is DeepSeek's kind of attention, which has back ends of its own. `mtp` is
     a head for multi-token prediction, with which the model drafts for itself."""
-    has_zero_points: bool = False
-    """Whether the checkpoint is GPTQ with sym=false."""
+    quantization_traits: tuple[str, ...] = ()
     hidden_size: int = 0
     experts: int = 0
-
-
-class _Config(Struct, frozen=True):
-    architectures: tuple[str, ...] | None = None
-    quantization_config: dict[str, object] | None = None
-    text_config: "_Config | None" = None
-    llm_config: "_Config | None" = None
-    num_hidden_layers: int | None = None
-    layer_types: tuple[str, ...] | None = None
-    full_attention_interval: int | None = None
-    sliding_window: Any = None
-    use_sliding_window: bool = True
-    hybrid_override_pattern: Any = None
-    attn_layer_period: Any = None
-    hidden_size: int | None = None
-    num_attention_heads: int | None = None
-    num_key_value_heads: int | None = None
-    head_dim: int | None = None
-    global_head_dim: int | None = None
-    num_global_key_value_heads: int | None = None
-    kv_lora_rank: int | None = None
-    qk_rope_head_dim: int | None = None
-    max_position_embeddings: int | None = None
-    q_lora_rank: int | None = None
-    mtp_num_hidden_layers: int | None = None
-    num_mtp_layers: int | None = None
-    num_nextn_predict_layers: int | None = None
-    num_experts: Any = None
-    num_local_experts: Any = None
-    n_routed_experts: Any = None
+    layers: int = 0
+    """The number of layers, with those for multi-token prediction."""
+    dtype: str = ""
+    ngram_table: int = 0
+    """The bytes among the weights that are n-gram embeddings, which vLLM keeps off the GPU."""
+    missing: tuple[str, ...] = ()
+    """The weight files that are absent or cut short."""
 
 
 def is_hub_id(model: str) -> bool:
@@ -76,7 +61,7 @@ def hub_cache() -> Path:
 def require_checkpoint(model: str) -> None:
     path = Path(model)
     if path.is_dir():
-        is_gguf = any(path.glob("*.gguf")) and not _weights(_sizes(path))
+        is_gguf = any(path.glob("*.gguf")) and not _weight_files(_sizes(path), {})
     elif path.is_file():
         with path.open("rb") as stream:
             is_gguf = stream.read(4) == b"GGUF" or path.suffix.lower() == ".gguf"
@@ -98,13 +83,17 @@ def require_checkpoint(model: str) -> None:
 
 
 def of_recipe(recipe: Recipe) -> Checkpoint:
+    per_token, window = recipe.kv_kib_per_token * 1024, recipe.window_kib_per_token * 1024
     return Checkpoint(
         "the recipe's estimate",
         (recipe.architecture,) if recipe.architecture else (),
         recipe.quantization,
         int(recipe.weights_gb * 1e9),
-        int(recipe.kv_kib_per_token * 1024),
+        Cache(int(per_token), recipe.window, int(window)),
         heads=tuple(filter(None, (recipe.heads, recipe.full_attention_heads))),
+        quantization_traits=("kv-cache",) * bool(recipe.fp8_kv_layers),
+        layers=recipe.fp8_kv_layers,
+        ngram_table=int(recipe.ngram_table_gb * 1e9),
     )
 
 
@@ -114,99 +103,120 @@ def read(model: str, revision: str, *, online: bool, token: str | None) -> Check
     vLLM may still get the files, and says why if it can't.
     """
     if not is_hub_id(model):
-        return _in_folder(Path(model))
+        return _in_folder(Path(model), is_cached=False)
     folder = hub.cached_folder(model, revision)
-    if (cached := folder and _in_folder(folder)) and cached.weights:
+    cached = _in_folder(folder, is_cached=True) if folder else None
+    if not online or (cached and cached.weights):
         return cached
-    if not (found := online and hub.config_and_sizes(model, revision, token)):
-        return None
+    if not (found := hub.files_and_sizes(model, revision, token, _describing)):
+        return cached
+    paths, sizes = found
     try:
-        return _describe(*found, "the hub's listing")
-    except msgspec.DecodeError:
-        return None
+        tables = {name: read_table(path) for name, path in paths.items()}
+    except UsageError:
+        return cached
+    names = _weight_files(sizes, tables)
+    weights = sum(sizes[name] for name in names) if sizes.keys() >= {*names} else 0
+    return _describe("the hub's listing", tables, weights, ())
 
 
-def _in_folder(folder: Path) -> Checkpoint | None:
-    if not (file := folder / "config.json").is_file():
-        return None
+def read_table(file: Path) -> Table:
+    """Return one of a checkpoint's JSON files. Like vLLM, this accepts Infinity and NaN."""
     try:
-        return _describe(files.read_text(file, "model's config"), _sizes(folder), "its files")
-    except msgspec.ValidationError:
-        return None  # Valid JSON, but in an unknown shape.
-    except msgspec.DecodeError as error:
+        found = stored.parse(json.loads, files.read_text(file, "model's file", files.MOST_DATA))
+    except ValueError as error:
         raise UsageError(f"{file} is damaged: {error}.", "Download it again.") from None
+    return found if isinstance(found, dict) else {}
+
+
+def _describing(sizes: Mapping[str, int]) -> list[str]:
+    """Return the files to read. A lone weight file needs no index, which can be large."""
+    is_lone = sum(name.endswith((".safetensors", ".bin")) for name in sizes) == 1
+    wanted = (_CONFIG, _QUANTIZATION, *(() if is_lone else _FORMS.values()))
+    return [name for name in wanted if name in sizes]
+
+
+def _in_folder(folder: Path, *, is_cached: bool) -> Checkpoint | None:
+    """Describe a folder. The hub's cache gets each file only when the file is whole."""
+    if _CONFIG not in (sizes := _sizes(folder)):
+        return None
+    wanted = (_CONFIG, _QUANTIZATION, *_FORMS.values())
+    tables = {name: read_table(folder / name) for name in wanted if name in sizes}
+    names = _weight_files(sizes, tables) or ["model.safetensors"]
+    missing = tuple(
+        name
+        for name in names
+        if not os.path.isfile(folder / name)  # noqa: PTH113 (it takes a name of any length)
+        or (not is_cached and _is_cut_short(folder / name))
+    )
+    weights = 0 if missing else sum((folder / name).stat().st_size for name in names)
+    return _describe("its files", tables, weights, missing)
 
 
 def _sizes(folder: Path) -> dict[str, int]:
-    return {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
+    return {file.name: file.stat().st_size for file in folder.glob("*") if file.is_file()}
 
 
-def _weights(sizes: Mapping[str, int]) -> int:
-    """Return the size of the weights in bytes, or 0 if they are missing or incomplete.
+def _weight_files(sizes: Mapping[str, int], tables: Mapping[str, Table]) -> list[str]:
+    """Return the files that vLLM would load, present or not.
 
-    A repository may hold the same weights in several formats, of which vLLM loads one.
+    A repository may hold the same weights in several forms, of which vLLM loads one.
     """
-    for form in (r"(?!consolidated).*\.safetensors", r".*\.safetensors", r"pytorch_model.*\.bin"):
-        if names := [name for name in sizes if re.fullmatch(form, name)]:
-            shards = re.search(r"-of-(\d+)\.", names[0])
-            partial = shards and len(names) < int(shards[1])
-            return 0 if partial else sum(sizes[name] for name in names)
-    return 0
+    indexed = []
+    for form, index in _FORMS.items():
+        listed = sorted(
+            {*map(str, model_config.table(tables.get(index, {}), "weight_map").values())}
+        )
+        if names := {name for name in sizes if re.fullmatch(form, name)}:
+            return listed or sorted({shard for name in names for shard in _shards(name, names)})
+        indexed += [listed] * bool(listed)
+    return next(iter(indexed), [])
 
 
-def _describe(config_json: str | bytes, sizes: Mapping[str, int], source: str) -> Checkpoint:
-    config = msgspec.json.decode(config_json, type=_Config)
-    text = config.text_config or config.llm_config or config
-    table = config.quantization_config or text.quantization_config or {}
-    signs: dict[Feature, int | None] = {
-        "latent-attention": text.kv_lora_rank or text.q_lora_rank,
-        "mtp": text.mtp_num_hidden_layers or text.num_mtp_layers or text.num_nextn_predict_layers,
+def _shards(name: str, present: set[str]) -> list[str]:
+    """Return the names of all the shards of which `name` is one."""
+    if not (found := re.fullmatch(r"(.*\D)(\d{1,6})(-of-0*(\d{1,3})\.\w+)", name)):
+        return [name]
+    numbered = [f"{found[1]}{n:0{len(found[2])}}{found[3]}" for n in range(int(found[4]) + 1)]
+    return [name, *(numbered[:-1] if numbered[0] in present else numbered[1:])]  # Some start at 0.
+
+
+def _is_cut_short(file: Path) -> bool:
+    """Return whether a file is shorter than its header says. Git LFS's pointer to a file is."""
+    if file.suffix != ".safetensors":
+        return False
+    with file.open("rb") as stream:
+        header = int.from_bytes(stream.read(8), "little")
+    if (data := file.stat().st_size - 8 - header) < 0 or not header:
+        return data < 0
+    return any(one["data_offsets"][1] > data for one in hub.headers_in([file]).values())
+
+
+def _describe(
+    source: str, tables: Mapping[str, Table], weights: int, missing: tuple[str, ...]
+) -> Checkpoint:
+    config = tables.get(_CONFIG, {})
+    text, names = model_config.text_of(config), config.get("architectures")
+    method, traits = model_config.quantization(config, tables.get(_QUANTIZATION, {}))
+    drafting = count(text, "mtp_num_hidden_layers", "num_mtp_layers", "num_nextn_predict_layers")
+    signs: dict[Feature, int] = {
+        "latent-attention": count(text, "kv_lora_rank", "q_lora_rank"),
+        "mtp": drafting,
     }
-    experts = (text.num_experts, text.num_local_experts, text.n_routed_experts)
     return Checkpoint(
         source,
-        config.architectures or (),
-        _quantization(table),
-        _weights(sizes),
-        _kv_per_token(text),
-        text.max_position_embeddings or 0,
-        _heads(text),
+        tuple(map(str, names)) if isinstance(names, list) else (),
+        method,
+        weights,
+        model_config.cache(text),
+        model_config.length(text),
+        model_config.heads(text),
         tuple(feature for feature, sign in signs.items() if sign),
-        table.get("quant_method") == "gptq" and table.get("sym") is False,
-        text.hidden_size or 0,
-        next((count for count in experts if isinstance(count, int)), 0),
+        traits,
+        count(text, "hidden_size"),
+        count(text, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"),
+        min(model_config.layer_count(text) + drafting, model_config.MOST_LAYERS),
+        model_config.dtype(config),
+        model_config.ngram_values(text) * (1 if method == "fp8" else 2),
+        missing,
     )
-
-
-def _quantization(table: dict[str, object]) -> str | None:
-    method = str(table.get("quant_method", ""))
-    forms = (method, table.get("quant_algo"), table.get("format"))
-    is_fp8 = any(form in ("fp8", "fbgemm_fp8", "FP8", "float-quantized") for form in forms)
-    return "fp8" if is_fp8 else method or None
-
-
-def _kv_per_token(text: _Config) -> int:
-    """Return the bytes of KV cache per token, or 0 if unknown.
-
-    Only full-attention layers count: the other kinds keep a state that doesn't grow with length.
-    """
-    windowed = text.sliding_window and text.use_sliding_window
-    if text.layer_types:
-        layers = sum(kind in ("full_attention", "attention") for kind in text.layer_types)
-    elif windowed or text.hybrid_override_pattern or text.attn_layer_period:
-        return 0  # Not every layer counts, and each such model has its own way to say which.
-    else:
-        layers = (text.num_hidden_layers or 0) // (text.full_attention_interval or 1)
-    if text.kv_lora_rank:
-        return layers * (text.kv_lora_rank + (text.qk_rope_head_dim or 0)) * 2
-    head_size, _, kv_heads = _heads(text)[-1]
-    return layers * kv_heads * head_size * 2 * 2
-
-
-def _heads(text: _Config) -> tuple[Heads, ...]:
-    queries = text.num_attention_heads or 1
-    size, kv = text.head_dim or (text.hidden_size or 0) // queries, text.num_key_value_heads
-    usual = (size, queries, kv or queries)
-    # Gemma's full-attention layers have other heads than its windowed layers.
-    full = (text.global_head_dim or size, queries, text.num_global_key_value_heads or usual[2])
-    return tuple(dict.fromkeys((usual, full)))

@@ -8,13 +8,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from rocmbuild import files, stored
+from rocmbuild import files
 from rocmbuild.errors import UsageError
-from rocmbuild.models import hub
+from rocmbuild.models import checkpoints, hub, model_config
 
 _LAYERS = "num_hidden_layers"
 _FEWEST_LAYERS = 2
-_LARGEST_HEADER = 100_000_000  # The limit of the safetensors format.
 
 
 def write(source: Path, target: Path) -> tuple[int, int]:
@@ -22,8 +21,8 @@ def write(source: Path, target: Path) -> tuple[int, int]:
     for file in {file for pattern in hub.SMALL_FILES for file in source.glob(pattern)}:
         if file.is_file() and not file.name.endswith(".index.json"):
             shutil.copyfile(file, target / file.name)
-    config = stored.parse(json.loads, files.read_text(source / "config.json", "model's config"))
-    text = config.get("text_config") or config.get("llm_config") or config
+    config = checkpoints.read_table(source / "config.json")
+    text = model_config.text_of(config)
     if not isinstance(layers := text.get(_LAYERS), int):
         raise UsageError(
             f"The model's config.json has no {_LAYERS}, so --trial can't cut the model down.",
@@ -72,16 +71,7 @@ def _keep_first(text: dict[str, Any], kept: int, layers: int) -> None:
 
 def headers_in(folder: Path) -> dict[str, object]:
     """Return each tensor's entry in the headers of a folder's safetensors files."""
-    entries: dict[str, object] = {}
-    for file in sorted(folder.glob("*.safetensors")):
-        with file.open("rb") as stream:
-            size = min(int.from_bytes(stream.read(8), "little"), _LARGEST_HEADER)
-            try:
-                entries |= stored.parse(json.loads, stream.read(size))
-            except ValueError:
-                raise UsageError(f"{file} is damaged.", "Download it again.") from None
-    entries.pop("__metadata__", None)
-    return entries
+    return {**hub.headers_in(sorted(folder.glob("[!.]*.safetensors")))}
 
 
 def write_headers(entries: dict[str, object], target: Path) -> None:

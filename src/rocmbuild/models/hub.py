@@ -4,9 +4,9 @@ import contextlib
 import fnmatch
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
@@ -83,14 +83,16 @@ def newest_commit(model: str, revision: str, token: str | None) -> str:
     return str(_ask(f"the newest revision of {model}", token, info).sha)
 
 
-def config_and_sizes(
-    model: str, revision: str, token: str | None
-) -> tuple[bytes, dict[str, int]] | None:
-    """Return config.json and the size of each file, or None if the hub doesn't give them."""
+def files_and_sizes(
+    model: str, revision: str, token: str | None, wanted: Callable[[dict[str, int]], list[str]]
+) -> tuple[dict[str, Path], dict[str, int]] | None:
+    """Return the files that `wanted` picks from the listing, and the size of every file.
+
+    Return None if the hub doesn't give them, or if the model has no config.json.
+    """
     with contextlib.suppress(FetchError):
         if "config.json" in (sizes := _sizes(model, revision, token)):
-            file = _download(model, revision, token, "config.json", sizes)
-            return files.read_bytes(file, "file", files.MOST_DATA), sizes
+            return {n: _download(model, revision, token, n, sizes) for n in wanted(sizes)}, sizes
     return None
 
 
@@ -139,10 +141,33 @@ def tensor_headers(model: str, revision: str, token: str | None) -> dict[str, ob
     except FetchError as error:
         error.fix = "A trial of a quantized model needs the hub, or the checkpoint's folder."
         raise
+    return {**_entries(found)}
+
+
+def headers_in(paths: Iterable[Path]) -> dict[str, dict[str, Any]]:
+    """Return each tensor's entry in the headers of local safetensors files."""
+    from huggingface_hub import parse_local_safetensors_file_metadata
+
+    entries: dict[str, dict[str, Any]] = {}
+    for file in paths:
+        try:
+            entries |= _entries([parse_local_safetensors_file_metadata(file)])
+        except OSError:
+            raise
+        except Exception:  # JSON of the wrong shape raises errors of many kinds.
+            raise UsageError(f"{file} is damaged.", "Download it again.") from None
+    return entries
+
+
+def _entries(headers: Iterable[Any]) -> dict[str, dict[str, Any]]:
     return {
-        name: {"dtype": one.dtype, "shape": one.shape, "data_offsets": one.data_offsets}
-        for part in found
-        for name, one in part.tensors.items()
+        name: {
+            "dtype": one.dtype,
+            "shape": one.shape,
+            "data_offsets": [*map(int, one.data_offsets)],
+        }
+        for header in headers
+        for name, one in header.tensors.items()
     }
 
 

@@ -1,16 +1,19 @@
 """Load the recipes and the serving catalogue. The user's recipes override the built-in ones."""
 
 import re
+from collections.abc import Set
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 from packaging.specifiers import SpecifierSet
 
 from rocmbuild import shipped
+from rocmbuild.checks import Verdict
 from rocmbuild.errors import UsageError, suggest
-from rocmbuild.settings import Tables
+from rocmbuild.settings import Tables, arch_names
 from rocmbuild.stacks.releases import OLDEST, is_among
 
 FlagName = Annotated[str, Meta(pattern=r"^[A-Za-z][\w.-]*\Z")]
@@ -61,6 +64,8 @@ class ArchLayer(Layer, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         for versions in (self.vllm, self.torch):
             SpecifierSet(versions)  # msgspec reports its error with the place in the file.
+        if self.archs is not None:
+            force_setattr(self, "archs", arch_names(self.archs, strict=True))
 
     def applies_to(self, target: Target) -> bool:
         return (
@@ -86,12 +91,45 @@ class Recipe(Layer, frozen=True, kw_only=True):
     oldest_vllm: Annotated[str, Meta(pattern=r"^\d+(\.\d+)*$")] | None = None
     quantization: str | None = None
     weights_gb: Size = 0
+    ngram_table_gb: Size = 0
     kv_kib_per_token: Size = 0
+    window: Annotated[int, Meta(ge=0, le=1 << 40)] = 0
+    window_kib_per_token: Size = 0
+    fp8_kv_layers: Annotated[int, Meta(ge=0, le=10_000)] = 0
+    """The number of layers, if the checkpoint asks for an FP8 KV cache."""
     heads: Heads | None = None
     full_attention_heads: Heads | None = None
     """The heads of the full-attention layers, if they differ from the other layers' heads."""
     on: tuple[ArchLayer, ...] = ()
     candidate: tuple[Candidate, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("name", "model", "architecture", "quantization"):
+            if text := getattr(self, name):
+                tidy = text.lower().replace("compressed_", "compressed-")
+                force_setattr(self, name, (tidy if name == "quantization" else text).strip())
+
+
+class FormatRule(_Entry, frozen=True, kw_only=True):
+    """What vLLM does with some quantized weights. serving.toml describes the fields."""
+
+    methods: tuple[str, ...] = ()
+    has: tuple[str, ...] = ()
+    lacks: tuple[str, ...] = ()
+    arch: str = "*"
+    vllm: str = ""
+    status: Verdict
+    detail: str
+    fix: str = ""
+
+    def applies_to(self, target: Target, method: str, traits: Set[str]) -> bool:
+        return (
+            (not self.methods or method in self.methods)
+            and traits >= {*self.has}
+            and traits.isdisjoint(self.lacks)
+            and fnmatchcase(target.arch or "", self.arch)
+            and is_among(target.vllm, self.vllm)
+        )
 
 
 class Image(_Entry, frozen=True):
@@ -102,6 +140,7 @@ class Image(_Entry, frozen=True):
 
 class ServingCatalogue(_Entry, frozen=True):
     fp8_archs: tuple[str, ...]
+    format: tuple[FormatRule, ...]
     why: dict[str, str]
     gpu: tuple[ArchLayer, ...]
     image: tuple[Image, ...]
@@ -132,7 +171,7 @@ def load(extra: Tables = ()) -> dict[str, Recipe]:
     tables: dict[str, dict[str, Any]] = {}
     recipes = {}
     for table in (*shipped.tables("recipes", "recipe"), *extra):
-        name = str(table.get("name", "")).lower()
+        name = str(table.get("name", "")).strip().lower()
         tables[name] = _with_base(table, tables)
         try:
             recipes[name] = msgspec.convert(tables[name], Recipe)
@@ -148,7 +187,7 @@ def _with_base(table: dict[str, Any], earlier: dict[str, dict[str, Any]]) -> dic
     own = dict(table)
     if "base" not in own:
         return own
-    if (name := str(own.pop("base")).lower()) not in earlier:
+    if (name := str(own.pop("base")).strip().lower()) not in earlier:
         raise UsageError(f"There is no recipe {name} to be a base.", suggest(name, earlier))
     merged = {key: value for key, value in earlier[name].items() if key != "name"}
     if own.get("model", merged["model"]) != merged["model"]:

@@ -16,11 +16,12 @@ from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.models import checkpoints
 from rocmbuild.models.recipes import Image
-from rocmbuild.serving import command, guard
+from rocmbuild.serving import command, guard, verdict
 from rocmbuild.serving import flags as flag
 from rocmbuild.serving.command import Command
 from rocmbuild.serving.flags import Flag
 from rocmbuild.serving.plan import Plan
+from rocmbuild.verify import faults
 
 ENGINES = ("docker", "podman")
 CLIENT = ("DOCKER_*", "CONTAINER*", "REGISTRY_AUTH_FILE", "DBUS_SESSION_BUS_ADDRESS")
@@ -67,6 +68,13 @@ def check(reference: str, image: Image | None, plan: Plan) -> Check:
     only = re.search(r"gfx[\da-fX]+", tag)
     if only and arch and not re.fullmatch(only[0].replace("X", "."), arch):
         return Check("image", "fail", f"{reference} is for {only[0]}, not {arch}.", other)
+    if spoiling := verdict.spoiled_by(plan, sorted(faults.of_release(release)) if release else ()):
+        said = "; ".join(f"{fault.name}, by which {fault.effect}" for fault in spoiling)
+        detail = f"The image's vLLM {release} lacks rocmbuild's patches for the fault {said}."
+        # A fault that isn't in the model's own code was found only in the kernels for gfx11.
+        is_sure = str(arch).startswith("gfx11") or any(f.spoils.architectures for f in spoiling)
+        fix = "Serve from a build, or take an image of a release that has no such fault."
+        return Check("image", "fail" if is_sure else "warn", detail, fix)
     if image and image.deprecated:
         return Check("image", "warn", f"{image.name} is deprecated.", other)
     if release and oldest:

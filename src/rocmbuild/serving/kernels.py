@@ -19,7 +19,7 @@ def checks(plan: Plan, venv: Path, name: str) -> list[Check]:
     """
     info = next(venv.glob("lib/*/site-packages/vllm-*.dist-info"), None)
     built = kernels.installed(info) if info else Kernels()
-    flags = {one: flag.text(plan.flags, one) for one in families.FLAGS}
+    flags = {one: flag.text(plan.all_flags, one) for one in families.FLAGS}
     model = families.describe(name, plan.checkpoint, flags)
     found = [_only_for(model, plan, built, venv)] if built.only_for else []
     missing = [shape for shape in model.shapes if shape in built.missing_shapes]

@@ -1,28 +1,49 @@
-"""Estimate how much of each GPU's memory a model needs."""
+"""Estimate how much memory a model needs, and choose vLLM's share of the GPU's memory."""
 
 import math
+import re
 
 from msgspec import Struct
 
 from rocmbuild.host.resources import GIB
 from rocmbuild.models.checkpoints import Checkpoint
 from rocmbuild.serving import flags as flag
+from rocmbuild.serving import formats
+from rocmbuild.serving.device import Device
 from rocmbuild.serving.flags import Flags
+from rocmbuild.stacks.releases import is_among
 
+SHARE = "gpu-memory-utilization"
 MOST_SHARE = 0.9
+VLLMS_SHARE = 0.92
+"""What vLLM takes without the flag."""
 # For activations, graphs and the run time. Both are guesses: a low one, so that the check refuses
 # only what can't work, and a high one, so that a smaller share doesn't starve the server.
 _LEAST_WORKING = 2 * GIB
 _AMPLE_WORKING = 10 * GIB
+# What a server takes beside its share: its processes in the system's memory, and HIP's context.
+_PROCESSES = 4 * GIB
+_CONTEXT = GIB // 4
 _USUAL_SEQUENCES = 8
+# vLLM's default --max-num-batched-tokens is the first, or the second on a GPU with 70 GiB.
+_SMALL_STEP, _LARGE_STEP = 2048, 8192
 
 
-class Need(Struct, frozen=True):
+class Need(Struct, frozen=True, kw_only=True):
     """A model's memory needs, in bytes on each of `gpus` GPUs."""
 
     gpus: int
     weights: float
+    beside: float
+    """The weights that this machine keeps in the system's memory, outside vLLM's share."""
     kv_per_token: float
+    window: int
+    window_per_token: float
+    state: float
+    steps: int
+    """How many steps vLLM has in flight. A window's layers keep the tokens of all of them."""
+    step: int
+    """The tokens in a step, or 0 for vLLM's default."""
     length: int
     sequences: int
     fixed_kv: float
@@ -30,41 +51,129 @@ class Need(Struct, frozen=True):
     @property
     def kv(self) -> float:
         """The smallest KV cache. vLLM starts only if one sequence of the full length fits."""
-        return max(self.fixed_kv, self.kv_per_token * self.length)
+        return max(self.fixed_kv, self._kv(self.length, self.step or _SMALL_STEP))
 
     @property
     def least(self) -> float:
         return self.weights + self.kv + _LEAST_WORKING
 
+    @property
+    def ample(self) -> float:
+        """What holds every sequence at the full length, or infinity if that is unknown."""
+        is_known = self.fixed_kv or (self.length and (self.kv_per_token or self.window_per_token))
+        if not (self.weights and is_known):
+            return math.inf
+        first = self._kv(self.length, self.step or _LARGE_STEP)
+        every = first + self._kv(self.length, 0) * (self.sequences - 1)
+        return self.weights * 1.1 + (self.kv if self.fixed_kv else every) + _AMPLE_WORKING
+
     def longest(self, budget: float) -> int:
         """Return the longest context that fits in `budget` bytes, as a multiple of 1024, or 0."""
-        spare = budget - self.weights - _LEAST_WORKING
-        known = self.kv_per_token and not self.fixed_kv
-        return max(0, int(spare / self.kv_per_token) // 1024 * 1024) if known else 0
+        spare, step = budget - self.weights - _LEAST_WORKING, self.step or _SMALL_STEP
+        lengths = range(min(self.length, 1 << 24) // 1024 * 1024, 0, -1024)
+        return 0 if self.fixed_kv else next((n for n in lengths if self._kv(n, step) <= spare), 0)
 
-    def share_of(self, memory: int) -> float:
-        """Return the fraction of `memory` that holds every sequence at the full length.
-
-        No more is asked for, since vLLM fills all the memory that it is given.
-        """
-        if not (memory and self.weights and self.kv):
-            return MOST_SHARE
-        ample = self.weights * 1.1 + self.kv * self.sequences + _AMPLE_WORKING
-        return min(MOST_SHARE, math.ceil(ample / memory * 100) / 100)
+    def _kv(self, length: int, step: int) -> float:
+        windowed = min(length, max(0, self.window - 1) + self.steps * step)
+        return self.kv_per_token * length + self.window_per_token * windowed + self.state
 
 
-def need(checkpoint: Checkpoint, flags: Flags) -> Need:
-    gpus = math.prod(
-        max(1, int(flag.number(flags, f"{kind}-parallel-size"))) for kind in ("tensor", "pipeline")
+def need(checkpoint: Checkpoint, flags: Flags, vllm: str) -> Need:
+    tensor, pipeline, machines = (
+        max(1, int(flag.number(flags, name)))
+        for name in ("tensor-parallel-size", "pipeline-parallel-size", "nnodes")
     )
-    halved = flag.text(flags, "kv-cache-dtype").startswith("fp8")
-    offloaded = flag.number(flags, "cpu-offload-gb") * GIB
+    gpus, cache = tensor * pipeline, checkpoint.cache
+    weights, beside = _weights(checkpoint, flags, gpus, tensor, max(1, gpus // machines))
+    # Tensor parallelism splits the KV heads, and then copies them. Latent attention has only one.
+    is_latent = "latent-attention" in checkpoint.features
+    heads = [1] if is_latent else [max(1, kv) for *_, kv in checkpoint.heads] or [tensor]
+    scale = _size(formats.cache_dtype(checkpoint, flags)) / pipeline
+    keeps_all = flag.is_on(flags, "disable-hybrid-kv-cache-manager") and cache.per_token
+    is_async = "async-scheduling" not in flags or flag.is_on(flags, "async-scheduling")
+    # With auto, vLLM shortens the length until it fits.
+    length = max(0, int(flag.number(flags, "max-model-len") or checkpoint.length))
     return Need(
-        gpus,
-        max(0, checkpoint.weights / gpus - offloaded),
-        checkpoint.kv_per_token / gpus / (2 if halved else 1),
-        # With auto, vLLM shortens the length until it fits.
-        max(0, int(flag.number(flags, "max-model-len") or checkpoint.length)),
-        int(flag.number(flags, "max-num-seqs")) or _USUAL_SEQUENCES,
-        flag.number(flags, "kv-cache-memory-bytes"),
+        gpus=gpus,
+        weights=weights,
+        beside=beside,
+        kv_per_token=cache.per_token * scale / min(tensor, heads[-1]),
+        window=length if keeps_all else cache.window,
+        window_per_token=cache.window_per_token * scale / min(tensor, heads[0]),
+        state=cache.state / gpus,
+        steps=pipeline + is_async if is_among(vllm, ">=0.26") else 1,
+        step=max(0, int(flag.number(flags, "max-num-batched-tokens"))),
+        length=length,
+        sequences=max(0, int(flag.number(flags, "max-num-seqs"))) or _USUAL_SEQUENCES,
+        fixed_kv=max(0, flag.number(flags, "kv-cache-memory-bytes")),
     )
+
+
+def largest_share(need: Need, device: Device) -> float:
+    """Return the most that the default share may be, on an otherwise idle machine."""
+    if not device.is_apu:
+        return VLLMS_SHARE
+    is_bound = device.shares_ram and device.spare_ram
+    spare = device.spare_ram - need.beside if is_bound else math.inf
+    return _fraction(min(device.usable * MOST_SHARE, spare), device)
+
+
+def unused(need: Need, device: Device, *, with_margin: bool = False) -> float:
+    """Return the bytes that other programs now leave for vLLM's share."""
+    in_ram = device.unused_ram - need.beside - _PROCESSES * with_margin
+    on_gpu = device.unused - _CONTEXT * with_margin
+    return max(0, min(on_gpu, in_ram) if device.shares_ram and device.spare_ram else on_gpu)
+
+
+def default_share(need: Need, device: Device) -> tuple[float, str] | None:
+    """Return the fraction of `device.memory` to ask for and the reason, or None for vLLM's own.
+
+    vLLM fills all the memory that it is given, so an APU gives no more than the model can use.
+    """
+    shared = "it is the system's own memory, and "
+    if not device.memory:
+        return (MOST_SHARE, f"{shared}the system needs the rest") if device.is_apu else None
+    limits = {f"{shared}the system needs the rest": largest_share(need, device)}
+    if device.is_apu:
+        limits[f"{shared}this model needs no more"] = _fraction(need.ample, device, up=True)
+    least = _fraction(need.least, device, up=True)
+    # Where not even the least is free, no share would do, and the free-memory check says so.
+    if least * device.memory <= unused(need, device):
+        left = _fraction(unused(need, device, with_margin=True), device)
+        limits["other programs are using the rest"] = max(least, left)
+    why = min(limits, key=limits.__getitem__)
+    return (limits[why], why) if device.is_apu or limits[why] < VLLMS_SHARE else None
+
+
+def _fraction(size: float, device: Device, *, up: bool = False) -> float:
+    """Return `size` as a share of the memory that vLLM sees, from 0.001 to 1."""
+    thousandths = round(min(size / device.memory, 1) * 1000, 9)
+    return max(1, math.ceil(thousandths) if up else math.floor(thousandths)) / 1000
+
+
+def _size(dtype: str) -> float:
+    """Return a format's size as a multiple of 16 bits, or the least that it may be."""
+    if not formats.is_quantized(dtype):
+        return 2 if dtype == "float32" else 1
+    return 0.5 if dtype.startswith(("fp8", "int8")) else 0.25
+
+
+def _weights(
+    checkpoint: Checkpoint, flags: Flags, gpus: int, tensor: int, here: int
+) -> tuple[float, float]:
+    """Return the bytes of weights on each GPU, and in the memory of this machine of `here` GPUs."""
+    table = min(checkpoint.ngram_table, checkpoint.weights)
+    rest = float(checkpoint.weights - table)
+    if not checkpoint.quantization and checkpoint.dtype:
+        stored = 2 if checkpoint.dtype == "float32" else 1
+        rest *= _size(formats.dtype(checkpoint, flags)) / stored
+    offloaded = min(rest / gpus, max(0, flag.number(flags, "cpu-offload-gb")) * GIB)
+    weights, beside = rest / gpus - offloaded, offloaded * here
+    # The n-gram table belongs to an early layer, so the GPUs of the first stage divide it.
+    holders = min(here, max(0, tensor - flag.number(flags, "node-rank") * here))
+    engram = " ".join(word for name in flags if "engram" in name for word in flags[name].words)
+    if re.search(r"(?i)disk.offload\W*true", engram):
+        return weights, beside
+    if re.search(r"(?i)cpu.offload\W*false", engram):
+        return weights + table / tensor * bool(holders), beside
+    return weights, beside + table / tensor * holders

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from rocmbuild import credentials
 from rocmbuild.errors import UsageError
-from rocmbuild.models import checkpoints
+from rocmbuild.models import checkpoints, recipes
 from rocmbuild.models.checkpoints import Checkpoint
 from rocmbuild.models.recipes import FlagValue, Layer, Recipe, ServingCatalogue, Target
 from rocmbuild.serving import flags as flag
-from rocmbuild.serving import memory
+from rocmbuild.serving import formats, memory
 from rocmbuild.serving.access import ANY, CLOSED, Access
 from rocmbuild.serving.client import KEY_VARIABLE
 from rocmbuild.serving.device import Device
@@ -41,6 +41,12 @@ class Plan(Struct, frozen=True):
     access: Access
     configured: dict[str, Flag]
     """The flags in the user's --config file, which vLLM reads itself."""
+    target: Target
+
+    @property
+    def need(self) -> memory.Need:
+        return memory.need(self.checkpoint, self.all_flags, self.target.vllm)
+
     commits: dict[str, list[str]] = {}
     """The pinned commits of each repository that the server loads, by its id in lower case."""
 
@@ -123,21 +129,25 @@ def make(
     hidden |= _key(hidden.get(KEY_VARIABLE) or flag.text(configured, "api-key"), access)
     credentials.remember(hidden, *(one.words for one in (*flags.values(), *configured.values())))
     estimate = checkpoints.of_recipe(recipe)
-    plan = Plan(recipe, device, flags, env, hidden, estimate, tuple(warnings), access, configured)
+    plan = Plan(
+        recipe, device, flags, env, hidden, estimate, tuple(warnings), access, configured, target
+    )
     _require_sound(plan)
     return plan
 
 
 def sized(plan: Plan, checkpoint: Checkpoint | None) -> Plan:
-    """Return `plan` with the checkpoint's sizes and, on an APU, a share of memory to match."""
-    if checkpoint:
-        plan = replace(plan, checkpoint=checkpoint)
-    if not plan.device.is_apu or "gpu-memory-utilization" in plan.flags:
+    """Return `plan` with the checkpoint's sizes, its KV cache's format, and a share of memory."""
+    estimate = plan.checkpoint
+    if checkpoint and not checkpoint.weights and estimate.weights:
+        checkpoint = replace(checkpoint, weights=estimate.weights, source=estimate.source)
+    checkpoint = checkpoint or estimate
+    cache = formats.cache_flags(checkpoint, plan.all_flags, plan.target, recipes.knowledge())
+    plan = replace(plan, checkpoint=checkpoint, flags=plan.flags | cache)
+    default = memory.default_share(plan.need, plan.device)
+    if not default or memory.SHARE in plan.all_flags:
         return plan
-    share = memory.need(plan.checkpoint, plan.flags).share_of(plan.device.memory)
-    why = "this model needs no more" if share < memory.MOST_SHARE else "the system needs the rest"
-    reason = f"it is the system's own memory, and {why}"
-    return with_flags(plan, reason, {"gpu-memory-utilization": share})
+    return with_flags(plan, default[1], {memory.SHARE: default[0]})
 
 
 def with_flags(plan: Plan, why: str, values: Mapping[str, FlagValue]) -> Plan:

@@ -1,16 +1,17 @@
 """Checks that catch a failure before the server spends minutes on starting."""
 
-import os
 import socket
 from collections.abc import Iterable
 from pathlib import Path
 
 from rocmbuild.checks import Check, passed
+from rocmbuild.host.gpus import selections
 from rocmbuild.host.resources import GIB
-from rocmbuild.models.recipes import Recipe, ServingCatalogue
+from rocmbuild.models import checkpoints
+from rocmbuild.models.recipes import Recipe, ServingCatalogue, Target
 from rocmbuild.process import Task
 from rocmbuild.serving import flags as flag
-from rocmbuild.serving import memory
+from rocmbuild.serving import formats, memory
 from rocmbuild.serving import plan as plans
 from rocmbuild.serving.device import Device
 from rocmbuild.serving.plan import Plan
@@ -51,15 +52,20 @@ def release_needed(recipe: Recipe, vllm: str | None) -> str | None:
 
 
 def fit(plan: Plan, known: ServingCatalogue) -> list[Check]:
-    checks = [_gpus(plan), _number_format(plan, known), _memory(plan)]
+    number_format = formats.check(plan.checkpoint, plan.all_flags, plan.target, known)
+    checks = [*_files(plan), _gpus(plan), number_format, _memory(plan)]
+    if plan.checkpoint.ngram_table and flag.number(plan.all_flags, "pipeline-parallel-size") > 1:
+        detail = "vLLM doesn't list pipeline parallelism for a model with a table of n-grams."
+        fix = "If it fails, use -- --tensor-parallel-size instead."
+        checks.append(Check("pipeline", "warn", detail, fix))
     if flag.is_on(plan.flags, "enable-auto-tool-choice") and "tool-call-parser" not in plan.flags:
         detail = "vLLM refuses --enable-auto-tool-choice without a parser for the model's calls."
         checks.append(Check("tools", "fail", detail, "Add -- --tool-call-parser NAME."))
-    hip, cuda = (os.environ.get(f"{api}_VISIBLE_DEVICES") for api in ("HIP", "CUDA"))
+    hip, cuda = (selections().get(f"{api}_VISIBLE_DEVICES") for api in ("HIP", "CUDA"))
     if hip and cuda and hip != cuda:
         detail = f"HIP_VISIBLE_DEVICES={hip} and CUDA_VISIBLE_DEVICES={cuda}, which vLLM refuses."
         checks.append(Check("devices", "fail", detail, "Unset CUDA_VISIBLE_DEVICES."))
-    if 0 < plan.checkpoint.length < (asked := flag.number(plan.flags, "max-model-len")):
+    if 0 < plan.checkpoint.length < (asked := flag.number(plan.all_flags, "max-model-len")):
         detail = (
             f"--max-model-len is {asked:.0f}, and the model has {plan.checkpoint.length} positions."
             " vLLM refuses that unless the model scales its positions."
@@ -68,10 +74,29 @@ def fit(plan: Plan, known: ServingCatalogue) -> list[Check]:
     return checks + [_machines(plan)] * (plan.machines > 1)
 
 
-def fitting(recipes: Iterable[Recipe], device: Device, known: ServingCatalogue) -> list[str]:
+def fitting(
+    recipes: Iterable[Recipe], device: Device, known: ServingCatalogue, target: Target
+) -> list[str]:
     """Return the names of the recipes that fail no check on `device`."""
-    sized = (plans.sized(plans.make(recipe, device, known), None) for recipe in recipes)
-    return [plan.recipe.name for plan in sized if passed(fit(plan, known))]
+    made = (plans.make(recipe, device, known, target=target) for recipe in recipes)
+    return [plan.recipe.name for plan in made if passed(fit(plans.sized(plan, None), known))]
+
+
+def free_memory(plan: Plan, *, starts: bool) -> list[Check]:
+    """Check that other programs leave vLLM its share. Unless it `starts` now, this only warns.
+
+    vLLM's own check asks the GPU's driver, which doesn't count the programs in an APU's memory.
+    """
+    need, asked = plan.need, _budget(plan)
+    free = memory.unused(need, plan.device)
+    if asked <= free or _memory(plan).status == "fail":
+        return []
+    detail = f"vLLM would take {_gib(asked)}, and other programs now leave only {_gib(free)}."
+    fix = "Stop other servers or large programs"
+    fix += "." if need.least > free else f", or lower -- --{memory.SHARE}."
+    # With a fixed size for the KV cache, vLLM takes only what the model needs.
+    is_short = need.least > free or not need.fixed_kv
+    return [Check("free-memory", "fail" if starts and is_short else "warn", detail, fix)]
 
 
 def port(plan: Plan) -> Check:
@@ -89,7 +114,7 @@ def port(plan: Plan) -> Check:
 
 
 def _machines(plan: Plan) -> Check:
-    machines, gpus = plan.machines, memory.need(plan.checkpoint, plan.flags).gpus
+    machines, gpus = plan.machines, plan.need.gpus
     if gpus * max(1, flag.number(plan.flags, "data-parallel-size")) % machines:
         detail = f"The model is spread over {gpus} GPUs, which {machines} machines can't share."
         return Check("machines", "fail", detail, f"Add -- --pipeline-parallel-size {machines}.")
@@ -107,7 +132,7 @@ def _machines(plan: Plan) -> Check:
 
 
 def _gpus(plan: Plan) -> Check:
-    device, needed = plan.device, memory.need(plan.checkpoint, plan.flags).gpus
+    device, needed = plan.device, plan.need.gpus
     have = (device.count or int(device.is_apu)) * plan.machines
     where = f" on the {plan.machines} machines" if plan.machines > 1 else ""
     if have and needed > have:
@@ -123,61 +148,69 @@ def _gpus(plan: Plan) -> Check:
     return Check("gpu", "ok", f"{have} x {device.arch}{where}.")
 
 
-def _number_format(plan: Plan, known: ServingCatalogue) -> Check:
-    arch, asked = plan.device.arch, flag.text(plan.flags, "quantization")
-    used = "fp8" if "fp8" in asked else plan.checkpoint.quantization
-    if plan.checkpoint.has_zero_points:
-        detail = "The weights are GPTQ with sym=false, which vLLM refuses."
-        return Check("format", "fail", detail, "Take a symmetric GPTQ checkpoint, or an AWQ one.")
-    if not arch:
-        return Check("format", "skip", "There is no GPU to compare it with.")
-    if arch not in known.fp8_archs:
-        if used == "fp8":
-            fix = "Take the model's 16-bit or 4-bit (GPTQ, AWQ) checkpoint."
-            return Check("format", "fail", f"The weights are FP8, which {arch} lacks.", fix)
-        if flag.text(plan.flags, "kv-cache-dtype").startswith("fp8"):
-            detail = f"{arch} has no FP8. vLLM accepts an FP8 KV cache there, but it is untested."
-            return Check("format", "warn", detail, "Leave out --kv-cache-dtype.")
-    if used not in (None, "fp8", "gptq", "awq"):
-        return Check("format", "skip", f"Whether {arch} runs {used} is left to vLLM.")
-    if not (used or plan.checkpoint.architectures):
-        return Check("format", "skip", "The model's config.json was not read.")
-    return Check("format", "ok", f"vLLM has kernels for {used or 'unquantized'} weights on {arch}.")
+def _files(plan: Plan) -> list[Check]:
+    """Check that the weights are whole, unless vLLM will download the rest or doesn't read them."""
+    missing, model = plan.checkpoint.missing, plan.recipe.model
+    downloads = checkpoints.is_hub_id(model) and "HF_HUB_OFFLINE" not in plan.env
+    reads_them = flag.text(plan.all_flags, "load-format") in ("", "auto", "hf", "safetensors")
+    if not missing or downloads or not reads_them:
+        return []
+    more = f", and {len(missing) - 1} more" if missing[1:] else ""
+    detail = f"{model} is only partly downloaded. Missing or cut short: {missing[0]}{more}."
+    fix = "Finish the download. In a git clone, run git lfs pull."
+    return [Check("files", "fail", detail, fix)]
+
+
+def _budget(plan: Plan) -> float:
+    """Return the bytes that vLLM will ask for on each GPU."""
+    share = flag.number(plan.all_flags, memory.SHARE)
+    return plan.device.memory * (share if share > 0 else memory.VLLMS_SHARE)
 
 
 def _memory(plan: Plan) -> Check:
-    need, device = memory.need(plan.checkpoint, plan.flags), plan.device
-    if not plan.checkpoint.weights:
-        return Check("memory", "skip", "The size of the weights is unknown.")
-    kv = (
-        f"{_gib(need.kv)} of KV cache for {need.length} tokens"
-        if need.kv
-        else "no KV cache counted"
-    )
-    detail = (
-        f"It needs {_gib(need.least)}{' on each GPU' if need.gpus > 1 else ''}, with"
-        f" {_gib(need.weights)} of weights and {kv} (by {plan.checkpoint.source})"
-    )
+    need, device, budget = plan.need, plan.device, _budget(plan)
     if not device.memory:
-        return Check("memory", "skip", f"{detail}; the GPU's memory is unknown.")
-    share = flag.number(plan.flags, "gpu-memory-utilization") or memory.MOST_SHARE
-    budget = device.memory * share
-    detail += f"; it may use {_gib(budget)} of {_gib(device.memory)}."
-    if need.least > budget:
-        ways = []
-        if need.least <= device.memory * memory.MOST_SHARE:
-            ways.append(f"It fits with -- --gpu-memory-utilization {memory.MOST_SHARE}.")
-        if length := need.longest(budget):
-            ways.append(f"It fits with -- --max-model-len {length}.")
-        if device.count > need.gpus:
-            ways.append(f"-- --tensor-parallel-size {device.count} would use all the GPUs.")
-        if device.is_apu:
-            ways.append("rocmbuild doctor shows whether the GPU can be given more memory.")
-        return Check("memory", "fail", detail, " ".join(ways) or "Choose a smaller model.")
-    if device.is_apu and share > memory.MOST_SHARE:
-        fix = f"Keep --gpu-memory-utilization to {memory.MOST_SHARE}: the system needs the rest."
-        return Check("memory", "warn", detail, fix)
-    return Check("memory", "ok", detail)
+        return Check("memory", "skip", f"{_needs(plan)}; the GPU's memory is unknown.")
+    overstated = f", though the driver tells vLLM of {_gib(device.memory)}"
+    detail = f"{_needs(plan)}; it may use {_gib(budget)} of {_gib(device.usable)}"
+    detail += f"{overstated}." if device.memory > device.usable else "."
+    largest = memory.largest_share(need, device)
+    if (plan.checkpoint.weights and need.least > budget) or 0 < device.spare_ram < need.beside:
+        return Check("memory", "fail", detail, _ways_to_fit(plan, budget, largest))
+    if device.is_apu and budget > device.memory * largest:
+        is_impossible = budget > device.usable and not need.fixed_kv
+        fix = f"Keep --{memory.SHARE} to {largest}: the system needs the rest."
+        return Check("memory", "fail" if is_impossible else "warn", detail, fix)
+    return Check("memory", "ok" if plan.checkpoint.weights else "skip", detail)
+
+
+def _needs(plan: Plan) -> str:
+    need = plan.need
+    if not plan.checkpoint.weights:
+        return "The size of the weights is unknown"
+    kv = f"{_gib(need.kv)} of KV cache for {need.length} tokens"
+    beside = f", and {_gib(need.beside)} more of the system's memory" if need.beside else ""
+    return (
+        f"It needs {_gib(need.least)}{' on each GPU' if need.gpus > 1 else ''}, with"
+        f" {_gib(need.weights)} of weights and {kv if need.kv else 'no KV cache counted'}"
+        f" (by {plan.checkpoint.source}){beside}"
+    )
+
+
+def _ways_to_fit(plan: Plan, budget: float, largest_share: float) -> str:
+    need, device, ways = plan.need, plan.device, []
+    most = device.memory * largest_share
+    if budget < need.least <= most:
+        ways.append(f"It fits with -- --{memory.SHARE} {largest_share}.")
+    if budget < need.least and (length := need.longest(min(budget, most))):
+        ways.append(f"It fits with -- --max-model-len {length}.")
+    if need.beside and plan.checkpoint.ngram_table:
+        ways.append("-- --engram-config.disk_offload=true would leave the n-grams on the disk.")
+    if device.count > need.gpus:
+        ways.append(f"-- --tensor-parallel-size {device.count} would use all the GPUs.")
+    if device.is_apu:
+        ways.append("rocmbuild doctor shows whether the GPU can be given more memory.")
+    return " ".join(ways) or "Choose a smaller model."
 
 
 def _gib(size: float) -> str:

@@ -5,12 +5,13 @@ from typing import Literal, TypeVar
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import force_setattr
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from rocmbuild import shipped
 from rocmbuild.errors import UsageError
-from rocmbuild.settings import Settings, Tables
+from rocmbuild.settings import Settings, Tables, arch_names
 from rocmbuild.stacks.releases import OLDEST, Entry, Facts, Release, Series, Sha256, is_among
 
 T = TypeVar("T")
@@ -38,6 +39,10 @@ class Stack(Entry, frozen=True):
             raise ValueError("A stack needs an index or a nightly-index")
         for versions in (*self.fails_with, self.preferred_for or ""):
             SpecifierSet(versions)
+        force_setattr(self, "archs", arch_names(self.archs, strict=True))
+        for name in ("families", "crashes"):
+            by_arch = getattr(self, name).items()
+            force_setattr(self, name, {a: one for key, one in by_arch for a in arch_names([key])})
 
     def family(self, arch: str) -> str:
         """Return the name under which AMD packages the libraries for `arch`."""
