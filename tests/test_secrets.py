@@ -271,7 +271,8 @@ if sys.argv[1] == "bench":
 def test_serving_and_measuring_leak_no_secret(search, monkeypatch):
     user, port = search.user, free_port()
     monkeypatch.chdir(user.home)
-    checkpoint("m", {"architectures": ["Model"]}, model=0)
+    weights = checkpoint("m", {"architectures": ["Model"]}) / "model.safetensors"
+    search.inputs.add(weights)
     venv, vllm = standin_server.install({"cache-url": 8}), user.home / "v/bin/vllm"
     rest = vllm.read_text().partition("import json, os, sys\n")[2]
     vllm.write_text(f"#!{sys.executable}\nimport os, sys\n{search.spy('vllm')}{TALKS}{rest}")
@@ -283,7 +284,7 @@ def test_serving_and_measuring_leak_no_secret(search, monkeypatch):
     search.inputs |= {user.home / name for name in ("flags.yaml", "spied-words", "starts")}
     user.env |= {
         "HF_HUB_OFFLINE": "1",
-        "HF_ENDPOINT": f"http://{login('hub')}@hub.invalid",
+        "HF_ENDPOINT": f"https://{login('hub')}@hub.invalid",
         "HTTPS_PROXY": f"{login('proxy')}@proxy.invalid:3128",
         "TORCH_INDEX_URL": f"http://{login('vendor')}@index.invalid",
         "ROCMBUILD_VLLM": f"http://{login('git')}@git.invalid/vllm.git",
