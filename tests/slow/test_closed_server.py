@@ -28,6 +28,7 @@ from tests.user import TIMEOUT
 
 KEY = {"Authorization": "Bearer right"}
 FRIEND, STRANGER = "https://friend.example", "https://stranger.example"
+LOGIN = "https://me:SECRET@name.example/"
 RELEASE = os.environ.get("REHEARSAL_RELEASE")
 pytestmark = pytest.mark.xdist_group("closed server")
 
@@ -75,9 +76,11 @@ def running(real, emulated_gpu, tmp_path_factory):
                 *flags,
             ]
             words += [f"--log={folder / name}.log", "--", *models.small_flags(recipe)]
-            words += ["--gpu-memory-utilization=0.4"]
+            words += ["--gpu-memory-utilization=0.4", "--served-model-name", "twin", LOGIN]
             env = key | {"VLLM_USAGE_STATS_SERVER": f"{other}/statistics"}
             env["VLLM_CONFIG_ROOT"] = str(folder / name)  # No do_not_track file of the user's.
+            if RELEASE:  # vLLM would look for a route to the internet, to learn its own address.
+                env["VLLM_HOST_IP"] = "127.0.0.1"
             with (said := folder / f"{name}.said").open("w") as stream:
                 child = subprocess.Popen(
                     [*program, "serve", *words], env=os.environ | env, stderr=stream, cwd=folder
@@ -164,6 +167,13 @@ def test_no_socket_listens_beyond_the_host(running):
         sockets = [one for process in processes for one in process.net_connections("inet")]
         listening = {one.laddr for one in sockets if not one.raddr}
         assert len(listening) > 1 and {one.ip for one in listening} == {"127.0.0.1"}, listening
+
+
+def test_a_secret_in_a_flag_reaches_vllm_but_not_its_command_line(running):
+    listed = send(running.closed, "GET", "/v1/models", KEY).json()["data"]
+    assert [model["id"] for model in listed] == ["twin", LOGIN]
+    processes = psutil.Process(running.closed.child.pid).children(recursive=True)
+    assert "SECRET" not in str([process.cmdline() for process in processes])
 
 
 @pytest.mark.parametrize("pins", [{"a/b": ["a" * 40]}, {}])
