@@ -138,10 +138,10 @@ def test_a_start_is_refused_while_other_programs_hold_the_memory():
     assert answer["code"] == 3 and answer["checks"]["free-memory"]["status"] == "fail"
 
 
-def test_a_graphics_card_gets_a_share_only_if_the_desktop_needs_more_than_vllm_leaves():
+def test_a_graphics_card_leaves_the_desktop_what_it_uses():
     card = {GPU: gpu(110000, more="device_id 5510"), f"{CARD}/mem_info_vram_total": str(24 * GIB)}
     write_host(Path("host"), card)
-    assert SHARE not in dry("qwen3.5-4b", arch=None)["argv"]
+    assert value(dry("qwen3.5-4b", arch=None), SHARE) == "0.92"
     write_host(Path("host"), card | {f"{CARD}/mem_info_vram_used": str(6 * GIB)})
     assert 0.7 < float(value(dry("qwen3.5-4b", arch=None), SHARE)) < 0.75
 
@@ -273,6 +273,14 @@ def test_a_checkpoints_fp8_cache_becomes_16_bit_where_the_gpu_has_no_fp8(dtype):
         answer = dry(model, "--", "--kv-cache-dtype", asked)
         assert value(answer, "--kv-cache-dtype") == asked
         assert answer["checks"]["format"]["status"] == "warn"
+
+
+@pytest.mark.parametrize(("dtype", "status"), [("float16", "skip"), ("bfloat16", "fail")])
+def test_a_known_fault_goes_by_the_checkpoints_own_dtype(dtype, status):
+    own = {"architectures": ["LlamaForCausalLM"], "torch_dtype": dtype}
+    model = checkpoint("m", PLAIN | own | {"quantization_config": {"quant_method": "awq"}})
+    answer = dry(model, "--container=vllm/vllm-openai-rocm:v0.30.0")
+    assert answer["checks"]["image"]["status"] == status
 
 
 def test_a_recipe_knows_of_the_fp8_cache_before_the_download():

@@ -16,7 +16,7 @@ from rocmbuild.stacks.releases import is_among
 SHARE = "gpu-memory-utilization"
 MOST_SHARE = 0.9
 VLLMS_SHARE = 0.92
-"""What vLLM takes without the flag."""
+"""What vLLM takes without the flag. With its extensible KV cache, it would take everything."""
 # For activations, graphs and the run time. Both are guesses: a low one, so that the check refuses
 # only what can't work, and a high one, so that a smaller share doesn't starve the server.
 _LEAST_WORKING = 2 * GIB
@@ -133,7 +133,8 @@ def default_share(need: Need, device: Device) -> tuple[float, str] | None:
     shared = "it is the system's own memory, and "
     if not device.memory:
         return (MOST_SHARE, f"{shared}the system needs the rest") if device.is_apu else None
-    limits = {f"{shared}the system needs the rest": largest_share(need, device)}
+    usual = f"{shared}the system needs the rest" if device.is_apu else "a desktop needs the rest"
+    limits = {usual: largest_share(need, device)}
     if device.is_apu:
         limits[f"{shared}this model needs no more"] = _fraction(need.ample, device, up=True)
     least = _fraction(need.least, device, up=True)
@@ -142,7 +143,7 @@ def default_share(need: Need, device: Device) -> tuple[float, str] | None:
         left = _fraction(unused(need, device, with_margin=True), device)
         limits["other programs are using the rest"] = max(least, left)
     why = min(limits, key=limits.__getitem__)
-    return (limits[why], why) if device.is_apu or limits[why] < VLLMS_SHARE else None
+    return limits[why], why
 
 
 def _fraction(size: float, device: Device, *, up: bool = False) -> float:

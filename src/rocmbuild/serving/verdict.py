@@ -14,7 +14,7 @@ from rocmbuild.host import identity
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.models import families
-from rocmbuild.serving import flags
+from rocmbuild.serving import flags, formats
 from rocmbuild.serving.plan import Plan
 from rocmbuild.serving.setup import installed
 from rocmbuild.verify import devices, faults, gpu, twins
@@ -149,10 +149,10 @@ def _models(plan: Plan, venv: Path, stored: Sequence[Check]) -> tuple[str, ...]:
 
 def _is_among(plan: Plan, fault: Fault) -> bool:
     checkpoint, spoils = plan.checkpoint, fault.spoils
-    formats = [checkpoint.quantization or "", flags.text(plan.flags, "quantization")]
+    methods = [checkpoint.quantization or "", flags.text(plan.all_flags, "quantization")]
     named = (
         (checkpoint.architectures, spoils.architectures),
-        (formats, spoils.quantizations),
+        (methods, spoils.quantizations),
         (families.describe("", checkpoint, {}).traits, spoils.traits),
     )
     sized = ((checkpoint.experts, spoils.experts), (checkpoint.hidden_size, spoils.hidden_size))
@@ -165,7 +165,9 @@ def _avoids(plan: Plan, fault: Fault) -> bool:
     def value(name: str) -> str | bool | None:
         if name.isupper():
             return plan.env[name].value if name in plan.env else os.environ.get(name)
-        return flags.text(plan.flags, name) or flags.is_on(plan.flags, name)
+        if name == "dtype":
+            return formats.dtype(plan.checkpoint, plan.all_flags)
+        return flags.text(plan.all_flags, name) or flags.is_on(plan.all_flags, name)
 
     return any(value(name) in values for name, values in fault.unless.items())
 
