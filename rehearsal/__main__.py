@@ -11,10 +11,11 @@ from pathlib import Path
 
 import psutil
 
-from rehearsal import hosts, pythons, roots, standin_github, standin_index
-from rehearsal.gpu import compiling, machine
+from rehearsal.emulator import device, libraries
+from rehearsal.machine import hosts, pythons, roots
+from rehearsal.machine.roots import Root
 from rehearsal.places import CACHE, CHECKOUT, HOME, say
-from rehearsal.roots import Root
+from rehearsal.standins import github, vendor_index
 from rocmbuild import files, process
 from rocmbuild.settings import Settings
 from rocmbuild.sources import naming
@@ -37,20 +38,20 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--host", choices=hosts.INDEXES, default="debian", help="where ROCm is")
     parser.add_argument(
         "--index",
-        choices=("7.2", *standin_index.SDKS),
+        choices=("7.2", *vendor_index.SDKS),
         help="the stand-in index; default: the one that rocmbuild would choose",
     )
     parser.add_argument(
         "--torch-series",
         action="append",
         default=[],
-        choices=(*standin_index.TORCHES, "newest", "all"),
+        choices=(*vendor_index.TORCHES, "newest", "all"),
         help="a stand-in torch to add to the index, besides the one for the --vllm release",
     )
     parser.add_argument("--no-network", action="store_true", help="cut the root off, for --run")
     gpu = parser.add_mutually_exclusive_group()
     gpu.add_argument(
-        "--gpu", choices=machine.MODELS, help="the GPU to emulate; default: the first --arch"
+        "--gpu", choices=device.MODELS, help="the GPU to emulate; default: the first --arch"
     )
     gpu.add_argument("--no-gpu", action="store_true", help="a machine with no GPU")
     parser.add_argument(
@@ -122,30 +123,30 @@ def main() -> int:
             StackQuery(tuple(archs.split(",")), release, catalogue.load(Settings())).default().rocm
         )
         rocm = options.index or hosts.INDEXES[options.host] or sdk
-        every = [*standin_index.TORCHES]
+        every = [*vendor_index.TORCHES]
         for name in (*options.torch_series, release.torch):
             for series in {"all": every, "newest": every[-1:]}.get(name, [name]):
-                index = standin_index.for_rocm(rocm, python, series)
+                index = vendor_index.for_rocm(rocm, python, series)
         product = pythons.install_product(python)
         work = options.work_dir or HOME / f"work-{options.host}".removesuffix("-debian")
         passed = ("HOME", "TERM", "*COLOR*", "CCACHE_*", "HF_*", "REHEARSAL_*")
         env = process.inherited(*process.GIT, *process.UV, *passed)
         env |= {name: text for name, text in os.environ.items() if name.startswith("ROCMBUILD_")}
         env |= {"PATH": f"{product}/bin:/usr/bin", "LANG": "C.UTF-8", "REHEARSAL_HOME": str(HOME)}
-        env |= standin_github.VARIABLES
+        env |= github.VARIABLES
         if is_git:
-            standin_github.vllm()
+            github.vllm()
         elif "/ROCm/" in (
             release.triton_kernels or ""
         ):  # No stand-in has the commit that it names.
-            env["TRITON_KERNELS_SRC_DIR"] = str(standin_github.triton_kernels())
+            env["TRITON_KERNELS_SRC_DIR"] = str(github.triton_kernels())
         bare = root
-        gpu = None if options.no_gpu else options.gpu or machine.first_among(archs)
+        gpu = None if options.no_gpu else options.gpu or device.first_among(archs)
         if gpu:
-            torch = standin_index.torch_wheels(python, series)
-            root = machine.attach(root, compiling.libraries(roots.with_rocm(), torch), gpu)
-            env = machine.VARIABLES | env | process.inherited("HSA_EMULATOR_LOG")
-    with standin_index.serving() as address:
+            torch = vendor_index.torch_wheels(python, series)
+            root = device.attach(root, libraries.libraries(roots.with_rocm(), torch), gpu)
+            env = device.VARIABLES | env | process.inherited("HSA_EMULATOR_LOG")
+    with vendor_index.serving() as address:
         settings = {
             "arch": archs,
             "python": str(python.path),
@@ -156,7 +157,7 @@ def main() -> int:
         if not index.name.startswith(
             "rocm7.2-"
         ):  # uv prefers this index to the user's default one.
-            env["UV_INDEX"] = f"{address}/{standin_index.decoys().name}/simple/"
+            env["UV_INDEX"] = f"{address}/{vendor_index.decoys().name}/simple/"
         variables = {f"ROCMBUILD_{k.upper().replace('-', '_')}": v for k, v in settings.items()}
         if options.run:
             return run_inside(root, options.run, variables | env)

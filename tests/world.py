@@ -9,8 +9,8 @@ import sys
 import tarfile
 from pathlib import Path
 
-from rehearsal import standin_sdk
-from rehearsal.standin_index import write_pages
+from rehearsal.standins import pip_sdk
+from rehearsal.standins.vendor_index import write_pages
 from rocmbuild import files, shipped
 from rocmbuild.stacks.layouts import CMAKE_PACKAGES
 from rocmbuild.wheels import write
@@ -46,12 +46,12 @@ def make(world):
     for version, devices in (("7.13.0", ()), ("7.13.0a20260425", ()), ("7.14.0", BOTH)):
         index = world / f"rocm{version[:4]}"
         for family in BOTH:
-            standin_sdk.pack(world / "rocm", index, version, family, devices)
+            pip_sdk.pack(world / "rocm", index, version, family, devices)
         extras = [f"device-{arch}" for arch in devices]
         needs = [f"rocm[libraries]=={version}", *(f'amd-torch-{e}; extra == "{e}"' for e in extras)]
         torch = f"2.11.0+rocm{version}"
         add_torch(index, torch, rocm=version[:6], needs=[*needs, "triton"], extras=extras)
-        standin_sdk.pack_devices(index, "torch", torch, version, devices)
+        pip_sdk.pack_devices(index, "torch", torch, version, devices)
         add_triton(index, "triton", f"3.6.0+rocm{version}")
         write_pages(index)
 

@@ -15,8 +15,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rehearsal import chart, kernels, measure, released, stock
-from rehearsal.measure import Cost
+from rehearsal import released, stock
+from rehearsal.benchmark import chart, costs, kernels
+from rehearsal.benchmark.costs import Cost
 from rehearsal.places import CACHE, CHECKOUT, HOME, say
 from rehearsal.stock import StockBuild
 from rocmbuild import files
@@ -48,7 +49,7 @@ for schema in torch._C._jit_get_all_schemas():
 
 def theirs(build: StockBuild) -> Cost:
     os.sync()  # No build should wait for the disk to take what the build before it wrote.
-    return measure.wait(build.start(), build.folder / "build.log")
+    return costs.wait(build.start(), build.folder / "build.log")
 
 
 def edit(tree: Path, key: str) -> Path:
@@ -97,7 +98,7 @@ class Benchmark:
         os.sync()
         with (RUN / "ours.log").open("a") as log, (RUN / "ours.json").open("w") as answer:
             child = subprocess.Popen([*argv, "--json"], env=env, stdout=answer, stderr=log)
-            return measure.wait(child, RUN / "ours.log")
+            return costs.wait(child, RUN / "ours.log")
 
     def source_to_wheel(self, work: Path, *words: str) -> Cost:
         """The build environment, which stock is given too, is made before the time starts."""
@@ -197,7 +198,7 @@ class Benchmark:
         self.row("cold", their_cold, our_cold)
         (objects,) = work.glob("trees/vllm-*/objects")
         ninja = stock.outcome(work, "venv", BuildVenv).venv / "bin/ninja"
-        chains = (measure.critical_path(one, ninja) for one in (base.objects, objects))
+        chains = (costs.critical_path(one, ninja) for one in (base.objects, objects))
         self.row("critical_path", *chains)
         sizes = {
             "peak_memory": (their_cold.peak_bytes, our_cold.peak_bytes),

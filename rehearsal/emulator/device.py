@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rehearsal.gpu.compiling import SOURCE
+from rehearsal.emulator.libraries import SOURCE
+from rehearsal.machine.roots import Root
 from rehearsal.places import CACHE, HOME, making
-from rehearsal.roots import Root
 from rocmbuild import files
 
 MOUNT = "/opt/emulated-gpu"

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from rehearsal.machine.roots import Root
 from rehearsal.places import CACHE, HOME, making
-from rehearsal.roots import Root
 from rocmbuild import files
 
 SOURCE = Path(__file__).parent

@@ -6,9 +6,10 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from rehearsal import pythons, roots, standin_index
-from rehearsal.gpu import compiling
+from rehearsal.emulator import libraries
+from rehearsal.machine import pythons, roots
 from rehearsal.places import HOME
+from rehearsal.standins import vendor_index
 
 
 def main() -> None:
@@ -17,17 +18,17 @@ def main() -> None:
     parser.add_argument("--format", action="store_true", help="only format the files, in place")
     options = parser.parse_args()
     os.environ.setdefault("UV_CACHE_DIR", str(HOME / "uv"))
-    root, sources = roots.with_rocm(), options.files or compiling.sources()
+    root, sources = roots.with_rocm(), options.files or libraries.sources()
 
     def passes(tool: str, *words: str | Path) -> bool:
-        return subprocess.run(root.command([compiling.LLVM / tool, *words])).returncode == 0
+        return subprocess.run(root.command([libraries.LLVM / tool, *words])).returncode == 0
 
     if not passes("clang-format", *(["-i"] if options.format else ["-n", "-Werror"]), *sources):
         raise SystemExit("scripts/lint-emulator --format mends the formatting.")
     if options.format:
         return
-    flags = compiling.flags(
-        compiling.unpack(standin_index.torch_wheels(pythons.choose(), "2.11")["2.11"])
+    flags = libraries.flags(
+        libraries.unpack(vendor_index.torch_wheels(pythons.choose(), "2.11")["2.11"])
     )
     units = [source for source in reversed(sources) if source.suffix == ".cpp"]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

@@ -3,9 +3,10 @@
 import subprocess
 from dataclasses import replace
 
-from rehearsal import amd_tree, roots
+from rehearsal.machine import roots
+from rehearsal.machine.roots import Root
 from rehearsal.places import HOME
-from rehearsal.roots import Root
+from rehearsal.standins import amd_layout
 from rocmbuild import files
 
 # Each host, and the stand-in index of its ROCm. None stands for the source's default pip SDK.
@@ -26,7 +27,7 @@ def make(name: str) -> Root:
     plain = roots.without_rocm()
     if name == "no-rocm":
         return plain
-    tree = amd_tree.make("7.13" if name == "core-7.13" else "7.2")
+    tree = amd_layout.make("7.13" if name == "core-7.13" else "7.2")
     if name == "core-7.13":
         files.write(HOME / "version-7.13", "7.13.0\n")
         version = ("--ro-bind", str(HOME / "version-7.13"), "/opt/rocm/core-7.13/.info/version")

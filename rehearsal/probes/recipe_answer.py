@@ -6,7 +6,7 @@ from typing import Any
 import twin_answer
 import twin_model
 
-from rehearsal.in_build.make_twin import in_format
+from rehearsal.probes.twin_checkpoint import in_format
 
 
 def probe(quantization: str | None, packing: dict[str, Any], dtype: str, **arguments: Any) -> None:

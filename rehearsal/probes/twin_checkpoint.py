@@ -11,7 +11,7 @@ import torch
 import twin_model
 from safetensors.torch import load_file, save_file
 
-from rehearsal.in_build import scripted_twins
+from rehearsal.probes import scripted_twins
 
 _WEIGHTS = "model.safetensors"
 _FORMATS = {

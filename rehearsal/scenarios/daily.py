@@ -12,9 +12,10 @@ from pathlib import Path
 
 import psutil
 
-from rehearsal import models, recipe_twins
 from rehearsal.places import HOME, say
+from rehearsal.scenarios import models
 from rehearsal.servers import SMALL_MODEL, ask, free_port, require
+from rehearsal.standins import recipe_twins
 from rocmbuild import files
 from rocmbuild.models import recipes
 from rocmbuild.process import Task

@@ -10,9 +10,10 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
-from rehearsal import models, recipe_twins
 from rehearsal.places import HOME
+from rehearsal.scenarios import models
 from rehearsal.servers import ask, free_port, require
+from rehearsal.standins import recipe_twins
 from rocmbuild import files
 from rocmbuild.models import recipes
 from rocmbuild.process import Task

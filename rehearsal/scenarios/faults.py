@@ -1,4 +1,4 @@
-"""Plant each fault of planted_faults.toml in a copy of the build, and see whether verify fails.
+"""Plant each fault of faults.toml in a copy of the build, and see whether verify fails.
 
 Run it once on a build of each release that has faults. Results are kept, so a run resumes where
 the last one stopped. They are dropped when the checks or the fault change.

@@ -62,10 +62,10 @@ def run(venv: Path, out: Path, for_pytest: list[str]) -> Path:
     subprocess.run([*install, "pytest", "pytest-xdist", "tblib"], check=True)
     env = {"PYTHONPATH": f"{CHECKOUT}:{tools}", "GGUF_SAMPLES": str(files.fresh(out / "gguf"))}
     Prober(Task(), venv, env).ask(
-        "rehearsal.in_build.gguf_samples", type(None), folder=env["GGUF_SAMPLES"]
+        "rehearsal.probes.gguf_samples", type(None), folder=env["GGUF_SAMPLES"]
     )
     # With xdist, a fault of the GPU ends one worker and fails one case.
-    options = ["-q", "-p", "rehearsal.in_build.kernel_cases", "-n2", "--max-worker-restart=99"]
+    options = ["-q", "-p", "rehearsal.probes.kernel_cases", "-n2", "--max-worker-restart=99"]
     options += ["--capture=sys"]  # The emulator's last words would end with the worker.
     options += ["--tb=short", "--disable-warnings", "--junit-xml=report.xml", *for_pytest]
     tests = [f"{file}::{name}" for name, (_, file) in _TESTS.items()]

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import msgspec
 
-from rehearsal import recipe_twins, servers
+from rehearsal import servers
 from rehearsal.places import HOME, say
 from rehearsal.servers import SMALL_MODEL, require
+from rehearsal.standins import recipe_twins
 from rocmbuild import files, process
 from rocmbuild.models import recipes
 from rocmbuild.models.recipes import Recipe
@@ -127,7 +128,7 @@ def _compare(
     }
     files.write(out / "bodies.json", json.dumps({kind: bodies[kind] for kind in kinds}))
     compared = prober.ask(
-        "rehearsal.in_build.compare_server",
+        "rehearsal.probes.server_comparison",
         dict[str, Reply],
         seconds=_SECONDS,
         architecture=architecture,

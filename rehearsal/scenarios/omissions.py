@@ -13,9 +13,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from rehearsal import recipe_twins, stock
+from rehearsal import stock
 from rehearsal.places import CACHE, CHECKOUT, HOME
 from rehearsal.servers import ask, require
+from rehearsal.standins import recipe_twins
 from rocmbuild import files
 from rocmbuild.models import families, named, recipes
 from rocmbuild.models.recipes import Recipe
@@ -108,7 +109,7 @@ def backends_of(version: str) -> list[str]:
 def answers(recipe: Recipe, twin: str, backend: str, build_name: str, venv: Path) -> Answers:
     with (OUT / recipe.name / f"{backend}-{build_name}.log").open("w") as log:
         return Prober(Task(log), venv, _ENV).ask(
-            "rehearsal.in_build.exact_answers",
+            "rehearsal.probes.exact_answers",
             Answers,
             seconds=3600,
             folder=twin,

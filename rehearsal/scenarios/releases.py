@@ -12,9 +12,10 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from rehearsal import standin_github, stock
+from rehearsal import stock
 from rehearsal.places import HOME
 from rehearsal.servers import ask, require
+from rehearsal.standins import github
 from rocmbuild import files
 from rocmbuild.settings import Settings
 from rocmbuild.shipped import shipped
@@ -28,7 +29,7 @@ WORK = Path(os.environ.get("ROCMBUILD_WORK_DIR", ""))
 
 def resolve() -> None:
     """Run the source stage and the resolve for every release, or for $REHEARSAL_RELEASES."""
-    kernels = {"TRITON_KERNELS_SRC_DIR": str(standin_github.triton_kernels())}
+    kernels = {"TRITON_KERNELS_SRC_DIR": str(github.triton_kernels())}
     for version in os.environ.get("REHEARSAL_RELEASES", "").split() or KNOWN.releases:
         row = KNOWN.releases[version]
         env = kernels if "/ROCm/" in (row.triton_kernels or "") else {}
@@ -52,7 +53,7 @@ def resolve() -> None:
 def configure() -> None:
     """Take the newest release as far as its first compiled object."""
     words = ["rocmbuild", "stage", "vllm", "--vllm", KNOWN.newest.version]
-    env = os.environ | {"TRITON_KERNELS_SRC_DIR": str(standin_github.triton_kernels())}
+    env = os.environ | {"TRITON_KERNELS_SRC_DIR": str(github.triton_kernels())}
     with subprocess.Popen(words, env=env, stderr=subprocess.PIPE, text=True) as build:
         compiling = None
         for line in build.stderr or ():
@@ -72,7 +73,7 @@ def unlisted() -> None:
     shutil.copytree(shipped("build").parent, copy / "rocmbuild")
     rows = copy / "rocmbuild/build/catalogue/releases.toml"
     files.write(rows, rows.read_text().rpartition("[[release]]")[0])
-    kernels = str(standin_github.triton_kernels())
+    kernels = str(github.triton_kernels())
     answer = ask("all", "--vllm=latest", PYTHONPATH=str(copy), TRITON_KERNELS_SRC_DIR=kernels)
     require(answer["ok"] and answer["untested"], "a release with no row builds, and is untested")
     require(
@@ -82,7 +83,7 @@ def unlisted() -> None:
 
 def refs() -> None:
     """Build main and a pull request of the stand-in repository."""
-    standin_github.vllm()
+    github.vllm()
     for ref, modules in (("main", ["on_main"]), ("pr/1", ["in_pull_request", "on_main"])):
         answer = ask("all", "--vllm", ref)
         require(answer["ok"], f"--vllm {ref} builds and passes its checks")
@@ -94,7 +95,7 @@ def bisect() -> None:
     """Bisect 20 commits on top of the default release. One of them spoils a kernel."""
     repository = HOME / "bisect-repository"
     files.remove(repository)
-    standin_github.start(repository, KNOWN.releases[Settings().vllm])
+    github.start(repository, KNOWN.releases[Settings().vllm])
     for number in range(1, 21):
         name = "csrc/cuda_utils_kernels.cu" if number % 4 == 0 else "vllm/logger.py"
         with (repository / name).open("a") as file:
@@ -104,9 +105,9 @@ def bisect() -> None:
             old, new = "1.0f + expf(", "1.5f + expf("
             require(old in kernel.read_text(), "the source has the SiLU that is to be spoilt")
             kernel.write_text(kernel.read_text().replace(old, new))
-            culprit = standin_github.commit(repository, "Tune SiLU")
+            culprit = github.commit(repository, "Tune SiLU")
         else:
-            standin_github.commit(repository, f"Change {number}")
+            github.commit(repository, f"Change {number}")
     before = (WORK / "current").resolve()
     skip = f"--skip-gpu-test={os.environ['ROCMBUILD_SKIP_GPU_TEST']},answer,gguf*,*attention,int4*"
     answer = ask("bisect", Settings().vllm, "main", "--vllm", repository, skip)

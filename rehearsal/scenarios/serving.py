@@ -14,8 +14,9 @@ import psutil
 from huggingface_hub import snapshot_download
 from uv import find_uv_bin
 
-from rehearsal import pythons, servers
-from rehearsal.places import HOME, say
+from rehearsal import servers
+from rehearsal.machine import pythons
+from rehearsal.places import CHECKOUT, HOME, say
 from rehearsal.servers import ask, require
 from rocmbuild import files
 from rocmbuild.models import hub
@@ -29,7 +30,7 @@ _ON_CPU = (
 
 
 def environment(venv: Path) -> None:
-    """The default release's published wheel, with serving_cpu.py as its platform."""
+    """The default release's published wheel, with cpu_platform.py as its platform."""
     uv, release = find_uv_bin(), catalogue.load(Settings()).releases[Settings().vllm]
     if not (venv / "bin/vllm").exists():
         say(f"installing vLLM {release.version} in {venv}")
@@ -38,11 +39,11 @@ def environment(venv: Path) -> None:
         wanted = [f"--exclude-newer={release.exclude_newer}", f"vllm=={release.version}"]
         subprocess.run([uv, "pip", "install", "-q", "--python", venv, *wanted], check=True)
     site = next(venv.glob("lib/python*/site-packages"))
-    files.copy(Path(__file__).with_name("serving_cpu.py"), site / "serving_cpu.py")
+    files.copy(CHECKOUT / "rehearsal/standins/cpu_platform.py", site / "cpu_platform.py")
     # The entry point is loaded while vllm.platforms is still being imported, so it is apart.
-    files.write(site / "serving_entry.py", "def platform(): return 'serving_cpu.TorchPlatform'\n")
-    info = site / "serving_cpu-0.dist-info"
-    files.write(info / "METADATA", "Metadata-Version: 2.1\nName: serving-cpu\nVersion: 0\n")
+    files.write(site / "serving_entry.py", "def platform(): return 'cpu_platform.TorchPlatform'\n")
+    info = site / "cpu_platform-0.dist-info"
+    files.write(info / "METADATA", "Metadata-Version: 2.1\nName: cpu-platform\nVersion: 0\n")
     entry = "[vllm.platform_plugins]\ntorch = serving_entry:platform\n"
     files.write(info / "entry_points.txt", entry)
 
@@ -92,7 +93,14 @@ def kill_engine(venv: Path, out: Path) -> None:
 
 def two_machines(venv: Path, out: Path) -> None:
     snapshot_download(servers.SMALL_MODEL, allow_patterns=[*hub.SMALL_FILES, "model.safetensors"])
-    alone = ["unshare", "--map-root-user", "--net", sys.executable, "-m", "rehearsal.two_machines"]
+    alone = [
+        "unshare",
+        "--map-root-user",
+        "--net",
+        sys.executable,
+        "-m",
+        "rehearsal.scenarios.two_machines",
+    ]
     require(not subprocess.call([*alone, venv, out, *_ON_CPU]), "one model runs on two machines")
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from rehearsal import recipe_twins
 from rehearsal.places import HOME, say
 from rehearsal.servers import require
+from rehearsal.standins import recipe_twins
 from rocmbuild import process
 from rocmbuild.host.view import HostView
 from rocmbuild.models import recipes
@@ -67,7 +67,7 @@ def main() -> None:
             error, summary = answer.ask(
                 *(Prober(Task(log), venv, env), twin, found[0], findings),
                 graphs=False,
-                probe="rehearsal.in_build.recipe_answer",
+                probe="rehearsal.probes.recipe_answer",
                 **recipe_twins.number_format(recipe),
             )
         result = findings.check(summary)

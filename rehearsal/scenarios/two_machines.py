@@ -1,6 +1,6 @@
 """Serve one model from two network namespaces that a virtual cable joins.
 
-rehearsal/serving.py starts this in a user and network namespace of its own: the first machine.
+The `serving` scenario starts this in a user and network namespace of its own: the first machine.
 """
 
 import signal

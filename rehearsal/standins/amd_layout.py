@@ -13,7 +13,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from rehearsal import roots
+from rehearsal.machine import roots
 from rehearsal.places import HOME, making
 from rocmbuild import files
 

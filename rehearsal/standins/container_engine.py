@@ -18,8 +18,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from string import Template
 
-from rehearsal import pythons, roots, standin_index
+from rehearsal.machine import pythons, roots
 from rehearsal.places import CHECKOUT, HOME, say
+from rehearsal.standins import vendor_index
 from rocmbuild import process
 
 _ROOTS = {"plain": lambda: roots.make("plain", ["ca-certificates"]), "rocm": roots.with_rocm}
@@ -149,7 +150,7 @@ def main() -> None:
     given = process.inherited("PIP_INDEX_URL", "UV_DEFAULT_INDEX")
     given |= {name: value for name, _, value in (a.partition("=") for a in options.build_arg)}
     started = time.monotonic()
-    with _scratch() as scratch, standin_index.serving():
+    with _scratch() as scratch, vendor_index.serving():
         contexts = {"wheelhouse": options.wheelhouse.resolve()}
         engine = StandinEngine(base, scratch, pythons.choose().path, contexts, given)
         for keyword, rest in instructions((CHECKOUT / "build/Containerfile").read_text()):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from rehearsal.standin_torch import ROCM_VERSION, edit
+from rehearsal.standins.rocm_torch import ROCM_VERSION, edit
 from rocmbuild.wheels import write
 
 _TAG = "py3-none-linux_x86_64"
@@ -129,7 +129,7 @@ def pack_devices(index: Path, name: str, release: str, sdk: str, devices: Sequen
 
 
 def _write_sdist(index: Path, version: str, devices: Sequence[str]) -> None:
-    source = Path(__file__).with_name("standin_rocm")
+    source = Path(__file__).with_name("rocm_sdist")
     about = json.dumps({"version": version, "devices": list(devices)}).encode()
     with tarfile.open(index / f"rocm-{version}.tar.gz", "w:gz") as tar:
         for name, path in write.members_of(source).items():

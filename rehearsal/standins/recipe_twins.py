@@ -80,7 +80,7 @@ def make(
     if recipe.quantization == "mxfp4":
         _write_harmony_vocabulary()
     return prober.with_env(ENV).ask(
-        "rehearsal.in_build.make_twin",
+        "rehearsal.probes.twin_checkpoint",
         tuple[str, str],
         twin=msgspec.to_builtins(twin) | {"text": settings, "config": config},
         folder=str(folder),

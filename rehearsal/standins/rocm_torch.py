@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rehearsal import standin_nvidia
+from rehearsal.standins import nvidia_libraries
 
 HIP_VERSION = "7.2.53211"
 ROCM_VERSION = "7.2.4"
@@ -72,7 +72,7 @@ def convert(site: Path, scratch: Path, others: list[Path]) -> None:
         module.write(_AFTER_IMPORT)
     for unused in ("libtorch_cuda_linalg.so", "libcaffe2_nvrtc.so"):
         (torch / "lib" / unused).unlink()
-    standin_nvidia.write_stubs(torch / "lib", [*(torch / "lib").glob("*.so"), *others])
+    nvidia_libraries.write_stubs(torch / "lib", [*(torch / "lib").glob("*.so"), *others])
 
 
 def relabel(torch: Path, vision: Path, suffix: str, requires: list[str]) -> None:

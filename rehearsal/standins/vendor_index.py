@@ -9,8 +9,8 @@ from http import HTTPStatus
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from rehearsal import amd_tree, standin_sdk, standin_torch
 from rehearsal.places import CACHE, HOME, making
+from rehearsal.standins import amd_layout, pip_sdk, rocm_torch
 from rocmbuild import files
 from rocmbuild.packages import pins
 from rocmbuild.packages.supply import Supply
@@ -40,14 +40,14 @@ def for_rocm(release: str, python: Python, series: str) -> Path:
 
 def like_pytorchs(python: Python, series: str) -> Path:
     """torch, torchvision and triton-rocm for ROCm 7.2, as on PyTorch's own index."""
-    folder = INDEXES / f"rocm7.2-{_digest(python, 'standin_[nt]*.py')}"
+    folder = INDEXES / f"rocm7.2-{_digest(python, 'nvidia_libraries.py', 'rocm_torch.py')}"
     versions = dict(zip(("torch", "torchvision", "triton"), TORCHES[series], strict=True))
     if not _has(folder, series):
         with _adding(folder, series, f"the stand-in torch {series}") as draft:
             torch, vision, triton = unpack_public(python, draft / "scratch", versions)
             libraries = [*vision.glob("torchvision/_C*.so")]
-            standin_torch.convert(torch, draft / "scratch/hipify", libraries)
-            standin_torch.relabel(torch, vision, _SUFFIX, [f"triton-rocm=={versions['triton']}"])
+            rocm_torch.convert(torch, draft / "scratch/hipify", libraries)
+            rocm_torch.relabel(torch, vision, _SUFFIX, [f"triton-rocm=={versions['triton']}"])
             for name, site in (("torch", torch), ("torchvision", vision)):
                 write.repack(site, draft, name, f"{versions[name]}+{_SUFFIX}", compress=False)
             write.repack(triton, draft, "triton-rocm", versions["triton"], compress=False)
@@ -56,8 +56,8 @@ def like_pytorchs(python: Python, series: str) -> Path:
 
 def like_amds(release: str, python: Python, series: str) -> Path:
     """The pip SDK and its torch: 7.13 as on AMD's index for gfx1151, later ones multi-arch."""
-    base, tree = like_pytorchs(python, series), amd_tree.make(release)
-    key = files.digest([base.name, tree.name, _digest(python, "standin_[rs]*")])
+    base, tree = like_pytorchs(python, series), amd_layout.make(release)
+    key = files.digest([base.name, tree.name, _digest(python, "rocm_sdist", "pip_sdk.py")])
     folder, sdk = INDEXES / f"rocm{release}-{key}", f"{release}.0"
     if _has(folder, series):
         return folder
@@ -65,16 +65,16 @@ def like_amds(release: str, python: Python, series: str) -> Path:
     versions = dict(zip(("torch", "torchvision"), TORCHES[series], strict=False))
     with _adding(folder, series, f"the stand-in pip SDK {release} with torch {series}") as draft:
         if not folder.exists():
-            standin_sdk.pack(tree, draft, sdk, "gfx1151", devices)
+            pip_sdk.pack(tree, draft, sdk, "gfx1151", devices)
         (triton,) = unpack_public(python, draft / "scratch", {"triton": SDKS[release]})
         torch, vision = (
             write.unpack(next(base.glob(f"{name}-{version}+*.whl")), draft / "scratch" / name)
             for name, version in versions.items()
         )
-        suffix = standin_sdk.adapt_torch(torch, vision, _SUFFIX, sdk, SDKS[release], devices)
+        suffix = pip_sdk.adapt_torch(torch, vision, _SUFFIX, sdk, SDKS[release], devices)
         for name, site in (("torch", torch), ("torchvision", vision)):
             write.repack(site, draft, name, f"{versions[name]}+{suffix}", compress=False)
-            standin_sdk.pack_devices(draft, name, f"{versions[name]}+{suffix}", sdk, devices)
+            pip_sdk.pack_devices(draft, name, f"{versions[name]}+{suffix}", sdk, devices)
         write.repack(triton, draft, "triton", f"{SDKS[release]}+{suffix}", compress=False)
     return folder
 
@@ -121,9 +121,9 @@ def decoys() -> Path:
     return folder
 
 
-def _digest(python: Python, pattern: str) -> str:
-    """Of the code that makes a stand-in."""
-    found = sorted(Path(__file__).parent.glob(pattern))
+def _digest(python: Python, *names: str) -> str:
+    """Return a hash of the files and folders that make a stand-in."""
+    found = [Path(__file__).with_name(name).resolve(strict=True) for name in names]
     sources = [file for path in found for file in (path, *sorted(path.rglob("*.py")))]
     return files.digest([python.version, *(files.sha256(f) for f in sources if f.is_file())])
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from rehearsal.containerfile import instructions
+from rehearsal.standins.container_engine import instructions
 from rocmbuild import files
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue

@@ -17,7 +17,9 @@ import psutil
 import pytest
 import requests
 
-from rehearsal import models, recipe_twins, released, servers
+from rehearsal import released, servers
+from rehearsal.scenarios import models
+from rehearsal.standins import recipe_twins
 from rocmbuild import files
 from rocmbuild.models import recipes
 from rocmbuild.process import Task

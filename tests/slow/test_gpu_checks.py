@@ -9,8 +9,9 @@ import struct
 
 import pytest
 
-from rehearsal import planted_faults, stock
+from rehearsal import stock
 from rehearsal.places import CACHE
+from rehearsal.scenarios import faults
 from rocmbuild import files
 from rocmbuild.builds import records
 from rocmbuild.verify import gpu
@@ -128,10 +129,10 @@ def test_a_kernel_with_a_wrong_constant_fails_its_own_test(real, clone):
 
 def test_a_state_that_leaks_from_one_request_into_the_next_fails_the_answer_check(real):
     """This is one of the faults of scripts/rehearse-faults."""
-    (fault,) = (one for one in planted_faults.load() if one.name == "state-of-the-last-request")
+    (fault,) = (one for one in faults.load() if one.name == "state-of-the-last-request")
     if real.version != fault.vllm:
         pytest.skip(f"this fault is written for {fault.vllm}")
-    with planted_faults.planted(fault, real.venv, real.work) as venv:
+    with faults.planted(fault, real.venv, real.work) as venv:
         detail = verify(real, venv, "answer", expect=7)["answer"]["detail"]
     assert "log-probabilities differ from transformers'" in detail
 

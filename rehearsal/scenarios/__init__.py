@@ -1,0 +1,1 @@
+"""The subcommands of scripts/rehearse. Each has `add_arguments(parser)` and `run(options)`."""
