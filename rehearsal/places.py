@@ -16,6 +16,8 @@ HOME = Path(
     os.environ.get("REHEARSAL_HOME") or platformdirs.user_cache_path("rocmbuild-rehearsal")
 ).resolve()
 CACHE = HOME / "cache"
+# Held while roots and stand-ins are made, since another rehearsal may need the same ones.
+MAKING_LOCK = HOME / "making.lock"
 
 
 def say(text: str) -> None:

@@ -1,4 +1,4 @@
-"""Run the first released rocmbuild, from git's history."""
+"""Run a released rocmbuild, from git's history."""
 
 import io
 import subprocess
@@ -19,12 +19,15 @@ rocmbuild.cli.main()
 """
 
 
-def command(folder: Path, commit: str = COMMIT) -> tuple[str, ...] | None:
-    """Unpack the release in `folder` and return its command, or None if git lacks the commit."""
+def command(folder: Path, commit: str = COMMIT) -> tuple[str, ...]:
+    """Unpack the release of that commit in `folder`, and return its command."""
     words = ["git", "-C", str(CHECKOUT), "archive", commit, "src", "build", "patches"]
     archive = subprocess.run(words, capture_output=True)
     if archive.returncode:
-        return None
+        raise LookupError(
+            f"git can't read the commit {commit}: {archive.stderr.decode().strip()}\n"
+            "A shallow clone needs `git fetch --unshallow`."
+        )
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
         for member in tar:
             if content := tar.extractfile(member):

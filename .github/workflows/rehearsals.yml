@@ -21,5 +21,6 @@ jobs:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
+          fetch-depth: 0 # Tests run the released rocmbuild from the history.
       - run: ci/prepare-runner 35
       - run: ci/rehearse-more

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rehearsal import released, stock
+from rehearsal import stock
 from rehearsal.benchmark import chart, costs, kernels
 from rehearsal.benchmark.costs import Cost
 from rehearsal.places import CACHE, CHECKOUT, HOME, say
@@ -37,7 +37,7 @@ EDITS = {
         "fmaxf(amax, 2e-4) / kFp8",
     ),
 }
-KEYS = ("cold", "critical_path", "only_for", "noop", *EDITS, "warm_cache", "all", "kernels")
+KEYS = ("cold", "critical_path", "only_for", "noop", *EDITS, "warm_cache", "kernels")
 _LIST_OPS = """import glob, sys, torch
 before = set(map(str, torch._C._jit_get_all_schemas()))
 for library in glob.glob(sys.argv[1] + "/vllm/*_C*.so"): torch.ops.load_library(library)
@@ -90,10 +90,17 @@ class Benchmark:
     rows: dict[str, dict[str, float]] = field(default_factory=dict)
     facts: dict[str, object] = field(default_factory=dict)
 
-    def ours(self, work: Path, *words: str, program: Sequence[str] = ("rocmbuild",)) -> Cost:
+    def ours(self, work: Path, *words: str) -> Cost:
         """Run rocmbuild. Work folders of one name share a compiler cache."""
         places = [f"--work-dir={work}", f"--out={work}-wheelhouse"]
-        argv = [*program, *words, *places, f"--vllm={self.version}", f"--jobs={JOBS}", *self.flags]
+        argv = [
+            "rocmbuild",
+            *words,
+            *places,
+            f"--vllm={self.version}",
+            f"--jobs={JOBS}",
+            *self.flags,
+        ]
         env = os.environ | {"CCACHE_DIR": str(RUN / f"ccache-{work.name}")}
         os.sync()
         with (RUN / "ours.log").open("a") as log, (RUN / "ours.json").open("w") as answer:
@@ -154,7 +161,7 @@ class Benchmark:
             "wheel_sha256": files.sha256(wheel),
         }
         same = not compared["different"] and their_ops == our_ops and bool(their_ops)
-        if not {*self.keys} - {"all", "kernels"}:
+        if not {*self.keys} - {"kernels"}:
             return same
         if "noop" in self.keys:  # Before stock's long build, so that a failed check costs little.
             self.ours(work, "all")
@@ -177,22 +184,6 @@ class Benchmark:
             our_warm = self.source_to_wheel(second)
             self.row("warm_cache", theirs(self.stock(RUN / "another/stock", second)), our_warm)
         return same
-
-    def against_first_release(self) -> None:
-        """Time `all` from an empty work folder, less its `vllm` stage, with warm caches."""
-        if not (program := released.command(RUN / "released")):
-            raise SystemExit(f"The key all needs the commit {released.COMMIT} in this checkout.")
-        costs = []
-        # The first release's compile is not what is timed, so its cache outlives the run.
-        (kept := HOME / "benchmark/ccache-released").mkdir(exist_ok=True)
-        (RUN / "ccache-released").symlink_to(kept)
-        for name, command in (("released", program), ("work", ("rocmbuild",))):
-            self.ours(RUN / "warming" / name, "stage", "vllm", program=command)
-            whole = self.ours(RUN / "empty" / name, "all", program=command)
-            stages = json.loads((RUN / "ours.json").read_bytes())["stages"]
-            compiling = next(one["seconds"] for one in stages if one["name"] == "vllm")
-            costs.append(Cost(whole.seconds - compiling))
-        self.row("all", *costs)
 
     def _cold(self, base: StockBuild, work: Path, their_cold: Cost, our_cold: Cost) -> None:
         self.row("cold", their_cold, our_cold)
@@ -226,21 +217,17 @@ def main() -> int:
     parser.add_argument("--keys", nargs="+", help=f"default: all of {', '.join(KEYS)}")
     options, flags = parser.parse_known_args()
     version, is_default = options.vllm, options.vllm == stock.VERSION
-    known = [key for key in KEYS if is_default or key != "all"]  # The first release had no other.
-    keys = " ".join(options.keys or known).replace(",", " ").split()
-    if unknown := sorted({*keys} - {*known}):
-        parser.error(f"{version} has no key {', '.join(unknown)}; it has {', '.join(known)}")
+    keys = " ".join(options.keys or KEYS).replace(",", " ").split()
+    if unknown := sorted({*keys} - {*KEYS}):
+        parser.error(f"there is no key {', '.join(unknown)}; the keys are {', '.join(KEYS)}")
     files.fresh(RUN)
     benchmark = Benchmark(version, flags, keys)
-    same = keys == ["all"] or benchmark.against_stock()
-    if "all" in keys:
-        benchmark.against_first_release()
+    same = benchmark.against_stock()
     result = {**benchmark.rows, **benchmark.facts, "jobs": JOBS}
     name = "benchmark.json" if is_default else f"benchmark-{version}.json"
     files.write(CHECKOUT / name, json.dumps(result, indent=2) + "\n")
     if is_default and {"cold", "noop", *EDITS} <= {*keys}:
-        against_stock = {key: row for key, row in benchmark.rows.items() if key != "all"}
-        files.write(CHECKOUT / "docs/speed.svg", chart.draw(against_stock))
+        files.write(CHECKOUT / "docs/speed.svg", chart.draw(benchmark.rows))
     return 0 if same else 1
 
 

@@ -28,7 +28,7 @@ _LINK = "version_major version_minor min_latency max_latency min_bandwidth max_b
 
 
 @dataclass(frozen=True)
-class Model:
+class EmulatedGpu:
     name: str
     version: int
     device_id: int
@@ -36,8 +36,8 @@ class Model:
 
 
 MODELS = {
-    "gfx1151": Model("Emulated Radeon 8060S", 110501, 0x1586, 40),
-    "gfx1150": Model("Emulated Radeon 890M", 110500, 0x150E, 16),
+    "gfx1151": EmulatedGpu("Emulated Radeon 8060S", 110501, 0x1586, 40),
+    "gfx1150": EmulatedGpu("Emulated Radeon 890M", 110500, 0x150E, 16),
 }
 
 
@@ -64,7 +64,7 @@ def attach(root: Root, libraries: list[Path], arch: str) -> Root:
     return replace(root, extra=(*root.extra, *words))
 
 
-def _write(folder: Path, model: Model) -> None:
+def _write(folder: Path, model: EmulatedGpu) -> None:
     topology, device = "sys/devices/virtual/kfd/kfd/topology", f"sys/devices/virtual/pci/{_PCI}"
     contents: dict[str, object] = {
         "ld.so.preload": f"{MOUNT}/libpreload.so",
@@ -84,7 +84,7 @@ def _write(folder: Path, model: Model) -> None:
         files.point(folder / "sys/class/drm" / name, folder / device / "drm" / name)
 
 
-def _device(model: Model) -> dict[str, object]:
+def _device(model: EmulatedGpu) -> dict[str, object]:
     """Return the files of the GPU's PCI device. An APU shares most of its memory with the CPU."""
     return {
         "vendor": f"{_AMD:#06x}",
@@ -100,7 +100,7 @@ def _device(model: Model) -> dict[str, object]:
     }
 
 
-def _topology(model: Model) -> dict[str, object]:
+def _topology(model: EmulatedGpu) -> dict[str, object]:
     """Return the files of KFD's topology: node 0 is the CPU, and node 1 the GPU."""
     nodes = [
         {"cpu_cores_count": 2},

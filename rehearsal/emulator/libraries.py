@@ -43,7 +43,7 @@ def flags(torch: Path) -> list[str]:
     return [*_FLAGS, "-isystem", str(torch / "include")]
 
 
-def libraries(root: Root, torch_wheels: Mapping[str, Path]) -> list[Path]:
+def make(root: Root, torch_wheels: Mapping[str, Path]) -> list[Path]:
     """Return the compiled libraries, with a CPU fallback for each series of torch."""
     hashes = [root.folder.name, *(files.sha256(path) for path in (*sources(), Path(__file__)))]
     folders = [HOME / "gpu" / f"libraries-{files.digest(hashes)}"]

@@ -1,7 +1,7 @@
 """A Python that runs inside a root, and the product installed for it."""
 
+import argparse
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -24,9 +24,14 @@ _ASK_FOLDERS = (
 )
 
 
-def choose() -> Python:
-    """3.12 if it can be had, else the Python that runs this. REHEARSAL_PYTHON names another."""
-    named = os.environ.get("REHEARSAL_PYTHON")
+def add_argument(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--root-python", metavar="PYTHON", help="the Python to run in the root; default: 3.12"
+    )
+
+
+def choose(named: str | None) -> Python:
+    """Return the Python `named`. The default is 3.12, or else the Python that runs this."""
     pyenv = map(str, Path.home().glob(".pyenv/versions/3.12.*/bin/python3.12"))
     for request in [named] if named else [*pyenv, "3.12", str(Path(sys.executable).resolve())]:
         try:

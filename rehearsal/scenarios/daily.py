@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from rehearsal.arguments import one_of
 from rehearsal.places import HOME, say
 from rehearsal.scenarios import models
 from rehearsal.servers import SMALL_MODEL, ask, free_port, require
@@ -114,21 +115,18 @@ def tune(venv: Path, out: Path) -> None:
     say("those speeds are the emulator's, and say nothing of a GPU")
 
 
-def main() -> None:
-    parts = {"trial": trial, "service": service, "tune": tune}
-    parser = argparse.ArgumentParser(prog="scripts/rehearse-daily", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"default: {', '.join(parts)}")
-    current = Path(os.environ["ROCMBUILD_WORK_DIR"], "current")
-    parser.add_argument("--venv", type=Path, default=current, help="default: the rehearsal's build")
+_PARTS = {"trial": trial, "service": service, "tune": tune}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "parts", nargs="*", type=one_of(_PARTS), help=f"default: {', '.join(_PARTS)}"
+    )
     parser.add_argument("--stock", type=Path, metavar="VENV", help="a --stock build of vLLM 0.22.0")
-    options = parser.parse_args()
-    if unknown := set(options.parts) - set(parts):
-        parser.error(f"{', '.join(sorted(unknown))} is none of {', '.join(parts)}")
+
+
+def run(options: argparse.Namespace) -> None:
     if options.stock:
         stock_trial(options.stock.resolve(), files.fresh(HOME / "daily/stock"))
-    for name in options.parts or (() if options.stock else parts):
-        parts[name](options.venv.resolve(), files.fresh(HOME / "daily" / name))
-
-
-if __name__ == "__main__":
-    main()
+    for name in options.parts or (() if options.stock else _PARTS):
+        _PARTS[name](options.venv, files.fresh(HOME / "daily" / name))

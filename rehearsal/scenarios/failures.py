@@ -67,14 +67,13 @@ def provoke(mistake: Mistake, command: list[str], log: Path) -> None:
     require(kinds[:1] == [mistake.kind], f"{log.stem} is named {mistake.kind}; found: {kinds}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/rehearse-failures", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mistakes", nargs="+", choices=MISTAKES, default=[*MISTAKES])
-    current = Path(os.environ["ROCMBUILD_WORK_DIR"], "current")
-    parser.add_argument("--venv", type=Path, default=current, help="default: the rehearsal's build")
     parser.add_argument("--out", type=Path, default=HOME / "failures", help="the twin and the logs")
-    options = parser.parse_args()
-    recipe, out, venv = recipes.load()[_RECIPE], options.out.absolute(), options.venv.resolve()
+
+
+def run(options: argparse.Namespace) -> None:
+    recipe, out, venv = recipes.load()[_RECIPE], options.out.absolute(), options.venv
     prober = Prober(Task(), venv, recipe_twins.ENV)
     twin, _ = models.make_twin(recipe, prober, files.fresh(out / "twin"))
     command = [str(venv / "bin/vllm"), "serve", twin, *models.small_flags(recipe)]
@@ -84,9 +83,5 @@ def main() -> None:
             pool.submit(provoke, MISTAKES[name], command, out / f"{name}.log")
             for name in options.mistakes
         ]
-    missed = [str(run.exception()) for run in runs if run.exception()]
+    missed = [str(one.exception()) for one in runs if one.exception()]
     require(not missed, "\n".join([f"all {len(runs)} failures are named", *missed]))
-
-
-if __name__ == "__main__":
-    main()

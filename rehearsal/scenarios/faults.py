@@ -21,6 +21,7 @@ from msgspec import Struct
 
 import rocmbuild.verify
 from rehearsal import stock
+from rehearsal.arguments import one_of
 from rehearsal.places import HOME, say
 from rehearsal.servers import ask, require
 from rocmbuild import files
@@ -34,7 +35,7 @@ OUT = HOME / "planted-faults"
 _WANTED_SHARE = 0.9
 
 
-class Fault(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
+class PlantedFault(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
     name: str
     vllm: str
     language: Literal["Python", "Triton", "HIP"]
@@ -50,18 +51,18 @@ class Fault(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
         return text.replace(self.old, self.new)
 
 
-class Result(Struct):
+class Detection(Struct):
     caught_by: str | None
     detail: str
 
 
-def load() -> list[Fault]:
+def load() -> list[PlantedFault]:
     tables = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())["fault"]
-    return msgspec.convert(tables, list[Fault])
+    return msgspec.convert(tables, list[PlantedFault])
 
 
 @contextlib.contextmanager
-def planted(fault: Fault, venv: Path, work: Path) -> Iterator[Path]:
+def planted(fault: PlantedFault, venv: Path, work: Path) -> Iterator[Path]:
     """Yield a copy of the build `venv` that has the fault. The build's own files stay whole."""
     copy = work.with_name(f"planted-{os.getpid()}")
     subprocess.run(["cp", "-al", venv.resolve(), copy], check=True)
@@ -81,7 +82,7 @@ def planted(fault: Fault, venv: Path, work: Path) -> Iterator[Path]:
         files.remove(copy)
 
 
-def _compile(fault: Fault, work: Path) -> Path:
+def _compile(fault: PlantedFault, work: Path) -> Path:
     """Return the wheel of the release with the fault as a patch."""
     flags = f"--vllm={fault.vllm}", f"--work-dir={work}"
     require(ask("stage", "source", *flags)["ok"], f"vLLM {fault.vllm}'s source is there")
@@ -93,7 +94,7 @@ def _compile(fault: Fault, work: Path) -> Path:
     return stock.outcome(work, "vllm", VllmWheel).files[0]
 
 
-def verify(venv: Path, first: str) -> Result:
+def verify(venv: Path, first: str) -> Detection:
     """Run the test `first`, and the rest of the two checks only if that test passes."""
     never = gpu.skipped(os.environ["ROCMBUILD_SKIP_GPU_TEST"].split(","))
     every = {*gpu.TESTS, "answer"}
@@ -101,33 +102,42 @@ def verify(venv: Path, first: str) -> Result:
         flags = "--check=gpu", "--check=answer", f"--skip-gpu-test={','.join(skipped)}"
         for check in ask("verify", f"--venv={venv}", *flags)["checks"]:
             if check["status"] == "fail":
-                return Result(check["id"], check["detail"])
-    return Result(None, "")
+                return Detection(check["id"], check["detail"])
+    return Detection(None, "")
 
 
-def _result_file(fault: Fault) -> Path:
+def _result_file(fault: PlantedFault) -> Path:
     checks = trees.fingerprint(Path(rocmbuild.verify.__file__).parent)
     key = files.digest([fault, checks, files.sha256(shipped("build") / "catalogue/twins.toml")])
     return OUT / f"{fault.name}-{key}.json"
 
 
-def main() -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "names",
+        nargs="*",
+        type=one_of([fault.name for fault in load()]),
+        help="default: all faults of the build's release",
+    )
+
+
+def run(options: argparse.Namespace) -> None:
     faults, work = {one.name: one for one in load()}, Path(os.environ["ROCMBUILD_WORK_DIR"])
-    parser = argparse.ArgumentParser(prog="scripts/rehearse-faults", description=__doc__)
-    parser.add_argument("names", nargs="*", help="default: all faults of the build's release")
-    names = parser.parse_args().names
-    release = (installed(work / "current", "vllm") or "").partition("+")[0]
+    names = options.names
+    release = (installed(options.venv, "vllm") or "").partition("+")[0]
     here = [name for name, fault in faults.items() if fault.vllm == release]
     if not here or set(names) - set(here):
-        parser.error(f"the build in {work} has only these faults: {', '.join(here) or 'none'}")
+        raise SystemExit(
+            f"The build {options.venv} has only these faults: {', '.join(here) or 'none'}"
+        )
     for fault in map(faults.__getitem__, names or here):
         if not _result_file(fault).exists():
             started = time.monotonic()
-            with planted(fault, work / "current", work) as venv:
+            with planted(fault, options.venv, work) as venv:
                 files.write_json(_result_file(fault), verify(venv, fault.try_first))
             say(f"tried {fault.name} in {time.monotonic() - started:.0f} s")
     results = {
-        name: msgspec.json.decode(_result_file(faults[name]).read_bytes(), type=Result)
+        name: msgspec.json.decode(_result_file(faults[name]).read_bytes(), type=Detection)
         for name in names or faults
         if _result_file(faults[name]).exists()
     }
@@ -139,7 +149,3 @@ def main() -> None:
         caught >= _WANTED_SHARE * len(results),
         f"the checks catch nine in ten faults: {caught} of the {len(results)} that were tried",
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,7 @@
-"""Run a seeded sample of vLLM's own kernel tests against our wheel, on the emulated GPU."""
+"""Run a seeded sample of vLLM's own kernel tests against our wheel, on the emulated GPU.
+
+Further arguments go to pytest.
+"""
 
 import argparse
 import os
@@ -52,7 +55,7 @@ _EXPLAINED = {
 _OUTCOMES = ("passed", "failed", "explained", "left out", "skipped")
 
 
-def run(venv: Path, out: Path, for_pytest: list[str]) -> Path:
+def run_pytest(venv: Path, out: Path, for_pytest: list[str]) -> Path:
     """Return pytest's report. The tests lie apart from vLLM's source, so they import the wheel."""
     stock.unpack_source(CACHE, out / "sdist")
     (out / "sdist/tests").rename(out / "tests")
@@ -85,16 +88,12 @@ def outcome(case: ElementTree.Element) -> str:
     return "left out" if "--all-kernels" in message else "failed"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="scripts/rehearse-kernels", description=f"{__doc__} Further arguments go to pytest."
-    )
-    current = Path(os.environ["ROCMBUILD_WORK_DIR"], "current")
-    parser.add_argument("--venv", type=Path, default=current, help="default: the rehearsal's build")
-    options, for_pytest = parser.parse_known_args()
-    if not (options.venv / "bin/vllm").exists():
-        parser.error(f"{options.venv} has no vLLM; run scripts/rehearse --no-tests first")
-    report = run(options.venv.resolve(), files.fresh(HOME / "kernel-tests"), for_pytest)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """This scenario has no flags of its own."""
+
+
+def run(options: argparse.Namespace) -> None:
+    report = run_pytest(options.venv, files.fresh(HOME / "kernel-tests"), options.more)
     counts = {family: Counter[str]() for family in _FAMILIES}
     for case in ElementTree.parse(report).iter("testcase"):
         name = case.get("name", "").partition("[")[0]
@@ -107,7 +106,3 @@ def main() -> None:
     require(not total["failed"], "every failure is explained, or is of a kernel that was left out")
     require(all(count["passed"] for count in counts.values()), "cases of every family pass")
     require(total["passed"] >= _FEWEST, f"at least {_FEWEST} cases pass")
-
-
-if __name__ == "__main__":
-    main()

@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from rehearsal import servers
+from rehearsal.arguments import one_of
 from rehearsal.places import HOME, say
 from rehearsal.servers import SMALL_MODEL, require
 from rehearsal.standins import recipe_twins
@@ -142,24 +143,26 @@ def _compare(
         require(not one.problem, f"{name} matches transformers, given {kind}: {outcome}")
 
 
-def main() -> None:
-    known = recipes.load()
+def _names() -> list[str]:
     # The emulated GPUs have no FP8.
-    names = [*(name for name, one in known.items() if one.quantization != "fp8"), "smollm2"]
-    parser = argparse.ArgumentParser(prog="scripts/rehearse-models", description=__doc__)
+    return [*(name for name, one in recipes.load().items() if one.quantization != "fp8"), "smollm2"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    names = _names()
     parser.add_argument(
-        "names", nargs="*", help=f"default: those of {', '.join(names)} that the build runs"
+        "names",
+        nargs="*",
+        type=one_of(names),
+        help=f"default: those of {', '.join(names)} that the build runs",
     )
-    current = Path(os.environ["ROCMBUILD_WORK_DIR"], "current")
-    parser.add_argument("--venv", type=Path, default=current, help="default: the rehearsal's build")
     parser.add_argument("--out", type=Path, default=HOME / "models", help="the twins and the logs")
-    options = parser.parse_args()
-    if unknown := set(options.names) - set(names):
-        parser.error(f"{', '.join(sorted(unknown))} is none of {', '.join(names)}")
-    if not (options.venv / "bin/vllm").exists():
-        parser.error(f"{options.venv} has no vLLM; run scripts/rehearse --no-tests first")
+
+
+def run(options: argparse.Namespace) -> None:
+    known, names = recipes.load(), _names()
     os.environ |= recipe_twins.ENV
-    prober = Prober(Task(), options.venv.resolve(), recipe_twins.ENV | process.inherited("HF_*"))
+    prober = Prober(Task(), options.venv, recipe_twins.ENV | process.inherited("HF_*"))
     vllm = setup.installed(options.venv, "vllm")
     names = [n for n in names if n not in known or not preflight.release_needed(known[n], vllm)]
 
@@ -173,10 +176,6 @@ def main() -> None:
     # A server spends most of its time on one core, in Python and in Triton's compiler.
     with ThreadPoolExecutor(2) as pool:
         runs = {name: pool.submit(serve, name) for name in options.names or names}
-    failures = [f"{name}: {run.exception()}" for name, run in runs.items() if run.exception()]
+    failures = [f"{name}: {one.exception()}" for name, one in runs.items() if one.exception()]
     require(not failures, "\n".join([f"all {len(runs)} models passed", *failures]))
     say(f"the logs are in {options.out}")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,7 @@
 """Run the twins of the recipes through builds that leave kernels out, and one that has them all.
 
-With each attention back end, every log-probability has to be the same to the last digit. Other
-arguments go to rocmbuild.
+With each attention back end, every log-probability has to be the same to the last digit. The builds
+are of the release --vllm, and further arguments go to rocmbuild.
 """
 
 import argparse
@@ -13,7 +13,6 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from rehearsal import stock
 from rehearsal.places import CACHE, CHECKOUT, HOME
 from rehearsal.servers import ask, require
 from rehearsal.standins import recipe_twins
@@ -69,15 +68,6 @@ def only_for_builds(names: Sequence[str], flags: Sequence[str]) -> dict[str, Pat
         only_for = [f"--only-for={name}" for name in group]
         found |= dict.fromkeys(group, build(f"only-{group[0]}", [*flags, *only_for], skip))
     return found
-
-
-def distinct_recipes() -> dict[str, Recipe]:
-    """Return the first recipe of each twin. The emulated GPUs have no FP8."""
-    found: dict[object, Recipe] = {}
-    for recipe in recipes.load().values():
-        if recipe.quantization != "fp8":
-            found.setdefault((recipe.architecture, recipe.heads, recipe.quantization), recipe)
-    return {recipe.name: recipe for recipe in found.values()}
 
 
 def make_twin(recipe: Recipe, venv: Path) -> str:
@@ -149,36 +139,42 @@ def one_core_each() -> ThreadPoolExecutor:
     )
 
 
-def main() -> None:
-    known = distinct_recipes()
-    parser = argparse.ArgumentParser(
-        "scripts/rehearse-omissions", description=__doc__, allow_abbrev=False
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    known = recipe_twins.distinct_recipes(by_heads=True)
+    parser.add_argument(
+        "--recipes",
+        nargs="+",
+        choices=known,
+        default=[*known],
+        metavar="RECIPE",
+        help=f"default: {', '.join(known)}",
     )
-    parser.add_argument("--vllm", default=stock.VERSION, metavar="VERSION", help="a release")
-    parser.add_argument("--recipes", nargs="+", choices=known, default=[*known])
     parser.add_argument("--backends", nargs="+", help="default: those that tune tries")
     parser.add_argument(
-        "--only-for", nargs="*", choices=known, help="the recipes that also get such a build"
+        "--only-for",
+        nargs="*",
+        choices=known,
+        metavar="RECIPE",
+        help="the recipes that also get such a build",
     )
-    options, more = parser.parse_known_args()
+
+
+def run(options: argparse.Namespace) -> None:
+    known = recipes.load()
     options.recipes = [n for n in options.recipes if not release_needed(known[n], options.vllm)]
-    flags = [f"--vllm={options.vllm}", *more]
+    flags = [f"--vllm={options.vllm}", *options.more]
     own = options.recipes if options.only_for is None else options.only_for
     builds = {"default": build("default", flags)}
     alone = only_for_builds(own, flags)
     builds = {"all-kernels": build("all-kernels", [*flags, "--all-kernels"]), **builds}
     backends = options.backends or backends_of(options.vllm)
 
-    def run(name: str) -> None:
+    def compare_one(name: str) -> None:
         compare(
             known[name], backends, builds | ({"only-for": alone[name]} if name in alone else {})
         )
 
     with one_core_each() as pool:
-        runs = {name: pool.submit(run, name) for name in options.recipes}
+        runs = {name: pool.submit(compare_one, name) for name in options.recipes}
     failures = [f"{name}: {one.exception()}" for name, one in runs.items() if one.exception()]
     require(not failures, "\n".join([f"all {len(runs)} twins answer alike", *failures]))
-
-
-if __name__ == "__main__":
-    main()

@@ -4,10 +4,10 @@ It runs inside the rehearsal's root. The first builds have a compiler cache of t
 starts empty. So only one of them compiles everything.
 """
 
+import argparse
 import difflib
 import os
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -64,7 +64,11 @@ def step_clock_back(work: Path) -> None:
         os.utime(made, ns=(later, later))
 
 
-def main() -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(no_gpu=True)  # No kernel is run.
+
+
+def run(options: argparse.Namespace) -> int:
     work, patches = files.fresh(RUN) / "work", list[Path]()
     wheels = [build(work, patches, {})]
     source, wrong = stock.outcome(work, "source", SourceTree).tree, 0
@@ -83,7 +87,3 @@ def main() -> int:
     back = build(work, [], {}) == wheels[0]
     say(f"{'ok' if back else 'WRONG'}: every patch is dropped: {wheels[0][0]}")
     return 1 if wrong or not back else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,4 +1,4 @@
-"""Rehearse other vLLM sources than the default release. This runs inside the rehearsal's root."""
+"""Rehearse other vLLM sources than the default release."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from uv import find_uv_bin
@@ -27,10 +28,10 @@ KNOWN = catalogue.load(Settings())
 WORK = Path(os.environ.get("ROCMBUILD_WORK_DIR", ""))
 
 
-def resolve() -> None:
-    """Run the source stage and the resolve for every release, or for $REHEARSAL_RELEASES."""
+def resolve(versions: Iterable[str]) -> None:
+    """Run the source stage and the resolve for every release, or for --releases."""
     kernels = {"TRITON_KERNELS_SRC_DIR": str(github.triton_kernels())}
-    for version in os.environ.get("REHEARSAL_RELEASES", "").split() or KNOWN.releases:
+    for version in versions:
         row = KNOWN.releases[version]
         env = kernels if "/ROCm/" in (row.triton_kernels or "") else {}
         answer = ask("stage", "resolve", "--vllm", version, **env)
@@ -118,17 +119,34 @@ def bisect() -> None:
     require((WORK / "current").resolve() == before, "the current build is as it was")
 
 
-def main() -> None:
-    steps = {step.__name__: step for step in (resolve, configure, unlisted, refs, bisect)}
-    parser = argparse.ArgumentParser(
-        prog="scripts/rehearse-releases",
-        description="\n".join(f"{name}: {step.__doc__}" for name, step in steps.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+_STEPS: dict[str, Callable[..., None]] = {
+    step.__name__: step for step in (resolve, configure, unlisted, refs, bisect)
+}
+# The stand-in torches that a step needs, besides the one for the default release.
+_TORCH_SERIES = {"resolve": "all", "configure": "newest", "unlisted": "newest", "refs": "newest"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "steps:\n" + "".join(f"  {n:<11}{one.__doc__}\n" for n, one in _STEPS.items())
+    parser.add_argument("steps", nargs="+", choices=_STEPS, metavar="STEP", help="see below")
+    parser.add_argument(
+        "--releases",
+        nargs="+",
+        choices=KNOWN.releases,
+        default=KNOWN.releases,
+        metavar="VERSION",
+        help="the releases of the step `resolve`; default: all of the catalogue",
     )
-    parser.add_argument("steps", nargs="+", choices=steps)
-    for name in parser.parse_args().steps:
-        steps[name]()
+    parser.set_defaults(needed_torches=_needed_torches)
 
 
-if __name__ == "__main__":
-    main()
+def _needed_torches(options: argparse.Namespace) -> list[str]:
+    return [_TORCH_SERIES[step] for step in options.steps if step in _TORCH_SERIES]
+
+
+def run(options: argparse.Namespace) -> None:
+    for name in options.steps:
+        if name == "resolve":
+            resolve(options.releases)
+        else:
+            _STEPS[name]()

@@ -29,12 +29,12 @@ _ON_CPU = (
 )
 
 
-def environment(venv: Path) -> None:
+def environment(venv: Path, root_python: str | None) -> None:
     """The default release's published wheel, with cpu_platform.py as its platform."""
     uv, release = find_uv_bin(), catalogue.load(Settings()).releases[Settings().vllm]
     if not (venv / "bin/vllm").exists():
         say(f"installing vLLM {release.version} in {venv}")
-        python = pythons.choose().path
+        python = pythons.choose(root_python).path
         subprocess.run([uv, "venv", "-q", "--allow-existing", "--python", python, venv], check=True)
         wanted = [f"--exclude-newer={release.exclude_newer}", f"vllm=={release.version}"]
         subprocess.run([uv, "pip", "install", "-q", "--python", venv, *wanted], check=True)
@@ -104,8 +104,10 @@ def two_machines(venv: Path, out: Path) -> None:
     require(not subprocess.call([*alone, venv, out, *_ON_CPU]), "one model runs on two machines")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/rehearse-serving", description=__doc__)
+_PARTS = {"use": use_and_stop, "kill": kill_engine, "two-machines": two_machines}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--venv",
         type=Path,
@@ -113,18 +115,17 @@ def main() -> None:
         help="where to install vLLM (9 GB) and the stand-in kernels",
     )
     parser.add_argument("--out", type=Path, default=HOME / "serving/out", help="logs and results")
-    parts = {"use": use_and_stop, "kill": kill_engine, "two-machines": two_machines}
-    parser.add_argument("--parts", nargs="+", choices=parts, default=[*parts])
-    options = parser.parse_args()
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=[*_PARTS])
+    pythons.add_argument(parser)
+
+
+def run(options: argparse.Namespace) -> None:
     venv, out = options.venv.absolute(), options.out.absolute()
     os.environ.setdefault("UV_CACHE_DIR", str(HOME / "uv"))
     os.environ["VLLM_API_KEY"] = secrets.token_hex()
     os.environ["ROCMBUILD_SKIP_GPU_TEST"] = "*"  # This vLLM runs on the CPU, even beside a GPU.
     out.mkdir(parents=True, exist_ok=True)
-    environment(venv)
+    environment(venv, options.root_python)
     for name in options.parts:
-        parts[name](venv, out)
+        _PARTS[name](venv, out)
     say(f"all passed; the logs and the plot are in {out}")
-
-
-main()

@@ -4,10 +4,8 @@ Each twin has to pass with an error under half of the limit.
 """
 
 import argparse
-import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -19,7 +17,7 @@ from rocmbuild.host.view import HostView
 from rocmbuild.models import recipes
 from rocmbuild.models.recipes import Recipe
 from rocmbuild.process import Task
-from rocmbuild.serving import preflight, setup
+from rocmbuild.serving import setup
 from rocmbuild.verify import answer, devices, gpu, twins
 from rocmbuild.verify.probing import Prober
 from rocmbuild.verify.replies import LIMIT
@@ -28,29 +26,21 @@ from rocmbuild.verify.subject import Findings
 OUT = HOME / "twin-answers"
 
 
-def distinct_recipes(vllm: str) -> dict[str, Recipe]:
-    """Return the first recipe of each kind that the release runs. The emulator has no FP8."""
-    found: dict[object, Recipe] = {}
-    for recipe in recipes.load().values():
-        if recipe.quantization != "fp8" and not preflight.release_needed(recipe, vllm):
-            dtype = recipe_twins.number_format(recipe)["dtype"]
-            found.setdefault((recipe.architecture, recipe.quantization, dtype), recipe)
-    return {recipe.name: recipe for recipe in found.values()}
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", help="default: every twin that the build runs")
 
 
-def main() -> None:
-    venv = Path(os.environ["ROCMBUILD_WORK_DIR"], "current").resolve()
+def run(options: argparse.Namespace) -> None:
+    venv = options.venv
     versions = {name: setup.installed(venv, name) or "" for name in ("vllm", "torch")}
     require(versions["vllm"], f"{venv} has vLLM")
-    known = distinct_recipes(versions["vllm"])
+    known = recipe_twins.distinct_recipes(versions["vllm"])
     # The twins that no recipe has are there for --check-model.
     others = twins.load().keys() - {recipe.architecture for recipe in recipes.load().values()}
     known |= {name: Recipe(name=name, model="", architecture=name) for name in sorted(others)}
-    parser = argparse.ArgumentParser(prog="scripts/rehearse-twins", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"default: {', '.join(known)}")
-    names = parser.parse_args().names or list(known)
+    names = options.names or list(known)
     if unknown := set(names) - known.keys():
-        parser.error(f"{', '.join(sorted(unknown))} is none of {', '.join(known)}")
+        raise SystemExit(f"{', '.join(sorted(unknown))} is none of {', '.join(known)}")
     found = devices.find(Prober(Task(), venv), HostView(), (), gpu.SECONDS, versions)
     if isinstance(found, devices.NoDevice):
         raise SystemExit(found.detail)
@@ -79,7 +69,3 @@ def main() -> None:
     with ThreadPoolExecutor(2) as pool:
         bad = [name for name, good in zip(names, pool.map(check, names), strict=True) if not good]
     require(not bad, "\n".join([f"all {len(names)} twins stay under half of the limit", *bad]))
-
-
-if __name__ == "__main__":
-    main()

@@ -3,7 +3,6 @@
 It shows that the commands work. FROM is replaced by a Debian root, and no image is made.
 """
 
-import argparse
 import contextlib
 import json
 import os
@@ -12,18 +11,14 @@ import shlex
 import ssl
 import subprocess
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from string import Template
 
-from rehearsal.machine import pythons, roots
-from rehearsal.places import CHECKOUT, HOME, say
-from rehearsal.standins import vendor_index
+from rehearsal.places import CHECKOUT, HOME
 from rocmbuild import process
 
-_ROOTS = {"plain": lambda: roots.make("plain", ["ca-certificates"]), "rocm": roots.with_rocm}
 _SUDO = ["sudo", "--preserve-env"] if os.geteuid() else []
 # The mount lasts only as long as the command, and the root below it is never written to.
 _OVERLAY = 'mount -t overlay overlay -o "$1" "$2" && shift 2 && exec "$@"'
@@ -120,47 +115,10 @@ class StandinEngine:
 
 
 @contextlib.contextmanager
-def _scratch() -> Iterator[Path]:
+def scratch_folder() -> Iterator[Path]:
     HOME.mkdir(parents=True, exist_ok=True)
     folder = tempfile.mkdtemp(prefix="image-", dir=HOME)
     try:
         yield Path(folder)
     finally:
         subprocess.run([*_SUDO, "rm", "-rf", "--one-file-system", folder], check=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="ci/rehearse-image", description=__doc__)
-    parser.add_argument("wheelhouse", type=Path)
-    parser.add_argument(
-        "--root",
-        default="plain",
-        help="plain (no ROCm; the default), rocm (ROCm 7.2 under /usr), or the folder of a root",
-    )
-    parser.add_argument("--build-arg", action="append", default=[], metavar="NAME=VALUE")
-    parser.add_argument(
-        "--run", nargs=argparse.REMAINDER, help="run this at the end, in place of rocmbuild verify"
-    )
-    options = parser.parse_args()
-    if not (options.wheelhouse / "SHA256SUMS").is_file():
-        parser.error(f"{options.wheelhouse} is not a wheelhouse")
-    if options.root not in _ROOTS and not Path(options.root, "usr/bin/apt-get").exists():
-        parser.error(f"--root {options.root} is not plain, rocm or the folder of a Debian root")
-    base = _ROOTS[options.root]().folder if options.root in _ROOTS else Path(options.root).resolve()
-    given = process.inherited("PIP_INDEX_URL", "UV_DEFAULT_INDEX")
-    given |= {name: value for name, _, value in (a.partition("=") for a in options.build_arg)}
-    started = time.monotonic()
-    with _scratch() as scratch, vendor_index.serving():
-        contexts = {"wheelhouse": options.wheelhouse.resolve()}
-        engine = StandinEngine(base, scratch, pythons.choose().path, contexts, given)
-        for keyword, rest in instructions((CHECKOUT / "build/Containerfile").read_text()):
-            say(f"{keyword} {base if keyword == 'FROM' else ' '.join(rest.split())}")
-            engine.step(keyword, rest)
-        say("trying the result, with no network and no wheelhouse")
-        engine.require(["sh", "-c", 'command -v "$0"', engine.entrypoint[0]])
-        engine.require(options.run or ["rocmbuild", "verify"], ["--unshare-net"])
-    say(f"the Containerfile's steps passed in {time.monotonic() - started:.0f} s")
-
-
-if __name__ == "__main__":
-    main()

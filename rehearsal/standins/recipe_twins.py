@@ -13,7 +13,9 @@ from uv import find_uv_bin
 
 from rehearsal.places import CHECKOUT, HOME
 from rocmbuild import files
+from rocmbuild.models import recipes
 from rocmbuild.models.recipes import Recipe
+from rocmbuild.serving import preflight
 from rocmbuild.verify import twins
 from rocmbuild.verify.probing import Prober
 from rocmbuild.verify.twins import Twin
@@ -44,6 +46,21 @@ for n in range(199998): print(base64.b64encode(bytes(words.decode_bytes([n]))).d
 """
 VOCABULARY = HOME / "harmony/o200k_base.tiktoken"
 ENV = {"PYTHONPATH": str(CHECKOUT), "TIKTOKEN_ENCODINGS_BASE": str(VOCABULARY.parent)}
+
+
+def distinct_recipes(vllm: str | None = None, *, by_heads: bool = False) -> dict[str, Recipe]:
+    """Return the first recipe of each architecture and number format.
+
+    With `vllm`, only the recipes that this release runs count. With `by_heads`, recipes whose
+    attention heads differ are distinct too. The emulated GPUs have no FP8.
+    """
+    found: dict[object, Recipe] = {}
+    for recipe in recipes.load().values():
+        if recipe.quantization != "fp8" and not (vllm and preflight.release_needed(recipe, vllm)):
+            dtype = number_format(recipe)["dtype"]
+            kind = recipe.architecture, recipe.quantization, dtype, by_heads and recipe.heads
+            found.setdefault(kind, recipe)
+    return {recipe.name: recipe for recipe in found.values()}
 
 
 def twin_of(recipe: Recipe) -> Twin:

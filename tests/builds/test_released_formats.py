@@ -22,9 +22,7 @@ shutil.disk_usage = lambda path: room
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
     """Return the command that starts the released rocmbuild."""
-    if not (command := first_release.command(tmp_path_factory.mktemp("released"))):
-        pytest.skip(f"this checkout lacks the commit {first_release.COMMIT}")
-    python, flag, start, folder = command
+    python, flag, start, folder = first_release.command(tmp_path_factory.mktemp("released"))
     return python, flag, ON_A_LARGE_DISK + start, folder
 
 

@@ -50,9 +50,7 @@ NAMES = (
 
 
 def program_of(commit, folder):
-    command = released.command(folder / commit, commit)
-    assert command, f"this checkout lacks the commit {commit}"
-    python, flag, start, unpacked = command
+    python, flag, start, unpacked = released.command(folder / commit, commit)
     return python, flag, ON_A_LARGE_DISK + start, unpacked
 
 

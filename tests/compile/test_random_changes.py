@@ -1,5 +1,5 @@
 """The rule: a rebuild gives the wheel that an empty work folder with empty caches gives, byte for
-byte, or it fails as that does. scripts/test-rebuilds runs this test for much longer."""
+byte, or it fails as that does. scripts/rehearse random-changes runs this test for much longer."""
 
 import os
 import random

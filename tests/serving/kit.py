@@ -1,4 +1,4 @@
-"""What the tests of serve, smoke and bench share. scripts/rehearse-serving has the real server."""
+"""What the tests of serve, smoke and bench share. scripts/rehearse serving has the real server."""
 
 import importlib
 import json

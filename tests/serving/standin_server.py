@@ -1,6 +1,6 @@
 """A stand-in for `vllm serve`, whose speed and faults depend on its flags.
 
-scripts/rehearse-daily runs the same commands against a real server.
+scripts/rehearse daily runs the same commands against a real server.
 """
 
 import json

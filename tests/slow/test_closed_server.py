@@ -1,6 +1,6 @@
 """Ask real servers on the emulated GPU, from outside, for what they should refuse.
 
-REHEARSAL_RELEASE=COMMIT runs an earlier rocmbuild's serve instead, to see these tests fail.
+`scripts/rehearse --earlier-release COMMIT` runs that commit's serve, to see these tests fail.
 """
 
 import contextlib

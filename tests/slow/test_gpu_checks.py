@@ -128,7 +128,7 @@ def test_a_kernel_with_a_wrong_constant_fails_its_own_test(real, clone):
 
 
 def test_a_state_that_leaks_from_one_request_into_the_next_fails_the_answer_check(real):
-    """This is one of the faults of scripts/rehearse-faults."""
+    """This is one of the faults of scripts/rehearse faults."""
     (fault,) = (one for one in faults.load() if one.name == "state-of-the-last-request")
     if real.version != fault.vllm:
         pytest.skip(f"this fault is written for {fault.vllm}")

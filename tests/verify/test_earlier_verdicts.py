@@ -9,14 +9,11 @@ from tests.builds.test_released_formats import ON_A_LARGE_DISK
 
 @pytest.mark.long
 @pytest.mark.parametrize("commit", ["985f356", "759aee6"])
-def test_a_build_that_was_let_through_is_failed_and_replaced(user, commit, tmp_path, monkeypatch):
-    monkeypatch.setattr(released, "COMMIT", commit)
-    if not (earlier := released.command(tmp_path)):
-        pytest.skip(f"this checkout lacks the commit {commit}")
+def test_a_build_that_was_let_through_is_failed_and_replaced(user, commit, tmp_path):
     module = user.folder() / "vllm/__init__.py"
     sound, source = module.read_text(), ("--vllm", module.parents[1])
     files.write(module, sound.replace("// 16", "// 15"))
-    python, flag, start, folder = earlier
+    python, flag, start, folder = released.command(tmp_path, commit)
     todays, user.program = user.program, (python, flag, ON_A_LARGE_DISK + start, folder)
     assert user.build(*source).checks["model"]["status"] == "warn"
     user.program = todays
