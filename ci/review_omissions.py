@@ -9,7 +9,7 @@ import json
 import sys
 from pathlib import Path
 
-from rocmbuild.sources import reach, speedups
+from rocmbuild.kernels import omissions, reach
 
 
 def main() -> int:
@@ -21,15 +21,15 @@ def main() -> int:
     options = parser.parse_args()
     if not (options.tree / "csrc").is_dir():
         parser.error(f"{options.tree} has no csrc folder")
-    known = speedups.omissions()
+    known = omissions.omissions()
     names = [f"{name.removesuffix('.patch')}.patch" for name in options.names]
     if unknown := sorted({*names} - known.keys()):
         parser.error(f"there is no omission {', '.join(unknown)}; there are {', '.join(known)}")
     code, source = 0, reach.Code(options.tree)
-    for name in names or [n for n in known if speedups.has_its_files(known[n], options.tree)]:
+    for name in names or [n for n in known if omissions.has_its_files(known[n], options.tree)]:
         omission = known[name]
         seen = source.places(omission.word, omission.names)
-        if not (changed := speedups.unreviewed(omission, seen)):
+        if not (changed := omissions.unreviewed(omission, seen)):
             print(f"# {name}: every place is known.")
             continue
         code = 1

@@ -19,7 +19,7 @@ from packaging.version import Version
 from rocmbuild import files
 from rocmbuild.errors import CheckError, FetchError, RocmbuildError
 from rocmbuild.packages.download import Downloads
-from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.fetcher import Supply
 from rocmbuild.packages.uv import Uv
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings

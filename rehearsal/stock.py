@@ -12,11 +12,11 @@ from rocmbuild.engine import records
 from rocmbuild.engine.stage import R
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.packages.download import Downloads
+from rocmbuild.pipeline.outcomes import BuildVenv, Compilers, SourceTree
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
 from rocmbuild.sources import patches, trees
 from rocmbuild.stacks import catalogue
-from rocmbuild.stages.outcomes import BuildVenv, Compilers, SourceTree
 
 VERSION = "0.22.0"
 

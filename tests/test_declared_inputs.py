@@ -18,9 +18,9 @@ from rocmbuild.packages import integrity, pins
 from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.uv import Python, Uv
 from rocmbuild.process import Task
-from rocmbuild.sources import checkouts, project, trees
+from rocmbuild.sources import checkouts, requirements, trees
 from rocmbuild.sources.git import Git, GitRef, Pins
-from rocmbuild.verify.probing import Prober
+from rocmbuild.verify.prober import Prober
 from rocmbuild.wheels import write
 from tests import world as worlds
 
@@ -143,7 +143,7 @@ def test_requirements_that_include_themselves_are_named(tmp_path):
     files.write(tmp_path / "a.txt", "-r b.txt\n")
     files.write(tmp_path / "b.txt", "-r a.txt\n")
     with pytest.raises(UsageError, match=r"a\.txt includes itself"):
-        list(project.lines(tmp_path / "a.txt"))
+        list(requirements.lines(tmp_path / "a.txt"))
 
 
 @pytest.mark.long

@@ -8,23 +8,23 @@ import pytest
 from msgspec import Struct
 
 from rocmbuild import files, settings, stored
-from rocmbuild.builds import records
-from rocmbuild.engine import records as stage_records
+from rocmbuild.builds import environment, record
+from rocmbuild.engine import records
 from rocmbuild.errors import UsageError
 from rocmbuild.host import saved
 from rocmbuild.packages import pins
 from rocmbuild.serving import bench
 from rocmbuild.sources.git import Commit, GitRef, Pins
 from rocmbuild.verify import recorded
-from rocmbuild.wheelhouse import environment, lock
+from rocmbuild.wheelhouse import lock
 from rocmbuild.wheelhouse.manifest import Wheelhouse
 from rocmbuild.wheels import kernels, modules
 
 _REF = GitRef("file:///vllm", "main")
 _READERS = {
-    records.FILE: lambda folder: (records.read(folder), recorded.checks_of(folder)),
+    record.FILE: lambda folder: (record.read(folder), recorded.checks_of(folder)),
     environment.MARKER: environment.marker_of,
-    "latest": stage_records.latest,
+    "latest": records.latest,
     kernels.FILE_IN_WHEEL: kernels.installed,
     modules.LIST_IN_WHEEL: modules.installed,
     saved.MANIFEST: saved.read_manifest,

@@ -23,7 +23,7 @@ from rehearsal.stock import StockBuild
 from rocmbuild import files
 from rocmbuild.host import resources
 from rocmbuild.host.view import HostView
-from rocmbuild.stages.outcomes import BuildVenv, Compilers, VllmWheel
+from rocmbuild.pipeline.outcomes import BuildVenv, Compilers, VllmWheel
 from rocmbuild.wheels import write
 
 ARCH, JOBS = "gfx1151", resources.job_count(HostView())

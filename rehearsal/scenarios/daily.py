@@ -20,7 +20,7 @@ from rehearsal.standins import recipe_twins
 from rocmbuild import files
 from rocmbuild.models import recipes
 from rocmbuild.process import Task
-from rocmbuild.verify.probing import Prober
+from rocmbuild.verify.prober import Prober
 
 _PLAIN, _GPTQ = "qwen3-235b-a22b", "qwen3.5-27b-4bit"
 # Two more candidates: vLLM refuses the first, and the second changes what the model computes.

@@ -17,7 +17,7 @@ from rehearsal.standins import recipe_twins
 from rocmbuild import files
 from rocmbuild.models import recipes
 from rocmbuild.process import Task
-from rocmbuild.verify.probing import Prober
+from rocmbuild.verify.prober import Prober
 
 _RECIPE = "qwen3-235b-a22b"
 _SECONDS = 900

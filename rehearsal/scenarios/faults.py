@@ -25,10 +25,10 @@ from rehearsal.arguments import one_of
 from rehearsal.places import HOME, say
 from rehearsal.servers import ask, require
 from rocmbuild import files
+from rocmbuild.pipeline.outcomes import SourceTree, VllmWheel
 from rocmbuild.serving.setup import installed
 from rocmbuild.shipped import shipped
 from rocmbuild.sources import trees
-from rocmbuild.stages.outcomes import SourceTree, VllmWheel
 from rocmbuild.verify import gpu
 
 OUT = HOME / "planted-faults"

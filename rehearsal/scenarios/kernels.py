@@ -18,7 +18,7 @@ from rehearsal.places import CACHE, CHECKOUT, HOME, say
 from rehearsal.servers import require
 from rocmbuild import files
 from rocmbuild.process import Task
-from rocmbuild.verify.probing import Prober
+from rocmbuild.verify.prober import Prober
 
 _FEWEST = 200
 # Each family's files under tests/kernels, with the tests that are taken from each.

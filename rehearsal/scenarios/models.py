@@ -24,7 +24,7 @@ from rocmbuild.process import Task
 from rocmbuild.serving import media, preflight, setup, smoke
 from rocmbuild.serving.client import Client
 from rocmbuild.verify import twins
-from rocmbuild.verify.probing import Prober
+from rocmbuild.verify.prober import Prober
 from rocmbuild.verify.replies import Reply
 
 _SECONDS = 3600

@@ -17,13 +17,14 @@ from rehearsal.places import CACHE, CHECKOUT, HOME
 from rehearsal.servers import ask, require
 from rehearsal.standins import recipe_twins
 from rocmbuild import files
-from rocmbuild.models import families, named, recipes
+from rocmbuild.kernels import families, selection
+from rocmbuild.models import recipes
 from rocmbuild.models.recipes import Recipe
 from rocmbuild.process import Task
 from rocmbuild.serving.preflight import release_needed
 from rocmbuild.settings import Settings
 from rocmbuild.verify import twins
-from rocmbuild.verify.probing import Prober
+from rocmbuild.verify.prober import Prober
 
 OUT = HOME / "omissions"
 _OWN_BACKEND = "ROCM_RDNA_ATTN"
@@ -59,7 +60,7 @@ def only_for_builds(names: Sequence[str], flags: Sequence[str]) -> dict[str, Pat
     """
     groups: dict[object, list[str]] = {}
     for name in names:
-        models = named.read([name], Settings(), ["gfx1151"], OUT)
+        models = selection.read([name], Settings(), ["gfx1151"], OUT)
         groups.setdefault(tuple(families.unused_by(models)), []).append(name)
     # The twins take the place of `answer`. The variable names the tests that can't be emulated.
     skip = f"{os.environ['ROCMBUILD_SKIP_GPU_TEST']},answer"

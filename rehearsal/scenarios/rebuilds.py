@@ -14,7 +14,7 @@ from pathlib import Path
 from rehearsal import stock
 from rehearsal.places import HOME, say
 from rocmbuild import files
-from rocmbuild.stages.outcomes import SourceTree, VllmWheel
+from rocmbuild.pipeline.outcomes import SourceTree, VllmWheel
 
 RUN = HOME / "rebuilds"
 _HOURS_NS = 2 * 3600 * 10**9

@@ -18,11 +18,12 @@ from rehearsal.places import HOME
 from rehearsal.servers import ask, require
 from rehearsal.standins import github
 from rocmbuild import files
+from rocmbuild.kernels import omissions
+from rocmbuild.pipeline.outcomes import Resolved, SourceTree
 from rocmbuild.settings import Settings
 from rocmbuild.shipped import shipped
-from rocmbuild.sources import facts, patches, speedups
+from rocmbuild.sources import facts, patches
 from rocmbuild.stacks import catalogue
-from rocmbuild.stages.outcomes import Resolved, SourceTree
 
 KNOWN = catalogue.load(Settings())
 WORK = Path(os.environ.get("ROCMBUILD_WORK_DIR", ""))
@@ -40,7 +41,7 @@ def resolve(versions: Iterable[str]) -> None:
         torch = stock.outcome(WORK, "resolve", Resolved).lock.pin("torch")
         require(torch and torch.version.startswith(f"{row.torch}."), f"with torch {row.torch}")
         ours = {patch.name for patch in patches.built_in() if patch.fits(version)}
-        faster = speedups.wanted(version, Settings(), ["gfx1151"])
+        faster = omissions.wanted(version, Settings(), ["gfx1151"])
         ours |= {one.patch.name for one in faster if one.is_expected}
         require(source.patches.keys() >= ours, f"all {len(ours)} patches and speed-ups are applied")
         read = facts.read(facts.in_folder(source.tree), version)

@@ -19,9 +19,9 @@ from rocmbuild.models.recipes import Recipe
 from rocmbuild.process import Task
 from rocmbuild.serving import setup
 from rocmbuild.verify import answer, devices, gpu, twins
-from rocmbuild.verify.probing import Prober
+from rocmbuild.verify.checked_environment import Findings
+from rocmbuild.verify.prober import Prober
 from rocmbuild.verify.replies import LIMIT
-from rocmbuild.verify.subject import Findings
 
 OUT = HOME / "twin-answers"
 

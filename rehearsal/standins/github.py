@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rehearsal.places import CACHE, HOME, making
 from rocmbuild import files
-from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.fetcher import Supply
 from rocmbuild.packages.uv import Python
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings

@@ -17,7 +17,7 @@ from rocmbuild.models import recipes
 from rocmbuild.models.recipes import Recipe
 from rocmbuild.serving import preflight
 from rocmbuild.verify import twins
-from rocmbuild.verify.probing import Prober
+from rocmbuild.verify.prober import Prober
 from rocmbuild.verify.twins import Twin
 
 # Where a recipe's model is of another form than its architecture's twin.

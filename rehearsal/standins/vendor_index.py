@@ -13,7 +13,7 @@ from rehearsal.places import CACHE, HOME, making
 from rehearsal.standins import amd_layout, pip_sdk, rocm_torch
 from rocmbuild import files
 from rocmbuild.packages import pins
-from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.fetcher import Supply
 from rocmbuild.packages.uv import Python
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings

@@ -6,15 +6,15 @@ import pytest
 from msgspec.structs import replace
 
 from rocmbuild import files, settings
-from rocmbuild.builds import changes, keeping
-from rocmbuild.builds.records import Record
+from rocmbuild.builds import environment, kept_source
+from rocmbuild.builds.record import Record
 from rocmbuild.engine import records
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
+from rocmbuild.pipeline import changes
+from rocmbuild.pipeline.request import Request
 from rocmbuild.sources import patches
-from rocmbuild.stages.context import Request
-from rocmbuild.wheelhouse import environment
 from rocmbuild.wheelhouse.manifest import Manifest
 from tests import world as worlds
 from tests.serving.kit import alone  # noqa: F401
@@ -45,7 +45,7 @@ def given(**flags):
 
 
 def said(old, **flags):
-    request = Request.of(keeping.with_source_of(old, given(**flags)), HostView())
+    request = Request.of(kept_source.with_source_of(old, given(**flags)), HostView())
     return changes.from_build(old, request)
 
 
@@ -71,20 +71,20 @@ FROM_MAIN = record("0.26.1.dev3", ".custom", vllm=f"{URL}@main", commit=COMMIT)
     ],
 )
 def test_each_kind_of_build_gives_its_source(old, flags, source):
-    assert keeping.with_source_of(old, given(**flags)).vllm == source
+    assert kept_source.with_source_of(old, given(**flags)).vllm == source
 
 
 @pytest.mark.parametrize("named", [None, "/no/such/folder"])
 def test_a_source_that_cannot_be_had_is_an_error_and_never_the_default(named):
     with pytest.raises(UsageError, match="The current build"):
-        keeping.with_source_of(record(flavour=".custom", vllm=named), given())
+        kept_source.with_source_of(record(flavour=".custom", vllm=named), given())
 
 
 def test_a_build_in_place_stays_in_place_unless_a_setting_forbids_it():
     old = record(flavour=".custom", vllm=str(worlds.TINY / "vllm"), editable=True)
-    assert keeping.with_source_of(old, given()).editable
+    assert kept_source.with_source_of(old, given()).editable
     for flags in ({"editable": False}, {"bundle": True}, {"patch": "a.patch"}):
-        assert not keeping.with_source_of(old, given(**flags)).editable
+        assert not kept_source.with_source_of(old, given(**flags)).editable
 
 
 @pytest.mark.parametrize(
@@ -202,5 +202,5 @@ def test_the_first_release_stored_a_folder_or_a_branch_only_with_its_source_stag
         files.write_json(venv / "manifest.old.json", manifest)
         stage = records.Record(1, {"vllm": source}, {"identity": inputs["source"]}, {}, 0)
         files.write_json(workspace.records("source") / f"{number}.json", stage)
-        found = keeping.current_record(given(work_dir=str(tmp_path)))
-        assert [keeping.source_name(found)] == [*source.values()]
+        found = kept_source.current_record(given(work_dir=str(tmp_path)))
+        assert [kept_source.source_name(found)] == [*source.values()]

@@ -10,17 +10,16 @@ from pathlib import Path
 import pytest
 
 from rocmbuild import files, owned, process
-from rocmbuild.builds import cleaning, records
-from rocmbuild.builds.records import Record
+from rocmbuild.builds import clean, environment, inventory, record
+from rocmbuild.builds.record import Record
 from rocmbuild.builds.store import Store
-from rocmbuild.engine import workspace as workspaces
+from rocmbuild.engine import workspace
 from rocmbuild.engine.cache import claim_cache, kernels_of
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import BusyError, UsageError
 from rocmbuild.packages.uv import Python, Uv
 from rocmbuild.process import Task
 from rocmbuild.serving import service
-from rocmbuild.wheelhouse import environment, inventory
 from tests.serving import test_bench as benches
 from tests.serving.kit import alone, ask, free_port, program  # noqa: F401
 
@@ -57,7 +56,7 @@ def store_of(folder, count):
             inventory.write(venv, names)
             for name in names:
                 files.write(venv / name, '{"format": 1, "packages": {}, "recorded": true}')
-            files.write_json(venv / records.FILE, Record.of_versions(venv.name[4:], "1", "2"))
+            files.write_json(venv / record.FILE, Record.of_versions(venv.name[4:], "1", "2"))
     for venv in made[-2:]:
         store.make_current(venv)
     return store, made
@@ -133,16 +132,16 @@ def test_a_process_that_cannot_be_seen_still_holds_its_environment(tmp_path, mon
     venv = tmp_path / "env"
     Uv(Task(), tmp_path).make_venv(Python(Path(sys.executable), ""), venv)
     site = next(venv.glob("lib/*/site-packages"))
-    files.write(site / "held.pth", workspaces.HOLD_ENVIRONMENT)
+    files.write(site / "held.pth", workspace.HOLD_ENVIRONMENT)
     with subprocess.Popen([venv / "bin/python", "-c", "input(1)"], **PIPES) as server:
         server.stdout.read(1)
         with monkeypatch.context() as patch:  # As for another account's process.
             patch.setattr(Path, "read_text", lambda *_, **__: os.stat("/no/such/file"))  # noqa: PTH116
-            assert workspaces.user_of(venv) == f"The process {server.pid}"
+            assert workspace.user_of(venv) == f"The process {server.pid}"
         monkeypatch.setattr("psutil.process_iter", lambda _: [])
-        assert workspaces.user_of(venv) == "A Python process"
+        assert workspace.user_of(venv) == "A Python process"
         server.communicate(b"\n")
-    assert workspaces.user_of(venv) is None
+    assert workspace.user_of(venv) is None
 
 
 def test_an_environment_follows_moves_through_odd_paths_and_leaves_the_users_scripts(tmp_path):
@@ -208,7 +207,7 @@ def test_clean_all_deletes_an_earlier_releases_tuning_results_unless_tune_runs(t
     workspace.claim()
     files.write_json(result, {"format": 1, "model": "a/b"})
     with files.locked(tmp_path / "tuning/.lock"):
-        assert cleaning.in_workspace(workspace, (), everything=True).doomed == []
+        assert clean.in_workspace(workspace, (), everything=True).doomed == []
     ask("clean", "--work-dir", tmp_path)
     assert result.exists()
     ask("clean", "--all", "--work-dir", tmp_path)

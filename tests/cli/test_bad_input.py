@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from rocmbuild import files
-from rocmbuild.stages.flow import NAMES
+from rocmbuild.pipeline.flow import NAMES
 from tests.user import PROGRAM
 
 

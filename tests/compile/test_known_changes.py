@@ -13,10 +13,10 @@ import pytest
 from rocmbuild import files
 from rocmbuild.compile import toolchain
 from rocmbuild.engine.stage import Inputs, Job, Keyed
+from rocmbuild.pipeline import flow
+from rocmbuild.pipeline.request import Request
 from rocmbuild.settings import Settings
 from rocmbuild.sources import trees
-from rocmbuild.stages import flow
-from rocmbuild.stages.context import Request
 from rocmbuild.wheels import write
 from tests import world as worlds
 

@@ -8,7 +8,8 @@ import pytest
 
 from rocmbuild import diagnose
 from rocmbuild.cli import main
-from rocmbuild.diagnose import blocks, page, signatures
+from rocmbuild.diagnose import page, signatures
+from rocmbuild.diagnose.log import BLOCK_SIZE, OVERLAP, Block
 from rocmbuild.diagnose.patterns import compile_pattern
 from rocmbuild.errors import UsageError
 from tests.user import CHECKOUT
@@ -50,7 +51,7 @@ def test_each_example_gives_its_kind_even_wrapped_under_a_prefix(signature):
 @pytest.mark.parametrize("signature", KNOWN, ids=lambda signature: signature.kind)
 def test_every_pattern_matches_an_example_that_gives_its_kind(signature):
     def unmatched(sources, texts):
-        lowered = [blocks.Block(text.encode(), 1, 0).lowered for text in texts]
+        lowered = [Block(text.encode(), 1, 0).lowered for text in texts]
         return [one for one in sources if not any(map(compile_pattern(one).search, lowered))]
 
     texts = [signature.example, *EXAMPLES.get(signature.kind, ())]
@@ -210,9 +211,9 @@ def test_credentials_never_show_wherever_a_long_line_is_cut(padding):
     assert "hunter" not in explain(log)[0].line + first_error(log)
 
 
-@pytest.mark.parametrize("before_the_edge", [0, 10, 30, 60, blocks.OVERLAP])
+@pytest.mark.parametrize("before_the_edge", [0, 10, 30, 60, OVERLAP])
 def test_a_message_at_the_edge_of_a_block_is_whole_and_numbered(before_the_edge):
-    count = (blocks.BLOCK_SIZE - before_the_edge) // len("ok\n")
+    count = (BLOCK_SIZE - before_the_edge) // len("ok\n")
     block = "CMake Error at a.cmake:1 (file):\n  No space left\n  on device"
     log = "ok\n" * count + block + "\nok" * 100_000
     assert [finding.line_number for finding in explain(log)] == [count + 2]

@@ -9,14 +9,14 @@ import pytest
 
 from rocmbuild import settings
 from rocmbuild.doctor import build_checks
-from rocmbuild.doctor.report import examine
-from rocmbuild.doctor.save import save
+from rocmbuild.doctor.bug_report import save
+from rocmbuild.doctor.examination import examine
 from rocmbuild.host.recorder import Recorder
 from rocmbuild.host.resources import GIB
 from rocmbuild.host.saved import open_root
 from rocmbuild.host.view import HostView
 from rocmbuild.stacks import catalogue
-from rocmbuild.stacks.choose import choose
+from rocmbuild.stacks.choice import choose
 from tests.data.hosts.builder import (
     CARD,
     GPU,

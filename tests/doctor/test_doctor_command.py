@@ -11,8 +11,8 @@ from typing import Any
 import pytest
 
 from rocmbuild import settings
-from rocmbuild.doctor.report import examine
-from rocmbuild.doctor.save import save
+from rocmbuild.doctor.bug_report import save
+from rocmbuild.doctor.examination import examine
 from rocmbuild.host.recorder import Recorder
 from rocmbuild.host.saved import MANIFEST, open_root
 from tests.data.hosts.builder import (

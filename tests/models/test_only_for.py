@@ -11,12 +11,13 @@ import pytest
 
 from rocmbuild import files, settings
 from rocmbuild.errors import FetchError, UsageError
-from rocmbuild.models import families, named, recipes
+from rocmbuild.kernels import families, omissions, reach, selection
+from rocmbuild.kernels.omissions import Omission, SpeedUp
+from rocmbuild.models import recipes
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
-from rocmbuild.sources import pruning, reach, speedups
+from rocmbuild.sources import pruning
 from rocmbuild.sources.patches import Patch
-from rocmbuild.sources.speedups import Omission, SpeedUp
 from rocmbuild.wheels import kernels
 from rocmbuild.wheels.kernels import Kernels, Shape
 from tests.models.standin_hub import hub
@@ -50,7 +51,7 @@ extern "C" void call() {
 
 def models(*names, archs=("gfx1151",), **more):
     given = settings.load({"only-for": names, **more})
-    return named.read(given.only_for, given, archs, Path("kept"))
+    return selection.read(given.only_for, given, archs, Path("kept"))
 
 
 @pytest.mark.parametrize(
@@ -121,11 +122,11 @@ def test_an_id_is_read_from_the_hub_once_and_a_users_recipe_takes_no_heads_from_
     assert models("x")[0].architectures == ()
     with hub(checkpoint("real", LLAMA), monkeypatch, token="hf_x"):
         monkeypatch.setenv("HF_TOKEN", "hf_x")
-        named.fetch(["x", "minicpm-v-4.6"], settings.load({}), Path("kept"))
+        selection.fetch(["x", "minicpm-v-4.6"], settings.load({}), Path("kept"))
         monkeypatch.setenv("HF_TOKEN", "refused from now on")
-        named.fetch(["x", "minicpm-v-4.6"], settings.load({}), Path("kept"))
+        selection.fetch(["x", "minicpm-v-4.6"], settings.load({}), Path("kept"))
         with pytest.raises(FetchError, match="nobody/b"):
-            named.fetch(["nobody/b"], Settings(), Path("kept"))
+            selection.fetch(["nobody/b"], Settings(), Path("kept"))
     assert models("x")[0].shapes == (Shape(128, 32, 8, False),)
 
 
@@ -133,7 +134,7 @@ def test_only_the_wanted_shapes_that_vllm_has_are_chosen():
     rows = ("256, 8, 2, 0, 1, Dtype::kFp16, 16", "256, 8, 2, 0, 1, Dtype::kBf16, 544")
     table = "".join(f"{{HeadDim::k{row}, 4}},\n" for row in rows)
     files.write(Path("csrc/rocm/rdna_decode_configs.h"), table)
-    built, missing = pruning.choose_shapes(Path(), named.shapes_of_our_recipes())
+    built, missing = pruning.choose_shapes(Path(), selection.shapes_of_our_recipes())
     assert (built, missing) == ([Shape(256, 8, 2, True)], [Shape(256, 8, 2, False)])
     assert "SHAPES 256_8_2_1)" in Path("rocmbuild-kernels/shapes.cmake").read_text()
 
@@ -223,12 +224,12 @@ def test_an_omission_applies_to_any_version_whose_places_are_known_and_says_noth
     places = {name: (digest,) for name, digest in reach.places(tree, "old", "old_kernel").items()}
     patch = Patch("omit.patch", "--- /dev/null\n+++ b/omitted\n@@ -0,0 +1 @@\n+x\n", "==9")
     speed_up = SpeedUp(patch, Omission("it", ".*", "old", "old_kernel", places), is_expected=False)
-    assert speedups.apply(Task(emit=notes.append), Path.cwd(), [speed_up], tree) == [speed_up]
+    assert omissions.apply(Task(emit=notes.append), Path.cwd(), [speed_up], tree) == [speed_up]
     (tree / "omitted").unlink()
     files.write(tree / "vllm/new.py", "def more():\n    old_kernel()\n")
-    assert speedups.apply(Task(emit=notes.append), Path.cwd(), [speed_up], tree) == notes == []
-    wanted = {one.patch.name for one in speedups.wanted("0.30.0", Settings(), ["gfx1151"])}
-    assert speedups.omissions().keys() <= wanted and "split-gguf.patch" not in wanted
+    assert omissions.apply(Task(emit=notes.append), Path.cwd(), [speed_up], tree) == notes == []
+    wanted = {one.patch.name for one in omissions.wanted("0.30.0", Settings(), ["gfx1151"])}
+    assert omissions.omissions().keys() <= wanted and "split-gguf.patch" not in wanted
 
 
 def test_a_maintainer_is_shown_only_the_places_that_are_new():
@@ -238,6 +239,6 @@ def test_a_maintainer_is_shown_only_the_places_that_are_new():
     done = subprocess.run([sys.executable, script, ".", name], capture_output=True, text=True)
     header, changed, gone = done.stdout.splitlines()
     assert (done.returncode, header) == (1, f'["{name}.patch".places]')
-    known = speedups.omissions()[f"{name}.patch"].places["csrc/rocm/skinny_gemms.cuh"]
+    known = omissions.omissions()[f"{name}.patch"].places["csrc/rocm/skinny_gemms.cuh"]
     assert json.loads(changed.partition(" = ")[2])[:-1] == list(known)
     assert gone == "# csrc/rocm/skinny_gemms_wvsplitk.cu is gone."

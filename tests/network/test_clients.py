@@ -10,8 +10,8 @@ import pytest
 from rocmbuild.errors import CheckError
 from rocmbuild.serving import bench
 from rocmbuild.serving.client import Client, NoAnswer, Refused
-from rocmbuild.tuning import measuring
-from rocmbuild.tuning.comparing import Reference
+from rocmbuild.tuning import measurement
+from rocmbuild.tuning.comparison import Reference
 from rocmbuild.tuning.results import Load
 from tests.network.kit import FAR, answer
 from tests.serving.kit import alone, ask, program  # noqa: F401
@@ -77,7 +77,7 @@ def test_tune_judges_or_refuses_any_short_answer(serve):
     measured = []
     for _ in range(40):
         try:
-            measured.append(measuring.measure(client, Load(8, 30, 1, 1)).answers)
+            measured.append(measurement.measure(client, Load(8, 30, 1, 1)).answers)
         except CheckError as error:
             outcomes.add(type(error))
     assert outcomes == {CheckError, Refused} and len(measured) > 10

@@ -12,8 +12,8 @@ from rocmbuild import files, process
 from rocmbuild.errors import BusyError, FetchError, HostError, UsageError
 from rocmbuild.models import hub
 from rocmbuild.packages import extras
+from rocmbuild.packages.fetcher import Supply
 from rocmbuild.packages.pins import Pin
-from rocmbuild.packages.supply import Supply
 from rocmbuild.packages.uv import Python, Uv
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings

@@ -12,12 +12,13 @@ from rocmbuild import files
 from rocmbuild.host import gpus
 from rocmbuild.host.resources import GIB
 from rocmbuild.host.view import HostView
-from rocmbuild.models import checkpoints, cut_down, families, recipes
+from rocmbuild.kernels import families
+from rocmbuild.models import checkpoints, recipes
 from rocmbuild.models.checkpoints import Checkpoint
 from rocmbuild.models.model_config import Cache
 from rocmbuild.models.recipes import Recipe, Target
-from rocmbuild.serving import device, preflight
-from rocmbuild.serving import plan as plans
+from rocmbuild.serving import device, preflight, trial
+from rocmbuild.serving.plan import make, sized
 from tests.data.hosts.builder import CARD, GPU, NODES, gpu, write_host, write_tree
 from tests.models.standin_hub import hub
 from tests.serving import standin_server
@@ -98,8 +99,8 @@ def test_the_default_share_never_asks_for_more_than_the_machine_can_give():
         model = replace(model, ngram_table=table)
         target = Target("gfx1151", pick.choice(("0.22.0", "0.36.0")))
         apu = device.choose((), ("gfx1151",), view)
-        made = plans.make(Recipe(name="m", model="a/b"), apu, known, target=target)
-        plan = plans.sized(made, model)
+        made = make(Recipe(name="m", model="a/b"), apu, known, target=target)
+        plan = sized(made, model)
         checks = [*preflight.fit(plan, known), *preflight.free_memory(plan, starts=True)]
         asked = float(plan.flags[SHARE[2:]].values[0]) * seen / GIB
         can_have = min(gtt, limit) if gtt > carve_out else carve_out
@@ -208,10 +209,10 @@ def test_no_value_in_a_config_is_a_crash():
         return {name: any_value(depth) for name in pick.sample(names, size)}
 
     gpu, known = device.Device("gfx1151", True, 1, GIB, usable=GIB), recipes.knowledge()
-    made = plans.make(Recipe(name="m", model=str(folder)), gpu, known)
+    made = make(Recipe(name="m", model=str(folder)), gpu, known)
     for _ in range(200):
         (folder / "config.json").write_text(json.dumps(PLAIN | config(3, 25)))
-        plan = plans.sized(made, read(folder))
+        plan = sized(made, read(folder))
         assert plan.checkpoint.weights == GIB and preflight.fit(plan, known)[2].status == "fail"
 
 
@@ -293,7 +294,7 @@ def test_a_recipe_knows_of_the_fp8_cache_before_the_download():
 def test_a_partly_downloaded_folder_is_refused(damage):
     folder = checkpoint("m", PLAIN, **{"model-01-of-02": 1, "model-02-of-02": 1, "extra": 1})
     second = folder / "model-02-of-02.safetensors"
-    cut_down.write_headers({"w": {"dtype": "U8", "shape": [9], "data_offsets": [0, 999]}}, folder)
+    trial.write_headers({"w": {"dtype": "U8", "shape": [9], "data_offsets": [0, 999]}}, folder)
     (folder / "model.safetensors").rename(second)
     os.truncate(second, GIB)
     if damage == "indexed":

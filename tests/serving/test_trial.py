@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from rocmbuild import files
-from rocmbuild.models import cut_down
+from rocmbuild.serving import trial as cut_down
 from tests.models.standin_hub import hub
 from tests.serving import standin_server
 from tests.serving.kit import alone, ask, checkpoint  # noqa: F401

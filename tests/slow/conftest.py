@@ -8,7 +8,7 @@ import pytest
 
 from rehearsal import stock
 from rehearsal.places import CACHE
-from rocmbuild.stages.outcomes import BuildVenv, SourceTree
+from rocmbuild.pipeline.outcomes import BuildVenv, SourceTree
 from tests.user import Result
 
 FLAGS = os.environ.get("REHEARSAL_FLAGS", "").splitlines()

@@ -24,7 +24,7 @@ from rocmbuild import files
 from rocmbuild.models import recipes
 from rocmbuild.process import Task
 from rocmbuild.serving import guard, media, smoke
-from rocmbuild.verify.probing import Prober
+from rocmbuild.verify.prober import Prober
 from tests.models import standin_hub
 from tests.user import TIMEOUT
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from rocmbuild.stages.flow import NAMES
+from rocmbuild.pipeline.flow import NAMES
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from rocmbuild import files
+from rocmbuild.kernels import omissions
 from rocmbuild.models import recipes
 from rocmbuild.settings import Settings
-from rocmbuild.sources import speedups
 
 SWEEP = """
 import importlib.util, json, random, sys
@@ -184,13 +184,13 @@ def test_the_guard_notices_each_new_way_to_the_kernels(
     tree = Path(shutil.copytree(stock_source, tmp_path / "tree", copy_function=os.link))
     assert old in (tree / file).read_text()
     files.write(tree / file, (tree / file).read_text().replace(old, new, 1))
-    wanted = speedups.wanted("0.22.0", Settings(), ["gfx1151"])
+    wanted = omissions.wanted("0.22.0", Settings(), ["gfx1151"])
     ours = [one.patch.name for one in wanted if one.is_expected]
     for pristine in (stock_source, None):  # Of a release, a build reads only the patched files.
-        guard = speedups.Guard(tree, pristine, {file})
+        guard = omissions.Guard(tree, pristine, {file})
         changed = [
             name.removeprefix("omit-").removesuffix(".patch")
-            for name, omission in speedups.omissions().items()
+            for name, omission in omissions.omissions().items()
             if name in ours and guard.doubt_of(omission)
         ]
         assert changed == doubted

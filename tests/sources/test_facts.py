@@ -8,10 +8,11 @@ import pytest
 from rocmbuild import files
 from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
+from rocmbuild.kernels import omissions
 from rocmbuild.settings import Settings
-from rocmbuild.sources import facts, patches, speedups
+from rocmbuild.sources import facts, patches
 from rocmbuild.stacks import catalogue, layouts
-from rocmbuild.stacks.choose import choose
+from rocmbuild.stacks.choice import choose
 from rocmbuild.stacks.releases import Facts
 from rocmbuild.wheels import modules
 
@@ -140,4 +141,4 @@ def test_an_installed_rocm_needs_rocm_smi_only_for_the_torch_that_asks_for_it(wo
 
 def test_every_omission_has_its_patch():
     speed = {patch.name for patch in patches.built_in("speed")}
-    assert {name for name in speed if name.startswith("omit-")} == speedups.omissions().keys()
+    assert {name for name in speed if name.startswith("omit-")} == omissions.omissions().keys()

@@ -12,11 +12,11 @@ import pytest
 
 from rehearsal import stock
 from rocmbuild import files
+from rocmbuild.pipeline.flow import NAMES
+from rocmbuild.pipeline.outcomes import Resolved
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.releases import is_among
-from rocmbuild.stages.flow import NAMES
-from rocmbuild.stages.outcomes import Resolved
 from rocmbuild.wheels import write
 from tests.user import User
 

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from rocmbuild.errors import CheckError
-from rocmbuild.tuning.comparing import Reference
+from rocmbuild.tuning.comparison import Reference
 from rocmbuild.tuning.results import Token
 from tests.serving import standin_model
 

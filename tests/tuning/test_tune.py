@@ -14,7 +14,7 @@ from rocmbuild.models.recipes import Layer, Recipe
 from rocmbuild.serving import flags, setup
 from rocmbuild.serving.device import Device
 from rocmbuild.tuning import search
-from rocmbuild.tuning.comparing import difference
+from rocmbuild.tuning.comparison import difference
 from rocmbuild.tuning.results import Measurement, Token
 from tests.serving import standin_server
 from tests.serving.kit import alone, ask, checkpoint, dry, value  # noqa: F401
@@ -25,7 +25,7 @@ SETUP = setup.by_recipe(Recipe(name="m", model="a/b"), {}, Device("gfx1151"), No
 
 @pytest.fixture
 def model(monkeypatch):
-    monkeypatch.setattr("rocmbuild.serving.launch._DYING_SECONDS", 0)
+    monkeypatch.setattr("rocmbuild.serving.server._DYING_SECONDS", 0)
     return checkpoint("m", {"architectures": ["Model"], "mtp_num_hidden_layers": 1})
 
 

@@ -14,9 +14,9 @@ from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
 from rocmbuild.models import recipes
 from rocmbuild.process import Task
-from rocmbuild.verify import answer, devices, faults, gpu, ladder, twins
-from rocmbuild.verify.probing import Prober
-from rocmbuild.verify.subject import Findings
+from rocmbuild.verify import answer, devices, faults, gpu, run, twins
+from rocmbuild.verify.checked_environment import Findings
+from rocmbuild.verify.prober import Prober
 from rocmbuild.wheels.kernels import LEFT_OUT
 
 PLATFORM = {
@@ -224,8 +224,8 @@ def test_another_failure_on_a_video_is_not_taken_for_the_known_fault(host, chang
 
 def test_a_cache_folder_that_takes_no_writes_is_done_without(host):
     prober = Prober(Task(), host, {"TRITON_CACHE_DIR": "temporary"})
-    assert ladder._with_shared_kernels(prober, host / "dev/kfd/cache") == prober
-    shared = ladder._with_shared_kernels(prober, host / "cache")
+    assert run._with_shared_kernels(prober, host / "dev/kfd/cache") == prober
+    shared = run._with_shared_kernels(prober, host / "cache")
     assert shared.env == {"TRITON_CACHE_DIR": str(host / "cache/triton/checks")}
 
 

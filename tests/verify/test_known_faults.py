@@ -8,7 +8,7 @@ from rocmbuild.settings import Settings
 from rocmbuild.sources import patches
 from rocmbuild.stacks import catalogue
 from rocmbuild.verify import faults, gpu, twins
-from rocmbuild.verify.subject import Findings
+from rocmbuild.verify.checked_environment import Findings
 
 GPTQ = ("gptq_gemm", "gptq_gemm on gfx1151: AssertionError: qzeros shape mismatch")
 WRONG = ("rms_norm", "rms_norm on gfx1151: float16: 1 of 2 numbers are wrong, as 3 for 2")

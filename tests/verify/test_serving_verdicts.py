@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from rocmbuild import files
-from rocmbuild.builds import records
-from rocmbuild.builds.records import Record
+from rocmbuild.builds import record as records
+from rocmbuild.builds.record import Record
 from rocmbuild.checks import Check, verdict_of
-from rocmbuild.serving import launch
+from rocmbuild.serving import server
 from tests.data.hosts.builder import CARD, GPU, KERNEL, NODES, gpu, write_host
 from tests.serving.kit import alone, ask, build_of, checkpoint, free_port, program  # noqa: F401
 from tests.verify import standin_gpu
@@ -28,7 +28,7 @@ def machine(alone, monkeypatch):  # noqa: F811
     write_host(Path("host"))
     standin_gpu.plug_in(monkeypatch.setattr)
     monkeypatch.setattr(standin_gpu, "runs", [])
-    monkeypatch.setattr(launch, "run", lambda *_: standin_gpu.runs.append("server") or -128)
+    monkeypatch.setattr(server, "run", lambda *_: standin_gpu.runs.append("server") or -128)
 
 
 def build(version=OURS, *checks, recorded=True):

@@ -15,7 +15,7 @@ from uv import find_uv_bin
 
 from rocmbuild import files
 from rocmbuild.sources import trees
-from rocmbuild.wheelhouse import upkeep
+from rocmbuild.wheelhouse import edit
 from rocmbuild.wheelhouse.manifest import Wheelhouse
 from tests.server import Server
 from tests.user import Result, resident
@@ -313,7 +313,7 @@ def test_a_removal_that_is_killed_at_its_last_write_has_not_happened(user, house
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(files, "write", write)
-        upkeep.remove(Wheelhouse(house), lambda: [Wheelhouse(house).named("try")[0].name])
+        edit.remove(Wheelhouse(house), lambda: [Wheelhouse(house).named("try")[0].name])
     with Server(user.home) as server:
         assert (
             user.run("install", f"{server.url}/wheelhouse", "--json", "--build=try").id == ids[53]

@@ -11,7 +11,7 @@ from uv import find_uv_bin
 
 from rocmbuild import files
 from rocmbuild.errors import HostError
-from rocmbuild.wheelhouse import choose, simple_index
+from rocmbuild.wheelhouse import choice, simple_index
 from rocmbuild.wheelhouse.manifest import Wheelhouse
 from rocmbuild.wheels import write
 from tests import world as worlds
@@ -83,14 +83,14 @@ def test_a_lock_that_leads_outside_is_refused_even_with_matching_sums(bundle, us
 @pytest.mark.parametrize(
     ("machine", "said"),
     [
-        (choose.Machine(["gfx1150"], None), "is for the GPU gfx1151, not gfx1150"),
-        (choose.Machine([], "3.9"), r"is for Python 3\.\d+, not 3\.9"),
-        (choose.Machine([], None, "2.12"), r"needs glibc 2\.\d+, and this machine has 2\.12"),
+        (choice.Machine(["gfx1150"], None), "is for the GPU gfx1151, not gfx1150"),
+        (choice.Machine([], "3.9"), r"is for Python 3\.\d+, not 3\.9"),
+        (choice.Machine([], None, "2.12"), r"needs glibc 2\.\d+, and this machine has 2\.12"),
     ],
 )
 def test_a_wrong_machine_is_refused_by_name(builder, machine, said):
     with pytest.raises(HostError, match=said):
-        choose.build_for(Wheelhouse(builder.out), machine)
+        choice.build_for(Wheelhouse(builder.out), machine)
 
 
 def test_a_wheel_with_a_library_removed_fails_verify(builder, user):

@@ -21,7 +21,8 @@ from rocmbuild import diagnose, files
 from rocmbuild.errors import FetchError
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
-from rocmbuild.sources import reach, trees
+from rocmbuild.kernels import reach
+from rocmbuild.sources import trees
 from rocmbuild.verify.wheel import judge
 from rocmbuild.wheels import bundles, contents, write
 from tests.user import PROGRAM

@@ -10,8 +10,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rocmbuild import files
-from rocmbuild.builds import earlier, records
-from rocmbuild.builds.records import Record
+from rocmbuild.builds import environment, migrate
+from rocmbuild.builds.record import Record, read
 from rocmbuild.checks import passed
 from rocmbuild.engine.workspace import (
     Links,
@@ -22,7 +22,6 @@ from rocmbuild.engine.workspace import (
 )
 from rocmbuild.errors import BusyError, UsageError, suggest
 from rocmbuild.verify import recorded
-from rocmbuild.wheelhouse import environment
 from rocmbuild.wheelhouse.manifest import matching_one_id
 
 
@@ -81,7 +80,7 @@ class Store(Struct, frozen=True):
     def at(self, venv: Path, links: Links | None = None) -> Build | None:
         """Return the build whose environment is `venv`, or None if it isn't a finished build."""
         venv, links = Path(os.path.realpath(venv)), links or self.workspace.read_links()
-        if not (record := records.read(venv) or earlier.record_of(self.workspace, venv, links)):
+        if not (record := read(venv) or migrate.record_of(self.workspace, venv, links)):
             return None
         return Build(
             venv,

@@ -17,8 +17,8 @@ from rocmbuild.serving import bench, flags
 from rocmbuild.serving.bench import FIGURES, BenchResult, Load, Run
 from rocmbuild.serving.client import DEFAULT_URL, Client
 from rocmbuild.serving.command import require_vllm
-from rocmbuild.serving.plot import draw
 from rocmbuild.ui.messages import say, show, show_note, show_table
+from rocmbuild.ui.plots import draw
 
 _COUNT = click.IntRange(min=1)
 _FILE = click.Path(dir_okay=False, path_type=Path)

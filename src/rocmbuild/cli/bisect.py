@@ -5,20 +5,20 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
-from rocmbuild import files
-from rocmbuild.builds import bisecting, making
-from rocmbuild.builds.bisecting import Bisection, Finding
+from rocmbuild import bisect, files
+from rocmbuild.bisect import Bisection, Finding
 from rocmbuild.cli import running
 from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
 from rocmbuild.credentials import without_credentials
 from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
+from rocmbuild.pipeline import run
+from rocmbuild.pipeline.request import Request
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
 from rocmbuild.sources import naming
 from rocmbuild.sources.git import Git, Pins
-from rocmbuild.stages.context import Request
-from rocmbuild.ui import view
+from rocmbuild.ui import progress
 from rocmbuild.ui.messages import say, show_excerpt
 from rocmbuild.verify import gpu
 
@@ -61,8 +61,8 @@ def command(
     request.workspace.require_plain_path()
     gpu.skipped(settings.skip_gpu_test)
     with (
-        view.watching() as show,
-        making.holding(request, show) as runner,
+        progress.watching() as show,
+        run.holding(request, show) as runner,
         runner.logged("bisect") as task,
     ):
         # Pin each branch to its commit at the start, so that the bisect can be resumed.
@@ -70,7 +70,7 @@ def command(
         if restart:
             files.remove(pins.folder)
         git = Git(task, settings.cache_dir, pins, settings.offline)
-        refs = [bisecting.ref_in(url, name) for name in (good, bad, *skip)]
+        refs = [bisect.ref_in(url, name) for name in (good, bad, *skip)]
         first, last, *skipped = (git.commit(ref).hash for ref in refs)
     request = running.pinned(Request.of(replace(settings, vllm=f"{url}@{last}"), HostView()))
     running.require_fit_host(call, request)
@@ -84,7 +84,7 @@ def command(
     folder = request.workspace.tree(f"bisect-{key}")
     if restart:
         files.remove(folder)
-    with view.watching() as show:
+    with progress.watching() as show:
         bisection = Bisection(settings, url, first, last, script, folder, show)
         finding = bisection.run(request.means.git(Task()), skipped)
     request.workspace.ledger.remove(pins.folder)

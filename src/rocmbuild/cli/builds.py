@@ -2,7 +2,7 @@
 
 import click
 
-from rocmbuild.builds import records
+from rocmbuild.builds import record
 from rocmbuild.builds.store import Store
 from rocmbuild.cli import choosing
 from rocmbuild.cli.common import Call, subcommand
@@ -38,7 +38,7 @@ def command(call: Call, remove: tuple[str, ...]) -> None:
                 choosing.show_kept(store.remove(build))
                 say(f"Removed the build {build.title}.")
     builds = store.all()
-    sizes = [build.record.size or records.size_of(build.venv) for build in builds]
+    sizes = [build.record.size or record.size_of(build.venv) for build in builds]
     call.answer["builds"] = [
         listing.as_json(build) | {"size": size} for build, size in zip(builds, sizes, strict=True)
     ]

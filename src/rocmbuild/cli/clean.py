@@ -6,13 +6,13 @@ from pathlib import Path
 import click
 
 from rocmbuild import files
-from rocmbuild.builds import cleaning, earlier
+from rocmbuild.builds import clean, migrate
 from rocmbuild.builds.store import Store
 from rocmbuild.cli import choosing
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.owned import Ledger
-from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.fetcher import Supply
 from rocmbuild.process import Task
 from rocmbuild.ui import messages
 from rocmbuild.ui.messages import say
@@ -32,28 +32,26 @@ def command(call: Call, everything: bool, cache: bool, dry_run: bool) -> None:
     and never a wheelhouse, nor an environment that a process is running from.
     """
     workspace, ledger = Workspace(call.settings.work_dir), Ledger(call.settings.cache_dir, "cache")
-    store, sweep = Store(workspace), cleaning.Sweep([], [], [])
-    cached = cleaning.in_cache(ledger) if cache else sweep
+    store, sweep = Store(workspace), clean.Sweep([], [], [])
+    cached = clean.in_cache(ledger) if cache else sweep
     with contextlib.ExitStack() as held:
         if workspace.exists:
             held.enter_context(workspace.locked())
             held.enter_context(store.switching())
-            earlier.bring_up_to_date(workspace)
+            migrate.bring_up_to_date(workspace)
         if workspace.exists or workspace.ledger.exists:  # `tune` alone leaves no marker.
-            sweep = cleaning.in_workspace(workspace, choosing.served(store), everything=everything)
+            sweep = clean.in_workspace(workspace, choosing.served(store), everything=everything)
         uvs = Supply(Task(), call.settings, Path()).uv.cache_folder()
-        unpacked = (
-            [] if uvs in cached.doomed else cleaning.in_uvs_cache(uvs, workspace, sweep.doomed)
-        )
+        unpacked = [] if uvs in cached.doomed else clean.in_uvs_cache(uvs, workspace, sweep.doomed)
         doomed = [part for path in sweep.doomed for part in workspace.ledger.parts(path)]
         doomed += [*(part for path in cached.doomed for part in ledger.parts(path)), *unpacked]
-        freed = cleaning.size(doomed)
+        freed = clean.size(doomed)
         for path in doomed:
             if path.parent.parent != workspace.records(""):
                 say(str(path), "would delete " if dry_run else "deleting ", "dim")
         if not dry_run:
             for path in sweep.doomed:
-                choosing.show_kept(cleaning.delete(workspace, path))
+                choosing.show_kept(clean.delete(workspace, path))
             for path in cached.doomed:
                 ledger.remove(path)
                 ledger.prune(path)

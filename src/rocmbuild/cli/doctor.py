@@ -5,11 +5,11 @@ from pathlib import Path
 
 import click
 
-from rocmbuild.builds import keeping
+from rocmbuild.builds import kept_source
 from rocmbuild.checks import Check, passed
 from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
-from rocmbuild.doctor.report import Examination, examine
-from rocmbuild.doctor.save import check_target, save
+from rocmbuild.doctor.bug_report import check_target, save
+from rocmbuild.doctor.examination import Examination, examine
 from rocmbuild.errors import HostError, UsageError
 from rocmbuild.host.recorder import Recorder
 from rocmbuild.host.saved import open_root
@@ -32,7 +32,7 @@ def command(call: Call, save_to: Path | None, root: Path | None) -> int:
     if not root:  # A saved host has none of this machine's builds.
         # `all` would ask for --vllm, but the machine can be examined for the default release.
         with contextlib.suppress(UsageError):
-            settings = keeping.with_source_of(keeping.current_record(settings), settings)
+            settings = kept_source.with_source_of(kept_source.current_record(settings), settings)
     report = examine(settings, view)
     checks = [*report.build, *report.serve]
     call.answer |= {

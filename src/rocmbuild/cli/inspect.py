@@ -7,7 +7,7 @@ import click
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import CheckError
 from rocmbuild.stacks import catalogue
-from rocmbuild.stacks.choose import require_known_targets
+from rocmbuild.stacks.choice import require_known_targets
 from rocmbuild.ui.messages import show, show_checks, show_table
 from rocmbuild.verify.wheel import judge
 from rocmbuild.wheels import contents

@@ -8,8 +8,8 @@ import click
 from msgspec.structs import replace
 
 from rocmbuild import files
-from rocmbuild.builds import checking, earlier, installing, records
-from rocmbuild.builds.installing import Offer
+from rocmbuild.builds import environment, install, migrate, record, verdict
+from rocmbuild.builds.install import Offer
 from rocmbuild.builds.store import Store
 from rocmbuild.checks import Check, passed
 from rocmbuild.cli import verify
@@ -20,13 +20,13 @@ from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
 from rocmbuild.host import identity
 from rocmbuild.host.view import HostView
-from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.fetcher import Supply
+from rocmbuild.pipeline import requests
 from rocmbuild.stacks import catalogue
-from rocmbuild.stacks.choose import require_known_targets
-from rocmbuild.stages import requests
-from rocmbuild.ui import listing, messages, summary, view
+from rocmbuild.stacks.choice import require_known_targets
+from rocmbuild.ui import builds, listing, messages, progress
 from rocmbuild.verify import devices, gpu
-from rocmbuild.wheelhouse import environment, history
+from rocmbuild.wheelhouse import history
 
 _SETTINGS = (
     *("venv", "arch", "python", "check-model", "skip-gpu-test", "offline", "torch-index"),
@@ -74,36 +74,36 @@ def command(
         contextlib.ExitStack() as held,
         contextlib.ExitStack() as swap,
     ):
-        earlier.bring_up_to_date(workspace)
+        migrate.bring_up_to_date(workspace)
         if own_folder:
             environment.require_ours(own_folder)
         elif link:
             environment.require_free_for_link(link)
         with (
-            view.watching() as show,
+            progress.watching() as show,
             Runner(workspace, show).logged("install") as task,
         ):
             supply = Supply(task, settings, scratch)
             if wheelhouse:
-                offer = installing.from_wheelhouse(settings, supply, wheelhouse, name, force=force)
+                offer = install.from_wheelhouse(settings, supply, wheelhouse, name, force=force)
             else:
-                offer = installing.from_vllm(settings, supply)
+                offer = install.from_vllm(settings, supply)
             for flag, why in _idle_flags(call, offer, published, name):
                 task.note(f"{flag} has no effect: {why}.", warning=True)
-            venv = own_folder or installing.place_in(store, offer)
+            venv = own_folder or install.place_in(store, offer)
             held.enter_context(environment.holding(venv))
-            before = checking.stored(venv) if offer.is_in(venv) else ()
-            made = swap.enter_context(installing.installed(offer, venv))
+            before = verdict.stored(venv) if offer.is_in(venv) else ()
+            made = swap.enter_context(install.installed(offer, venv))
         changed = made != venv
         checks, found, log = _verify(call, offer, venv, made, before, again=changed, force=force)
         if changed:
-            files.copy(workspace.log("install"), made / records.LOGS / "install.log")
+            files.copy(workspace.log("install"), made / record.LOGS / "install.log")
         swap.close()
-        if changed and installing.has_added_code(venv):
+        if changed and install.has_added_code(venv):
             messages.say(f"{venv}/lib keeps your own files, so it is checked again with them.")
             checks, found, log = _verify(call, offer, venv, venv, checks, again=True, force=force)
         if found:
-            checking.tell_wheelhouses(venv, found, messages.show_note)
+            verdict.tell_wheelhouses(venv, found, messages.show_note)
         is_accepted, replaced = passed(checks) or force, None
         with store.switching():
             if is_accepted and link and not own_folder:
@@ -115,8 +115,8 @@ def command(
     call.answer.update(
         build=listing.as_json(build), changed=changed, replaced=replaced and replaced.record.id
     )
-    summary.show_result(None, venv, checks, build, replaced, force)
-    verify.require_passed(checks, log, summary.fate(build, force))
+    builds.show_result(None, venv, checks, build, replaced, force)
+    verify.require_passed(checks, log, builds.fate(build, force))
 
 
 def _leads_to_a_build(link: Path) -> bool:
@@ -139,7 +139,7 @@ def _verify(
     `before` holds what was recorded on this machine for the build. Return the standing results,
     what this run found, and the log.
     """
-    settings, known, view = call.settings, records.read(made), HostView()
+    settings, known, view = call.settings, record.read(made), HostView()
     targets = settings.arch or offer.record.arch
     host = devices.obstacle(view, targets) or identity.describe(view, targets)
     asked = files.digest([settings.check_model, settings.skip_gpu_test, settings.arch, host])
@@ -153,16 +153,16 @@ def _verify(
     theirs = tuple(one for one in offer.record.checks if one.status == "fail" or one.faults)
     archs = settings.arch if "arch" in settings.given else ()
     about = replace(offer.record, checks=before or offer.record.checks)
-    found, log = checking.run(made, about, settings, view, archs=archs)
+    found, log = verdict.run(made, about, settings, view, archs=archs)
     checks = history.standing(before or theirs, found)
     call.answer.update(venv=venv, checks=checks)
-    if not (passed(checks) or force) and installing.displaces_another(offer, venv):
-        summary.show_proof(checks)
+    if not (passed(checks) or force) and install.displaces_another(offer, venv):
+        builds.show_proof(checks)
         verify.require_passed(checks, log, f"{venv} keeps its earlier build. --force replaces it.")
     stored = history.updated(before, checks)
     if [check.status for check in stored] != [check.status for check in checks]:
         asked = ""  # The record doesn't show what this run found.
-    records.write(made, replace(known or offer.record, checks=stored, checked_with=asked))
+    record.write(made, replace(known or offer.record, checks=stored, checked_with=asked))
     return checks, found, log
 
 

@@ -3,12 +3,12 @@
 import click
 
 from rocmbuild import files
-from rocmbuild.builds.records import LOGS
+from rocmbuild.builds.record import LOGS
 from rocmbuild.builds.store import Store
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
-from rocmbuild.stages.flow import NAMES
+from rocmbuild.pipeline.flow import NAMES
 from rocmbuild.ui.messages import show_verbatim
 
 

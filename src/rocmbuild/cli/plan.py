@@ -3,7 +3,7 @@
 import click
 from packaging.version import Version
 
-from rocmbuild.builds import changes, keeping
+from rocmbuild.builds import kept_source
 from rocmbuild.builds.store import Store, require_valid_name
 from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
 from rocmbuild.credentials import storable
@@ -11,8 +11,8 @@ from rocmbuild.engine.plan import plan
 from rocmbuild.engine.stage import Outcomes
 from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
-from rocmbuild.stages import flow
-from rocmbuild.stages.context import Request
+from rocmbuild.pipeline import changes, flow
+from rocmbuild.pipeline.request import Request
 from rocmbuild.ui.changes import show_changes
 from rocmbuild.ui.messages import show, show_note, show_table
 from rocmbuild.words import counted
@@ -34,8 +34,8 @@ def command(call: Call, name: str | None) -> None:
     """
     if name is not None:
         require_valid_name(name := name.strip())
-    current = keeping.current_record(call.settings)
-    request = Request.of(keeping.with_source_of(current, call.settings), HostView(), name)
+    current = kept_source.current_record(call.settings)
+    request = Request.of(kept_source.with_source_of(current, call.settings), HostView(), name)
     differences = changes.from_build(current, request) if current else []
     choice, torch, made = request.choice, request.torch, Outcomes()
     steps = plan(flow.stages_of(request, made), made, request.workspace)
@@ -75,7 +75,7 @@ def command(call: Call, name: str | None) -> None:
     show(f"{stack['torch']} from {stack['torch_index']}", "torch  ")
     show()
     if current:
-        show_changes(current, differences, keeping.kept_source(current, request.settings), show)
+        show_changes(current, differences, kept_source.kept_source(current, request.settings), show)
         if not differences:
             show(f"No setting differs from the current build, {current.id}.")
         show()

@@ -20,7 +20,7 @@ progress, notes and errors go to stderr. With `--json`, stdout has only the JSON
 JSON always has `ok`, and after a failure `error{message,fix,excerpt,kind,stage,log,exit_code}`.
 
 The interface that lasts from release to release is the command line, with its settings, JSON and
-exit codes, and the function `rocmbuild.sources.reach.places`. The other Python modules may change.
+exit codes, and the function `rocmbuild.kernels.reach.places`. The other Python modules may change.
 
 For completion, add `eval "$(_ROCMBUILD_COMPLETE=bash_source rocmbuild)"` to `~/.bashrc`. zsh takes
 `zsh_source`, and fish `_ROCMBUILD_COMPLETE=fish_source rocmbuild | source`. `NO_COLOR` is honoured.

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from packaging.version import Version
 
 from rocmbuild import doctor
-from rocmbuild.builds import changes, keeping
-from rocmbuild.builds.making import Result, build, pin
+from rocmbuild.builds import kept_source
 from rocmbuild.builds.store import require_valid_name
 from rocmbuild.checks import passed
 from rocmbuild.cli.common import Call
@@ -18,13 +17,14 @@ from rocmbuild.errors import HostError
 from rocmbuild.events import Event, Finished, Note
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
-from rocmbuild.sources.project import UNKNOWN_VERSION
-from rocmbuild.stages import flow
-from rocmbuild.stages.context import Request
-from rocmbuild.ui import listing, messages, summary, view
+from rocmbuild.pipeline import changes, flow
+from rocmbuild.pipeline.request import Request
+from rocmbuild.pipeline.run import Result, build, pin
+from rocmbuild.sources.requirements import UNKNOWN_VERSION
+from rocmbuild.ui import builds, listing, messages, progress
 from rocmbuild.ui.changes import show_changes
 from rocmbuild.verify import gpu
-from rocmbuild.verify.ladder import LadderFailed
+from rocmbuild.verify.run import LadderFailed
 from rocmbuild.wheelhouse.manifest import SETUP_SCRIPT
 from rocmbuild.words import Lines
 
@@ -38,16 +38,16 @@ def run_stages(
         require_valid_name(name := name.strip())
         if "venv" not in call.flags:  # The link in the settings is what the user serves from.
             call.settings = replace(call.settings, venv=None)
-    current = keeping.current_record(call.settings)
-    request = Request.of(keeping.with_source_of(current, call.settings), HostView(), name)
+    current = kept_source.current_record(call.settings)
+    request = Request.of(kept_source.with_source_of(current, call.settings), HostView(), name)
     request.workspace.require_plain_path()
     gpu.skipped(request.settings.skip_gpu_test)  # A misspelt name fails now, and not at the end.
     request = dataclasses.replace(pinned(request), force=despite_failure)
     if current:
         call.answer["changes"] = differences = changes.from_build(current, request)
-        show_changes(current, differences, keeping.kept_source(current, request.settings))
+        show_changes(current, differences, kept_source.kept_source(current, request.settings))
     require_fit_host(call, request)
-    with view.watching() as show:
+    with progress.watching() as show:
         one_at_a_time = Lock()  # Some stages run in parallel.
 
         def emit(event: Event) -> None:
@@ -64,7 +64,7 @@ def run_stages(
 
 def pinned(request: Request) -> Request:
     if request.needs_pinning:
-        with view.watching() as show:
+        with progress.watching() as show:
             request = pin(request, show)
     if request.is_untested and request.vllm.version != UNKNOWN_VERSION:
         vllm = request.vllm
@@ -119,7 +119,7 @@ def _report(call: Call, request: Request, result: Result) -> None:
             lacking := [] if request.settings.rust else rust.features(request.vllm.version)
         ),
     )
-    summary.show_result(wheel, result.venv, checks, result.build, replaced, request.force)
+    builds.show_result(wheel, result.venv, checks, result.build, replaced, request.force)
     if not (passed(checks) or request.force):
         raise _failure(request, result)
     if wheel and result.build and request.settings.bundle:
@@ -140,6 +140,6 @@ def _report(call: Call, request: Request, result: Result) -> None:
 
 def _failure(request: Request, result: Result) -> LadderFailed:
     build = result.build
-    failure = LadderFailed(result.checks, summary.fate(build, request.force) if build else "")
+    failure = LadderFailed(result.checks, builds.fate(build, request.force) if build else "")
     failure.stage, failure.log = "verify", request.workspace.log("verify")
     return failure

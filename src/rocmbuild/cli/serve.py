@@ -16,12 +16,11 @@ from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
 from rocmbuild.models import checkpoints, hub, lookup, recipes
 from rocmbuild.models.recipes import Candidate
-from rocmbuild.serving import access, container, flags, guard, launch, preflight, service
-from rocmbuild.serving import plan as plans
-from rocmbuild.serving import setup as setups
+from rocmbuild.serving import access, container, flags, guard, preflight, service
 from rocmbuild.serving.command import Command, in_venv, require_vllm
-from rocmbuild.serving.plan import Plan
-from rocmbuild.serving.setup import Setup
+from rocmbuild.serving.plan import Plan, private
+from rocmbuild.serving.server import run
+from rocmbuild.serving.setup import Setup, by_recipe, choose_gpu, with_checkpoint
 from rocmbuild.tuning import results
 from rocmbuild.ui.messages import STYLES, duration, say, show_note, show_verbatim
 from rocmbuild.words import ShellCommand
@@ -114,7 +113,7 @@ def command(
             "Give one at a time.",
         )
     if list_:
-        gpu = setups.choose_gpu(settings, view)
+        gpu = choose_gpu(settings, view)
         serve_list.show(call, listed, gpu, _environment(call, build, optional=True))
         return None
     name, given = servers.split(restored(words, os.environ.get(SET_ASIDE, "")))
@@ -139,8 +138,8 @@ def command(
     venv = None if in_container else _environment(call, build, optional=dry_run)
     address = [w for pair in (("--host", host), ("--port", port)) if pair[1] for w in pair if w]
     release = container.release_of(reference, entry) if in_container else None
-    gpu = setups.choose_gpu(settings, view)
-    setup = setups.by_recipe(recipe, listed, gpu, venv, [*address, *given], release)
+    gpu = choose_gpu(settings, view)
+    setup = by_recipe(recipe, listed, gpu, venv, [*address, *given], release)
     opened = access.Access(
         no_key,
         access.hosts("--allow-host", allow_host),
@@ -150,7 +149,7 @@ def command(
         unit.key() if as_service else "",
     )
     setup = replace(setup, access=opened)
-    setup = setups.with_checkpoint(setup, offline=settings.offline, dry_run=dry_run, update=update)
+    setup = with_checkpoint(setup, offline=settings.offline, dry_run=dry_run, update=update)
     plan = setup.plan([] if untuned or not venv else _tuned(call, setup))
 
     def command_for(plan: Plan) -> Command:
@@ -163,7 +162,7 @@ def command(
         checks = [*setup.quick_checks(plan), container.check(reference, entry, plan)]
     else:
         checks = setup.checks(plan)
-    checks += guard.checks(plans.private(plan) if trial else plan, in_container=in_container)
+    checks += guard.checks(private(plan) if trial else plan, in_container=in_container)
     starts = not (dry_run or (as_service and unit.is_active()))
     # A trial loads no weights, so their files may be missing.
     checks = [check for check in checks if not (trial and check.id == "files")]
@@ -241,6 +240,6 @@ def _run(call: Call, setup: Setup, plan: Plan, server: Command, log: Path, verbo
         first = flags.text(plan.flags, "master-addr")
         say(f"This machine has no API. The server on {first} says when the model is ready.")
     url, watcher = None if plan.is_headless else plan.url, servers.watcher(verbose, ready)
-    number = launch.run(server, url, log, setup.known.steps, watcher)
+    number = run(server, url, log, setup.known.steps, watcher)
     say("The server has stopped.")
     return 128 + number

@@ -11,13 +11,13 @@ from rocmbuild.cli import servers
 from rocmbuild.cli import smoke as smoke_command
 from rocmbuild.cli.common import Call
 from rocmbuild.errors import UsageError
-from rocmbuild.models import checkpoints, cut_down, hub
-from rocmbuild.serving import launch
-from rocmbuild.serving import plan as plans
+from rocmbuild.models import checkpoints, hub
 from rocmbuild.serving import setup as setups
+from rocmbuild.serving import trial
 from rocmbuild.serving.client import KEY_VARIABLE, Client
 from rocmbuild.serving.command import Command
-from rocmbuild.serving.plan import Plan
+from rocmbuild.serving.plan import Plan, private, with_flags
+from rocmbuild.serving.server import temporary
 from rocmbuild.serving.setup import Setup
 from rocmbuild.serving.smoke import Smoke
 from rocmbuild.ui.messages import STYLES, say
@@ -43,15 +43,15 @@ def run(
         token, revision = plan.secrets.get("HF_TOKEN"), setups.revision(plan)
         source = hub.download_without_weights(model, revision, token, call.settings.offline)
     with tempfile.TemporaryDirectory(prefix="rocmbuild-trial-") as folder:
-        kept, layers = cut_down.write(source, Path(folder))
+        kept, layers = trial.write(source, Path(folder))
         cut = checkpoints.read(folder, "", online=False, token=None)
         if cut and cut.quantization in _BY_HEADERS:
-            cut_down.write_headers(_headers(plan, source), Path(folder))
-        plan = replace(plans.private(plan), recipe=replace(plan.recipe, model=folder))
-        plan = plans.with_flags(plan, "a trial has no weights", {"load-format": "dummy"})
+            trial.write_headers(_headers(plan, source), Path(folder))
+        plan = replace(private(plan), recipe=replace(plan.recipe, model=folder))
+        plan = with_flags(plan, "a trial has no weights", {"load-format": "dummy"})
         server, watcher = command_for(plan), servers.watcher(verbose)
         say(f"{kept} of its {layers} layers, with dummy weights; the log is {log}", "starting: ")
-        with launch.temporary(server, plan.url, log, setup.known.steps, watcher, seconds):
+        with temporary(server, plan.url, log, setup.known.steps, watcher, seconds):
             call.answer["ready"] = True
             client = Client(plan.url, seconds, server.env.get(KEY_VARIABLE))
             smoke = Smoke(client, None, None, None, max_tokens=_ANSWER_TOKENS, judge=False)
@@ -66,7 +66,7 @@ def run(
 def _headers(plan: Plan, source: Path) -> dict[str, object]:
     whole = checkpoints.read(str(source), "", online=False, token=None)
     if whole and whole.weights:
-        return cut_down.headers_in(source)
+        return trial.headers_in(source)
     if not checkpoints.is_hub_id(model := plan.recipe.model):
         raise UsageError(
             f"{model} lacks the weight files that say which of its layers are quantized.",

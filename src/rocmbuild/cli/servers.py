@@ -7,7 +7,7 @@ import click
 import platformdirs
 from msgspec.structs import replace
 
-from rocmbuild.builds import checking
+from rocmbuild.builds import verdict as checking
 from rocmbuild.checks import Check, passed
 from rocmbuild.cli import verify
 from rocmbuild.cli.common import Call
@@ -16,12 +16,12 @@ from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
 from rocmbuild.models import recipes
 from rocmbuild.models.recipes import Recipe
-from rocmbuild.serving import launch, preflight, verdict
+from rocmbuild.serving import preflight, server, verdict
 from rocmbuild.serving.plan import Plan
 from rocmbuild.serving.setup import Setup
-from rocmbuild.ui import summary
+from rocmbuild.ui import builds
 from rocmbuild.ui.messages import duration, say, show_checks, show_note
-from rocmbuild.verify import ladder
+from rocmbuild.verify import run
 from rocmbuild.wheelhouse import history
 
 SETTINGS = ("arch", "venv", "skip-gpu-test", "offline", "work-dir", "cache-dir")
@@ -66,14 +66,14 @@ def with_verdict(
     checks, patterns = [*checks, *verdict.target(plan, venv, view)], call.settings.skip_gpu_test
     stored = checking.stored(venv)
     due = verdict.due(plan, venv, stored, patterns, view)
-    is_hopeless = not (passed(checks) and ladder.is_usable(stored))
+    is_hopeless = not (passed(checks) and run.is_usable(stored))
     if due.names and not dry_run and (force or not is_hopeless):
         say("Checking the build on this GPU, driver and firmware. This takes a few minutes, once.")
         settings, record = replace(call.settings, skip_gpu_test=due.skip), checking.record_of(venv)
         found, log = checking.run(
             venv, record, settings, view, archs=due.archs, only=due.names, models=due.models
         )
-        summary.show_proof(found)
+        builds.show_proof(found)
         if log:
             say(str(log), "Log:       ")
         call.answer["build_checks"] = found
@@ -122,11 +122,11 @@ def pin_revisions(setup: Setup) -> None:
         show_note(Note(sentence))
 
 
-def watcher(verbose: bool, ready: Callable[[float], None] | None = None) -> launch.Watcher:
+def watcher(verbose: bool, ready: Callable[[float], None] | None = None) -> server.Watcher:
     def step(text: str, seconds: float) -> None:
         say(text, f"{duration(seconds):>12}  ", "dim")
 
-    return launch.Watcher(
+    return server.Watcher(
         line=say if verbose else lambda line: None,
         step=step,
         ready=ready or (lambda seconds: step("ready", seconds)),

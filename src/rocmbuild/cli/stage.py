@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
 from rocmbuild.cli.running import run_stages
-from rocmbuild.stages import flow
+from rocmbuild.pipeline import flow
 
 
 @subcommand("stage", BUILD_SETTINGS)

@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from rocmbuild import files
-from rocmbuild.builds import checking
-from rocmbuild.builds.records import now
+from rocmbuild.builds import verdict
+from rocmbuild.builds.record import now
 from rocmbuild.checks import known_faults
 from rocmbuild.cli import choosing, servers
 from rocmbuild.cli.common import Call, subcommand
@@ -17,14 +17,14 @@ from rocmbuild.errors import BusyError, CheckError, UsageError, suggest
 from rocmbuild.host.view import HostView
 from rocmbuild.models import checkpoints, lookup, recipes
 from rocmbuild.models.recipes import Candidate
-from rocmbuild.serving import flags, guard, launch, preflight, verdict
-from rocmbuild.serving import plan as plans
-from rocmbuild.serving import setup as setups
+from rocmbuild.serving import flags, guard, preflight
 from rocmbuild.serving.client import KEY_VARIABLE, Client
 from rocmbuild.serving.command import in_venv, require_vllm
-from rocmbuild.serving.plan import Plan
-from rocmbuild.serving.setup import Setup
-from rocmbuild.tuning import measuring, plot, results, search
+from rocmbuild.serving.plan import Plan, private
+from rocmbuild.serving.server import temporary
+from rocmbuild.serving.setup import Setup, by_recipe, choose_gpu, with_checkpoint
+from rocmbuild.serving.verdict import spoiled_by
+from rocmbuild.tuning import measurement, plot, results, search
 from rocmbuild.tuning.results import Choice, Load, Measurement
 from rocmbuild.ui.messages import say, show, show_table
 
@@ -91,9 +91,9 @@ def command(
     recipe = lookup.find_recipe(servers.require_name(name or model), model, listed)
     checkpoints.require_checkpoint(recipe.model)
     venv = require_vllm(choosing.environment(call, build)).resolve()
-    setup = setups.by_recipe(recipe, listed, setups.choose_gpu(settings, HostView()), venv, given)
-    setup = setups.with_checkpoint(setup, offline=settings.offline, dry_run=dry_run)
-    load, plan, tried = Load(**sizes), plans.private(setup.plan()), _chosen(setup, only)
+    setup = by_recipe(recipe, listed, choose_gpu(settings, HostView()), venv, given)
+    setup = with_checkpoint(setup, offline=settings.offline, dry_run=dry_run)
+    load, plan, tried = Load(**sizes), private(setup.plan()), _chosen(setup, only)
     if 0 < (most := flags.number(plan.flags, "max-model-len")) < load.input_len + load.output_len:
         raise UsageError(
             f"{load.input_len} + {load.output_len} tokens exceed the server's {most:.0f}.",
@@ -105,8 +105,8 @@ def command(
         call, plan, venv, HostView(), checks, dry_run=dry_run, force=force
     )
     if not force:  # serve would refuse a winner that meets one of the build's known faults.
-        known = known_faults(checking.stored(venv))
-        tried = [one for one in tried if not verdict.spoiled_by(setup.plan([one]), known)]
+        known = known_faults(verdict.stored(venv))
+        tried = [one for one in tried if not spoiled_by(setup.plan([one]), known)]
     call.answer.update(checks=checks, candidates=tried)
     servers.require_passed(plan, checks, listed, force, setup.target.vllm)
     if dry_run:
@@ -186,7 +186,7 @@ class _Session:
         servers.pin_revisions(self._setup)
         say(f"{name}; its log is {log}", "measuring: ")
         try:
-            found = self._start_and_measure(plans.private(plan), log)
+            found = self._start_and_measure(private(plan), log)
         except CheckError as error:
             if name.startswith(search.BASELINE):
                 raise
@@ -199,6 +199,6 @@ class _Session:
         setup, settings, timeout = self._setup, self._settings, self._timeout
         server, watcher = in_venv(plan, setup.venv, settings.cache_dir), servers.watcher(False)
         steps = setup.known.steps
-        with launch.temporary(server, plan.url, log, steps, watcher, timeout):
+        with temporary(server, plan.url, log, steps, watcher, timeout):
             client = Client(plan.url, timeout, server.env.get(KEY_VARIABLE))
-            return measuring.measure(client, self._load)
+            return measurement.measure(client, self._load)

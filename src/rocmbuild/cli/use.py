@@ -9,7 +9,7 @@ from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import CheckError
 from rocmbuild.events import Note
 from rocmbuild.serving import service
-from rocmbuild.ui import listing, summary
+from rocmbuild.ui import builds, listing
 from rocmbuild.ui.messages import say, show_note
 
 
@@ -60,7 +60,7 @@ def command(call: Call, name: str, force: bool) -> None:
         show_note(Note(text, warning=True))
     if build.record.settings.get("editable"):
         show_note(Note("This build is editable, so it runs what its folder holds now."))
-    summary.show_replaced(build, replaced)
+    builds.show_replaced(build, replaced)
     if replaced:
         command = f"rocmbuild wheelhouse --default {build.record.id}"
         show_note(Note(f"A wheelhouse keeps its default build. To change that too, run: {command}"))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from rocmbuild.builds import checking
+from rocmbuild.builds import verdict
 from rocmbuild.checks import Check, failures, passed, verdict_of
 from rocmbuild.cli import choosing
 from rocmbuild.cli.common import Call, subcommand
@@ -13,10 +13,10 @@ from rocmbuild.errors import CheckError
 from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
 from rocmbuild.stacks import catalogue
-from rocmbuild.stacks.choose import require_known_targets
-from rocmbuild.ui import summary
+from rocmbuild.stacks.choice import require_known_targets
+from rocmbuild.ui import builds
 from rocmbuild.ui.messages import show, show_note
-from rocmbuild.verify import ladder
+from rocmbuild.verify import run
 
 
 @subcommand("verify", ("venv", "arch", "check-model", "skip-gpu-test", "work-dir", "cache-dir"))
@@ -24,7 +24,7 @@ from rocmbuild.verify import ladder
     "--check",
     "--rung",
     "only",
-    type=click.Choice(ladder.NAMES),
+    type=click.Choice(run.NAMES),
     multiple=True,
     help="Run only this check.",
 )
@@ -43,14 +43,14 @@ def command(call: Call, only: Sequence[str], build: str | None) -> None:
     call.answer["checks"] = []
     settings, view, venv = call.settings, HostView(), choosing.environment(call, build)
     require_known_targets(settings.arch, catalogue.load(settings))
-    archs, record = settings.arch if "arch" in settings.given else (), checking.record_of(venv)
-    checks, log = checking.run(venv, record, settings, view, archs=archs, only=only)
+    archs, record = settings.arch if "arch" in settings.given else (), verdict.record_of(venv)
+    checks, log = verdict.run(venv, record, settings, view, archs=archs, only=only)
     call.answer.update(venv=venv, checks=checks)
-    summary.show_proof(checks, show)
-    if checking.is_about(record, archs, view):
+    builds.show_proof(checks, show)
+    if verdict.is_about(record, archs, view):
         stored = remember(venv, checks)
     else:
-        stored = checking.stored(venv)
+        stored = verdict.stored(venv)
         show_note(Note("These results aren't recorded, because --arch names another GPU."))
     call.answer["verdict"] = verdict_of(stored)
     if passed(checks) and not passed(stored):
@@ -63,12 +63,12 @@ def command(call: Call, only: Sequence[str], build: str | None) -> None:
 
 def remember(venv: Path, checks: Sequence[Check]) -> tuple[Check, ...]:
     """Store the results, or warn if there is no place for them. Return the build's checks."""
-    checking.tell_wheelhouses(venv, checks, show_note)
+    verdict.tell_wheelhouses(venv, checks, show_note)
     try:
-        return checking.remember(venv, checks)
+        return verdict.remember(venv, checks)
     except OSError as error:
         show_note(Note(f"The results can't be recorded: {error}.", warning=True))
-        return checking.with_found(venv, checks)
+        return verdict.with_found(venv, checks)
 
 
 def require_passed(checks: Sequence[Check], log: Path | None, consequence: str = "") -> None:

@@ -7,12 +7,12 @@ import click
 from msgspec.structs import replace
 
 from rocmbuild import files
-from rocmbuild.builds.records import Record
+from rocmbuild.builds.record import Record
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import UsageError
 from rocmbuild.ui import listing, messages
 from rocmbuild.ui.messages import say
-from rocmbuild.wheelhouse import upkeep
+from rocmbuild.wheelhouse import edit
 from rocmbuild.wheelhouse.manifest import Entry, Wheelhouse
 
 
@@ -66,15 +66,15 @@ def command(
     house = Wheelhouse((folder or call.settings.out).resolve())
     doomed = {entry.name: entry for word in remove for entry in house.named(word)}
     if default or unmark:
-        upkeep.mark_default(house, default, force=force)
+        edit.mark_default(house, default, force=force)
     entries, freed = house.entries(), 0
 
     def choose() -> Collection[str]:
         nonlocal entries, freed
         if prune:
-            doomed.update({entry.name: entry for entry in upkeep.superseded(house, keep or 1)})
+            doomed.update({entry.name: entry for entry in edit.superseded(house, keep or 1)})
         entries = [entry for entry in house.entries() if dry_run or entry.name not in doomed]
-        freed = _size(house, upkeep.files_freed(house, doomed)) if doomed else 0
+        freed = _size(house, edit.files_freed(house, doomed)) if doomed else 0
         for entry in doomed.values():
             say(f"the build {entry.id}", "would delete " if dry_run else "deleting ", "dim")
         return doomed
@@ -82,7 +82,7 @@ def command(
     if dry_run:
         choose()
     elif prune or remove:
-        upkeep.remove(house, choose)
+        edit.remove(house, choose)
     if prune or remove:
         say(f"{'Would free' if dry_run else 'Freed'} {messages.size(freed)}.")
     call.answer.update(
@@ -97,7 +97,7 @@ def command(
 
 
 def _describe(house: Wheelhouse, entry: Entry, *, shown: bool) -> dict[str, object]:
-    fault, manifest = upkeep.fault_of(house, entry), entry.manifest
+    fault, manifest = edit.fault_of(house, entry), entry.manifest
     is_default = house.default(house.sums()) == entry.name
     about: dict[str, object] = {
         "id": entry.id,

@@ -6,7 +6,7 @@ from pathlib import Path
 from rocmbuild import files
 from rocmbuild.engine.stage import Job
 from rocmbuild.packages.uv import Python
-from rocmbuild.verify.probing import Prober
+from rocmbuild.verify.prober import Prober
 
 
 def with_wheel(job: Job, venv: Path, wheel: Path, env: Mapping[str, str] | None = None) -> Prober:

@@ -13,7 +13,7 @@ from rocmbuild.compile.trace import CMAKE_QUERY, EVERYTHING, Reads
 from rocmbuild.compile.tree import CompileTree, State
 from rocmbuild.engine.stage import Job
 from rocmbuild.snapshots import Snapshot, clock
-from rocmbuild.sources import project, trees
+from rocmbuild.sources import requirements, trees
 from rocmbuild.sources.trees import Hashes
 from rocmbuild.wheels import write
 from rocmbuild.words import counted
@@ -95,7 +95,7 @@ class Compilation(Struct, frozen=True):
         tree = self.tree
         tree.start_afresh()
         trees.copy(source, tree.source, hashes)
-        with (tree.source / project.REQUIREMENTS).open("a") as file:
+        with (tree.source / requirements.REQUIREMENTS).open("a") as file:
             file.writelines(f"\n{line}" for line in requires)
         # Without git's file list, setuptools would leave out the package's data files.
         with (tree.source / "MANIFEST.in").open("a") as file:

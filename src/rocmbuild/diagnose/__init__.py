@@ -6,11 +6,11 @@ from typing import BinaryIO
 
 from msgspec import Struct
 
-from rocmbuild.diagnose import blocks, signatures
-from rocmbuild.diagnose.blocks import Block
+from rocmbuild.diagnose import log, signatures
 from rocmbuild.diagnose.exceptions import FirstException, Raised
-from rocmbuild.diagnose.excerpt import FirstError, following_lines
 from rocmbuild.diagnose.findings import Finding, Search
+from rocmbuild.diagnose.first_error import FirstError, following_lines
+from rocmbuild.diagnose.log import Block
 from rocmbuild.errors import RocmbuildError, UsageError
 from rocmbuild.settings import users_signatures
 
@@ -30,17 +30,17 @@ class Diagnosis(Struct, frozen=True):
 def of_output(output: str | bytes) -> Diagnosis:
     """Return the diagnosis of what a program printed. The likeliest root cause comes first."""
     data = output if isinstance(output, bytes) else output.encode(errors="replace")
-    return _report(blocks.read(io.BytesIO(data)))
+    return _report(log.read(io.BytesIO(data)))
 
 
 def examine(stream: BinaryIO, name: str) -> Diagnosis:
     """Return the diagnosis of a log file that the user named. The file is read only once."""
 
     def checked() -> Iterator[Block]:
-        for index, block in enumerate(blocks.read(stream)):
+        for index, block in enumerate(log.read(stream)):
             if index == 0 and not _is_text(block):
                 raise UsageError(f"{name} is not UTF-8 text.", "Unpack it, or save it as UTF-8.")
-            require_size(name, index * blocks.BLOCK_SIZE)
+            require_size(name, index * log.BLOCK_SIZE)
             yield block
 
     return _report(checked())
@@ -52,7 +52,7 @@ def explain(error: RocmbuildError, output: str | bytes, *, weak: bool = True) ->
     Without `weak`, a line that other faults print too doesn't override the error's own advice.
     """
     diagnosis = of_output(output)
-    end = output if isinstance(output, str) else blocks.decode(output[-(1 << 16) :])
+    end = output if isinstance(output, str) else log.decode(output[-(1 << 16) :])
     error.excerpt = diagnosis.first_error or "\n".join(end.splitlines()[-8:])
     finding = next(iter(diagnosis.findings), None)
     if not finding or (finding.weak and not weak):
@@ -64,7 +64,7 @@ def explain(error: RocmbuildError, output: str | bytes, *, weak: bool = True) ->
 
 def _is_text(block: Block) -> bool:
     # A log that was truncated under its writer begins with a hole.
-    sample = blocks.decode(block.plain[1:].lstrip(b"\0")[:8192] or block.plain[1:8192])
+    sample = log.decode(block.plain[1:].lstrip(b"\0")[:8192] or block.plain[1:8192])
     return sample.count("\0") + sample.count("\ufffd") <= max(3, len(sample) // 8)
 
 

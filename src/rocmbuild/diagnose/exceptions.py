@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from rocmbuild.diagnose.blocks import Block, decode, printable
+from rocmbuild.diagnose.log import Block, decode, printable
 
 _MARK = re.compile(rb"Error|Exception|OutOfResources|Traceback \(most")
 _FRAME = re.compile(

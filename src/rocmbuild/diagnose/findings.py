@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from rocmbuild.diagnose.blocks import Block, Vocabulary, decode, lines_around, printable
+from rocmbuild.diagnose.log import Block, Vocabulary, decode, lines_around, printable
 from rocmbuild.diagnose.patterns import compile_pattern
 from rocmbuild.diagnose.signatures import Clue, Signature
 

@@ -5,7 +5,7 @@ from rocmbuild.doctor import machine, rocm, tools
 from rocmbuild.doctor.advice import Advice
 from rocmbuild.host.view import HostView
 from rocmbuild.settings import Settings
-from rocmbuild.stacks.choose import Choice
+from rocmbuild.stacks.choice import Choice
 
 
 def build_checks(

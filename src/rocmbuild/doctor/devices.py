@@ -11,7 +11,7 @@ from rocmbuild.doctor.knowledge import known
 from rocmbuild.host import driver, system
 from rocmbuild.host.gpus import Gpu, selections, visible
 from rocmbuild.host.view import HostView, Node
-from rocmbuild.stacks.choose import Choice
+from rocmbuild.stacks.choice import Choice
 from rocmbuild.words import ShellCommand
 
 _KFD = Path("/dev/kfd")

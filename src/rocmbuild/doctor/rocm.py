@@ -14,7 +14,7 @@ from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import layouts
-from rocmbuild.stacks.choose import Choice
+from rocmbuild.stacks.choice import Choice
 from rocmbuild.stacks.layouts import Rocm
 from rocmbuild.words import ShellCommand
 

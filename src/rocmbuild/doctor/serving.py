@@ -9,7 +9,7 @@ from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
-from rocmbuild.stacks.choose import Choice
+from rocmbuild.stacks.choice import Choice
 
 
 def serve_checks(settings: Settings, choice: Choice, view: HostView) -> list[Check]:

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.host.disk import DiskNeeds
-from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.fetcher import Supply
 from rocmbuild.process import Task
 from rocmbuild.sources.git import Git, Pins
 

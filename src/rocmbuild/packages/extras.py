@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from rocmbuild.errors import FetchError
 from rocmbuild.packages import pins, vendor
+from rocmbuild.packages.fetcher import Supply
 from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.resolver import hashed, refuse_cuda
-from rocmbuild.packages.supply import Supply
 from rocmbuild.packages.uv import Python
 from rocmbuild.wheels import write
 

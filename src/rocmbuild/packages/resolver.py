@@ -12,8 +12,8 @@ from packaging.utils import canonicalize_name
 from rocmbuild import files
 from rocmbuild.errors import FetchError
 from rocmbuild.packages import pins, vendor
+from rocmbuild.packages.fetcher import Supply
 from rocmbuild.packages.pins import Pin
-from rocmbuild.packages.supply import Supply
 from rocmbuild.packages.uv import Unresolvable
 from rocmbuild.packages.vendor import Closure
 from rocmbuild.wheels import write

@@ -15,9 +15,9 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from rocmbuild.errors import FetchError
+from rocmbuild.packages.fetcher import Supply
 from rocmbuild.packages.index import Index
 from rocmbuild.packages.pins import Pin
-from rocmbuild.packages.supply import Supply
 from rocmbuild.packages.uv import Python
 from rocmbuild.wheels import metadata, write
 

@@ -3,10 +3,10 @@
 import shlex
 from pathlib import Path
 
-from rocmbuild.builds import records
+from rocmbuild.builds.record import read
 from rocmbuild.checks import Check
-from rocmbuild.models import families
-from rocmbuild.serving import flags as flag
+from rocmbuild.kernels import families
+from rocmbuild.serving.flags import text
 from rocmbuild.serving.plan import Plan
 from rocmbuild.wheels import kernels
 from rocmbuild.wheels.kernels import Kernels, Model
@@ -19,7 +19,7 @@ def checks(plan: Plan, venv: Path, name: str) -> list[Check]:
     """
     info = next(venv.glob("lib/*/site-packages/vllm-*.dist-info"), None)
     built = kernels.installed(info) if info else Kernels()
-    flags = {one: flag.text(plan.all_flags, one) for one in families.FLAGS}
+    flags = {one: text(plan.all_flags, one) for one in families.FLAGS}
     model = families.describe(name, plan.checkpoint, flags)
     found = [_only_for(model, plan, built, venv)] if built.only_for else []
     missing = [shape for shape in model.shapes if shape in built.missing_shapes]
@@ -56,7 +56,7 @@ def _only_for(model: Model, plan: Plan, built: Kernels, venv: Path) -> Check:
 
 def _adding(venv: Path, setting: str, name: str) -> str:
     """Return the command that made the build, with `name` added to a list of models."""
-    record = records.read(venv)
+    record = read(venv)
     words = list(record.flags) if record else []
     # These settings may have come from a lock, or the build from a wheelhouse.
     for one in ("vllm", "without", "only-for", "attention-for"):

@@ -10,13 +10,11 @@ from rocmbuild.host.resources import GIB
 from rocmbuild.models import checkpoints
 from rocmbuild.models.recipes import Recipe, ServingCatalogue, Target
 from rocmbuild.process import Task
-from rocmbuild.serving import flags as flag
-from rocmbuild.serving import formats, memory
-from rocmbuild.serving import plan as plans
+from rocmbuild.serving import flags, formats, memory
 from rocmbuild.serving.device import Device
-from rocmbuild.serving.plan import Plan
+from rocmbuild.serving.plan import Plan, make, sized
 from rocmbuild.stacks.releases import OLDEST, is_among
-from rocmbuild.verify.probing import ProbeFailed, Prober
+from rocmbuild.verify.prober import ProbeFailed, Prober
 
 
 def architecture(plan: Plan, venv: Path | None, vllm: str | None = None) -> Check:
@@ -26,7 +24,7 @@ def architecture(plan: Plan, venv: Path | None, vllm: str | None = None) -> Chec
         return Check("architecture", "skip", "There is no build to ask.")
     if not wanted:
         return Check("architecture", "skip", "The model's config.json was not read.")
-    if flag.text(plan.flags, "model-impl") == "transformers" or "hf-overrides" in plan.flags:
+    if flags.text(plan.flags, "model-impl") == "transformers" or "hf-overrides" in plan.flags:
         return Check("architecture", "skip", "Your flags choose the model's class.")
     try:
         known = Prober(Task(), venv).ask("model_registry", list[str])
@@ -54,18 +52,18 @@ def release_needed(recipe: Recipe, vllm: str | None) -> str | None:
 def fit(plan: Plan, known: ServingCatalogue) -> list[Check]:
     number_format = formats.check(plan.checkpoint, plan.all_flags, plan.target, known)
     checks = [*_files(plan), _gpus(plan), number_format, _memory(plan)]
-    if plan.checkpoint.ngram_table and flag.number(plan.all_flags, "pipeline-parallel-size") > 1:
+    if plan.checkpoint.ngram_table and flags.number(plan.all_flags, "pipeline-parallel-size") > 1:
         detail = "vLLM doesn't list pipeline parallelism for a model with a table of n-grams."
         fix = "If it fails, use -- --tensor-parallel-size instead."
         checks.append(Check("pipeline", "warn", detail, fix))
-    if flag.is_on(plan.flags, "enable-auto-tool-choice") and "tool-call-parser" not in plan.flags:
+    if flags.is_on(plan.flags, "enable-auto-tool-choice") and "tool-call-parser" not in plan.flags:
         detail = "vLLM refuses --enable-auto-tool-choice without a parser for the model's calls."
         checks.append(Check("tools", "fail", detail, "Add -- --tool-call-parser NAME."))
     hip, cuda = (selections().get(f"{api}_VISIBLE_DEVICES") for api in ("HIP", "CUDA"))
     if hip and cuda and hip != cuda:
         detail = f"HIP_VISIBLE_DEVICES={hip} and CUDA_VISIBLE_DEVICES={cuda}, which vLLM refuses."
         checks.append(Check("devices", "fail", detail, "Unset CUDA_VISIBLE_DEVICES."))
-    if 0 < plan.checkpoint.length < (asked := flag.number(plan.all_flags, "max-model-len")):
+    if 0 < plan.checkpoint.length < (asked := flags.number(plan.all_flags, "max-model-len")):
         detail = (
             f"--max-model-len is {asked:.0f}, and the model has {plan.checkpoint.length} positions."
             " vLLM refuses that unless the model scales its positions."
@@ -78,8 +76,8 @@ def fitting(
     recipes: Iterable[Recipe], device: Device, known: ServingCatalogue, target: Target
 ) -> list[str]:
     """Return the names of the recipes that fail no check on `device`."""
-    made = (plans.make(recipe, device, known, target=target) for recipe in recipes)
-    return [plan.recipe.name for plan in made if passed(fit(plans.sized(plan, None), known))]
+    made = (make(recipe, device, known, target=target) for recipe in recipes)
+    return [plan.recipe.name for plan in made if passed(fit(sized(plan, None), known))]
 
 
 def free_memory(plan: Plan, *, starts: bool) -> list[Check]:
@@ -115,13 +113,13 @@ def port(plan: Plan) -> Check:
 
 def _machines(plan: Plan) -> Check:
     machines, gpus = plan.machines, plan.need.gpus
-    if gpus * max(1, flag.number(plan.flags, "data-parallel-size")) % machines:
+    if gpus * max(1, flags.number(plan.flags, "data-parallel-size")) % machines:
         detail = f"The model is spread over {gpus} GPUs, which {machines} machines can't share."
         return Check("machines", "fail", detail, f"Add -- --pipeline-parallel-size {machines}.")
-    if not 0 <= flag.number(plan.flags, "node-rank") < machines:
+    if not 0 <= flags.number(plan.flags, "node-rank") < machines:
         detail = f"--node-rank has to be from 0 to {machines - 1}."
         return Check("machines", "fail", detail, "Give each machine its own number.")
-    if not (first := flag.text(plan.flags, "master-addr")):
+    if not (first := flags.text(plan.flags, "master-addr")):
         detail = "The machines can't find each other without --master-addr."
         return Check("machines", "fail", detail, "Give every machine the first machine's address.")
     detail = (
@@ -152,7 +150,7 @@ def _files(plan: Plan) -> list[Check]:
     """Check that the weights are whole, unless vLLM will download the rest or doesn't read them."""
     missing, model = plan.checkpoint.missing, plan.recipe.model
     downloads = checkpoints.is_hub_id(model) and "HF_HUB_OFFLINE" not in plan.env
-    reads_them = flag.text(plan.all_flags, "load-format") in ("", "auto", "hf", "safetensors")
+    reads_them = flags.text(plan.all_flags, "load-format") in ("", "auto", "hf", "safetensors")
     if not missing or downloads or not reads_them:
         return []
     more = f", and {len(missing) - 1} more" if missing[1:] else ""
@@ -163,7 +161,7 @@ def _files(plan: Plan) -> list[Check]:
 
 def _budget(plan: Plan) -> float:
     """Return the bytes that vLLM will ask for on each GPU."""
-    share = flag.number(plan.all_flags, memory.SHARE)
+    share = flags.number(plan.all_flags, memory.SHARE)
     return plan.device.memory * (share if share > 0 else memory.VLLMS_SHARE)
 
 

@@ -15,14 +15,13 @@ from rocmbuild.models import checkpoints, hub, lookup, recipes
 from rocmbuild.models.checkpoints import Checkpoint
 from rocmbuild.models.recipes import Layer, Recipe, ServingCatalogue, Target
 from rocmbuild.models.revisions import Revisions
-from rocmbuild.serving import device, flags, kernels, preflight, trust
-from rocmbuild.serving import plan as plans
+from rocmbuild.serving import device, flags, kernels, plan, preflight, trust
 from rocmbuild.serving.access import Access
 from rocmbuild.serving.device import Device
 from rocmbuild.serving.plan import Plan
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
-from rocmbuild.stacks.choose import require_known_targets
+from rocmbuild.stacks.choice import require_known_targets
 
 
 class Setup(Struct, frozen=True):
@@ -40,11 +39,11 @@ class Setup(Struct, frozen=True):
     revisions: Revisions | None = None
 
     def plan(self, tuned: Sequence[Layer] = ()) -> Plan:
-        made = plans.make(
+        made = plan.make(
             self.recipe, self.device, self.known, self.given, self.target, tuned, self.access
         )
         made = trust.pinned(trust.limited(made), self.revisions) if self.revisions else made
-        return plans.sized(made, self.checkpoint)
+        return plan.sized(made, self.checkpoint)
 
     def quick_checks(self, plan: Plan) -> list[Check]:
         """Return the checks of the GPU and the build that need no import of vLLM."""

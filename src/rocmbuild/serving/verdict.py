@@ -8,19 +8,19 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from rocmbuild.builds import checking
+from rocmbuild.builds import environment, verdict
 from rocmbuild.checks import Check, failures, known_faults
 from rocmbuild.host import identity
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
-from rocmbuild.models import families
+from rocmbuild.kernels import families
 from rocmbuild.serving import flags, formats
 from rocmbuild.serving.plan import Plan
 from rocmbuild.serving.setup import installed
 from rocmbuild.verify import devices, faults, gpu, twins
 from rocmbuild.verify.faults import Fault
-from rocmbuild.verify.ladder import ON_THE_GPU
-from rocmbuild.wheelhouse import environment, history
+from rocmbuild.verify.run import ON_THE_GPU
+from rocmbuild.wheelhouse import history
 from rocmbuild.wheels.label import Label
 
 
@@ -136,7 +136,7 @@ def _verdict(stored: Sequence[Check], left: Due) -> Check:
 
 def _models(plan: Plan, venv: Path, stored: Sequence[Check]) -> tuple[str, ...]:
     """Return the build's own models, and the served model if it may show a known fault."""
-    own, record = history.models_of(stored), checking.record_of(venv)
+    own, record = history.models_of(stored), verdict.record_of(venv)
     vllm = installed(venv, "vllm")
     possible: list[Fault] = []
     if vllm and environment.is_without_fixes(vllm, record.settings if record else {}):

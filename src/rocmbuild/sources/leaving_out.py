@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from rocmbuild import files
-from rocmbuild.sources import project
+from rocmbuild.sources import requirements
 
 
 def narrowed(requirement: Requirement, without: Collection[str]) -> Requirement | None:
@@ -25,7 +25,7 @@ def narrowed(requirement: Requirement, without: Collection[str]) -> Requirement 
 
 def edit(tree: Path, without: Collection[str]) -> None:
     """Rewrite the lines of ROCm's requirements files that name one of those packages."""
-    for file, line, requirement in list(project.lines(tree / project.REQUIREMENTS)):
+    for file, line, requirement in list(requirements.lines(tree / requirements.REQUIREMENTS)):
         if (kept := narrowed(requirement, without)) != requirement:
             text = files.read_text(file, "requirements file")
             new = "" if kept is None else f"{kept}\n"

@@ -9,7 +9,7 @@ from rocmbuild.errors import UsageError, suggest
 from rocmbuild.settings import FILE_NAME, Settings
 from rocmbuild.sources.git import GitRef
 from rocmbuild.sources.origins import Folder, Origin, Repository
-from rocmbuild.sources.release_origins import Published, Unlisted
+from rocmbuild.sources.releases import Published, Unlisted
 from rocmbuild.stacks.catalogue import Catalogue
 from rocmbuild.stacks.releases import OLDEST, Facts
 

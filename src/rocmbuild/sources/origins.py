@@ -11,9 +11,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.fetcher import Supply
 from rocmbuild.process import Task
-from rocmbuild.sources import checkouts, facts, project, trees
+from rocmbuild.sources import checkouts, facts, requirements, trees
 from rocmbuild.sources.git import Commit, Git, GitRef, Pins
 from rocmbuild.stacks.releases import Facts, Release
 
@@ -140,7 +140,7 @@ class Repository(Origin):
         commit = client.commit(self.ref, newest=newest)
         if not commit.facts:
             with client.reading(self.ref.url, commit.hash) as (text_of, changed):
-                version = project.version(text_of, commit.version)
+                version = requirements.version(text_of, commit.version)
                 found = facts.read(text_of, version, changed)
             client.pins.set(self.ref, commit := Commit(commit.hash, commit.version, found))
         return replace(self, commit=commit)
@@ -148,7 +148,7 @@ class Repository(Origin):
     def fetch(self, means: Fetching, tree: Path) -> Fetched:
         assert self.commit
         means.git.export(self.ref.url, self.commit.hash, tree)
-        version = project.version(facts.in_folder(tree), self.commit.version)
+        version = requirements.version(facts.in_folder(tree), self.commit.version)
         return Fetched(version, self.commit.hash, self.commit.hash)
 
 
@@ -200,4 +200,6 @@ class Folder(Origin):
 
     @functools.cached_property
     def _version(self) -> str:
-        return project.version(facts.in_folder(self.path), checkouts.version(Task(), self.path))
+        return requirements.version(
+            facts.in_folder(self.path), checkouts.version(Task(), self.path)
+        )

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from rocmbuild import files
-from rocmbuild.models.families import Family
+from rocmbuild.kernels.families import Family
 from rocmbuild.wheels.kernels import LEFT_OUT, Shape
 
 SHAPES_PATCH = "omit-attention-shapes.patch"

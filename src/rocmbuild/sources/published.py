@@ -11,7 +11,7 @@ from msgspec import Struct
 from rocmbuild import files
 from rocmbuild.errors import FetchError
 from rocmbuild.packages import pins
-from rocmbuild.packages.supply import Supply
+from rocmbuild.packages.fetcher import Supply
 from rocmbuild.packages.uv import NETWORK_FIX, Python, Unresolvable
 from rocmbuild.sources import facts
 from rocmbuild.stacks.releases import OLDEST, Release

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from rocmbuild.errors import UsageError, suggest
 from rocmbuild.stacks.catalogue import Catalogue, Stack
-from rocmbuild.stacks.choose import require_known_targets
+from rocmbuild.stacks.choice import require_known_targets
 from rocmbuild.stacks.query import StackQuery
 from rocmbuild.stacks.releases import Facts
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from rocmbuild.serving.plot import add, picture, text_of
 from rocmbuild.tuning.results import Row
+from rocmbuild.ui.plots import add, picture, text_of
 
 _LEFT, _BAR, _WIDTH, _TOP, _ROW = 190, 360, 1000, 50, 30
 

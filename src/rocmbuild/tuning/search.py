@@ -8,7 +8,7 @@ from rocmbuild.models.recipes import Candidate
 from rocmbuild.serving import flags
 from rocmbuild.serving.plan import Plan
 from rocmbuild.serving.setup import Setup
-from rocmbuild.tuning.comparing import Reference
+from rocmbuild.tuning.comparison import Reference
 from rocmbuild.tuning.results import Measurement, Row
 
 BASELINE = "untuned"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rocmbuild.builds.records import Record
+from rocmbuild.builds.record import Record
 from rocmbuild.ui.messages import Printer, say
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from rocmbuild.builds.records import Record
+from rocmbuild.builds.record import Record
 from rocmbuild.builds.store import Build
 from rocmbuild.checks import known_faults, passed, verdict_of
 from rocmbuild.ui import messages

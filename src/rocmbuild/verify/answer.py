@@ -12,10 +12,10 @@ from msgspec import Struct
 
 from rocmbuild.checks import Check
 from rocmbuild.verify import twins
+from rocmbuild.verify.checked_environment import Findings
 from rocmbuild.verify.devices import DOCTOR, Device, fix_for
-from rocmbuild.verify.probing import Prober
+from rocmbuild.verify.prober import Prober
 from rocmbuild.verify.replies import LIMIT, Reply
-from rocmbuild.verify.subject import Findings
 from rocmbuild.verify.twins import Twin
 
 # The first run compiles the model and its Triton kernels, on one core.

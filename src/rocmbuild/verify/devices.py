@@ -9,7 +9,7 @@ from rocmbuild.checks import Verdict
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.models import recipes
-from rocmbuild.verify.probing import ProbeFailed, Prober
+from rocmbuild.verify.prober import ProbeFailed, Prober
 
 DOCTOR = "Run rocmbuild doctor: the cause is often the kernel, the firmware or an override."
 _ONE_GPU = (

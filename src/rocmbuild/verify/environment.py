@@ -7,8 +7,8 @@ from packaging.utils import canonicalize_name
 from rocmbuild.checks import Check
 from rocmbuild.packages.resolver import is_cuda_package
 from rocmbuild.packages.uv import Uv
-from rocmbuild.verify.probing import ProbeFailed
-from rocmbuild.verify.subject import Findings, Subject, TorchBuild
+from rocmbuild.verify.checked_environment import Findings, Subject, TorchBuild
+from rocmbuild.verify.prober import ProbeFailed
 from rocmbuild.wheels.bundles import covers
 
 _REMAKE = "Make a new environment with rocmbuild all, or rocmbuild install WHEELHOUSE."

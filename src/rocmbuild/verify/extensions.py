@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from rocmbuild.checks import Check
-from rocmbuild.verify.subject import REBUILD, Findings, Subject, required_modules
+from rocmbuild.verify.checked_environment import REBUILD, Findings, Subject, required_modules
 
 
 class _Loaded(Struct):

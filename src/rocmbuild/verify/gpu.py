@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from rocmbuild.checks import Check
 from rocmbuild.errors import UsageError, suggest
+from rocmbuild.verify.checked_environment import Findings
 from rocmbuild.verify.devices import DOCTOR, Device, fix_for
-from rocmbuild.verify.probing import LONGEST, Prober
-from rocmbuild.verify.subject import Findings
+from rocmbuild.verify.prober import LONGEST, Prober
 from rocmbuild.wheels.kernels import LEFT_OUT
 
 # A first call may compile a Triton kernel or tune a GEMM. A bad driver never returns.

@@ -3,8 +3,8 @@
 import difflib
 
 from rocmbuild.checks import Check
-from rocmbuild.verify.probing import ProbeFailed
-from rocmbuild.verify.subject import Findings, Subject
+from rocmbuild.verify.checked_environment import Findings, Subject
+from rocmbuild.verify.prober import ProbeFailed
 
 # Common sizes, for which even a swap of width and height goes unnoticed, and some that show it.
 IMAGE_SIZES = ((448, 448), (640, 480), (1920, 1080), (1084, 820), (820, 1084), (300, 1400))

@@ -13,8 +13,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rocmbuild import files, stored
+from rocmbuild.builds import environment
 from rocmbuild.checks import Check
-from rocmbuild.wheelhouse import environment, history
+from rocmbuild.wheelhouse import history
 
 FORMAT = 1
 

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 
 from rocmbuild.checks import Check
 from rocmbuild.stacks.releases import Release
-from rocmbuild.verify.subject import REBUILD, Findings, Subject, required_modules
+from rocmbuild.verify.checked_environment import REBUILD, Findings, Subject, required_modules
 from rocmbuild.wheels import contents
 from rocmbuild.wheels.contents import Contents
 from rocmbuild.wheels.label import Label

@@ -9,11 +9,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rocmbuild import files, stored
+from rocmbuild.builds import environment
 from rocmbuild.checks import Check, passed
 from rocmbuild.errors import CheckError, RocmbuildError, UsageError, suggest
 from rocmbuild.network import BadStatus
 from rocmbuild.packages.download import NotCached
-from rocmbuild.wheelhouse import environment, history
+from rocmbuild.wheelhouse import history
 from rocmbuild.wheelhouse.lock import LockedSettings
 
 T = TypeVar("T")

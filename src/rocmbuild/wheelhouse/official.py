@@ -5,9 +5,9 @@ from packaging.version import Version
 
 from rocmbuild.errors import FetchError, UsageError
 from rocmbuild.packages import vendor
+from rocmbuild.packages.fetcher import Supply
 from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.resolver import Resolver
-from rocmbuild.packages.supply import Supply
 from rocmbuild.packages.uv import Python
 from rocmbuild.packages.vendor import Closure
 from rocmbuild.stacks.catalogue import Catalogue

@@ -10,7 +10,7 @@ import pytest
 
 from rocmbuild import files, settings
 from rocmbuild.checks import Check
-from rocmbuild.doctor.report import examine
+from rocmbuild.doctor.examination import examine
 from rocmbuild.host import saved
 from rocmbuild.host.resources import GIB
 from rocmbuild.stacks.layouts import CMAKE_PACKAGES

@@ -1,0 +1,219 @@
+"""Find the first bad commit: git chooses the commits, and a build of each gives the verdict."""
+
+import dataclasses
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rocmbuild import diagnose, files, stored
+from rocmbuild.builds import environment, record
+from rocmbuild.checks import Check, known_faults, passed
+from rocmbuild.errors import (
+    CheckError,
+    CompileError,
+    HostError,
+    PatchError,
+    RocmbuildError,
+    UsageError,
+)
+from rocmbuild.events import Listener, Note
+from rocmbuild.host.view import HostView
+from rocmbuild.pipeline import run
+from rocmbuild.pipeline.request import Request
+from rocmbuild.process import Task, search_path
+from rocmbuild.settings import Settings
+from rocmbuild.sources.git import Git, GitRef
+from rocmbuild.sources.searching import Search
+from rocmbuild.verify import faults
+from rocmbuild.verify.run import LadderFailed
+
+# As for `git bisect run`, the exit code by which a command says that it can't judge a commit.
+_CANNOT_JUDGE = 125
+# Only these stages run the commit's code. The others may fail for a download or for the toolchain.
+_JUDGING = ("vllm", "verify", "run")
+# Failures caused by the machine, although a compile or a check reports them.
+_NOT_THE_COMMITS = ("disk-full", "compiler-oom", "device-permissions")
+_RELEASE = r"\d+\.\d"
+_AGAIN = "No verdict was recorded. Once the cause is fixed, run the bisect again to resume."
+
+
+class Verdict(Struct, frozen=True):
+    commit: str
+    verdict: Literal["good", "bad", "skip"]
+    message: str = ""
+    excerpt: str = ""
+    fix: str = ""
+    kind: str | None = None
+    stage: str | None = None
+    log: Path | None = None
+    faults: tuple[str, ...] = ()
+    """The known faults that a good commit has."""
+    checked: tuple[str, ...] = ()
+    """The checks that ran on a good commit."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    suspects: list[str]
+    """The first bad commit, or every candidate if some commits had to be skipped."""
+    titles: list[str]
+    failure: Verdict
+    verdicts: list[Verdict]
+
+
+@dataclass(frozen=True)
+class Bisection:
+    """One bisect run. `settings` are the build settings of the bad commit."""
+
+    settings: Settings
+    url: str
+    good: str
+    bad: str
+    command: str | None
+    folder: Path
+    emit: Listener
+
+    def run(self, git: Git, skip: list[str]) -> Finding:
+        search = Search(git.task, self.folder / "repository")
+        search.start(git.folder_of(self.url), self.good, self.bad)
+        if earlier := len(self._verdict_files()):
+            self.emit(Note(f"Resuming with {earlier} earlier verdicts. --restart drops them."))
+        self._require(self.good, "good")
+        self._require(self.bad, "bad")
+        while commit := search.next_commit():
+            self.emit(Note(f"{search.left()} commits are left. Trying {search.title(commit)}"))
+            search.mark(commit, "skip" if commit in skip else self._verdict(commit).verdict)
+        suspects = search.suspects()
+        verdicts = [self._verdict(file.stem) for file in self._verdict_files()]
+        failure = self._verdict(suspects[0])
+        self.forget()  # Verdicts can't be reused later: the --run script may have been edited.
+        return Finding(suspects, [*map(search.title, suspects)], failure, verdicts)
+
+    def forget(self) -> None:
+        """Delete the verdicts. Their logs stay."""
+        for file in self._verdict_files():
+            file.unlink()
+
+    def _verdict_files(self) -> list[Path]:
+        return sorted(self.folder.glob("*.json"), key=lambda file: file.stat().st_mtime_ns)
+
+    def _require(self, commit: str, expected: str) -> None:
+        """Raise an error unless `commit` has the `expected` verdict.
+
+        If GOOD or BAD isn't what the user believes, every later verdict would mislead.
+        """
+        self.emit(Note(f"Confirming that {expected.upper()}, {commit[:12]}, is {expected}."))
+        if (found := self._verdict(commit)).verdict == expected:
+            return
+        self.forget()  # The user will change something and try again.
+        error = UsageError(
+            f"The {expected} commit {commit[:12]} "
+            + ("passes here." if found.verdict == "good" else f"fails here: {found.message}"),
+            "Check GOOD, BAD and --run. Every commit is built with the packages of BAD's date;"
+            " --exclude-newer chooses another date.",
+        )
+        error.excerpt, error.log = found.excerpt, found.log
+        raise error
+
+    def _verdict(self, commit: str) -> Verdict:
+        file = self.folder / f"{commit}.json"
+        found = stored.recall(file, Verdict)
+        # An earlier rocmbuild listed no checks, and called a commit with any known fault good.
+        if found and (found.verdict != "good" or found.checked):
+            return found
+        try:
+            found = self._try(commit)
+        except RocmbuildError as error:
+            found = self._judged(commit, error)
+        stored.write(file, found)
+        self.emit(Note(f"{commit[:12]} is {found.verdict}. {found.message}".strip()))
+        return found
+
+    def _try(self, commit: str) -> Verdict:
+        """Build and test a commit. Raise an error if either fails.
+
+        GOOD may have the known faults of its release, and every other commit only those of GOOD.
+        """
+        good = None if commit == self.good else self._verdict(self.good)
+        request = Request.of(replace(self.settings, vllm=f"{self.url}@{commit}"), HostView())
+        request = run.pin(request, self.emit)
+        for problem in request.choice.problems:
+            raise problem
+        tolerated = good.faults if good else sorted(faults.of_release(request.vllm.version))
+        request = dataclasses.replace(request, tolerated=tuple(tolerated))
+        result, workspace = run.build(request, self.emit, last="verify"), request.workspace
+        assert result.venv
+        try:
+            if not passed(result.checks):
+                failure = LadderFailed(result.checks, "")
+                failure.stage, failure.log = "verify", workspace.log("verify")
+                raise failure
+            _require_checked(result.checks, good.checked if good else ())
+            with run.holding(request, self.emit) as runner, runner.logged("run") as task:
+                verdict = self._run_command(task, result.venv)
+            known = known_faults(result.checks)
+            return Verdict(
+                commit,
+                verdict,
+                f"It has the known faults {', '.join(known)}." if known else "",
+                faults=known,
+                checked=tuple(check.id for check in result.checks if check.status != "skip"),
+            )
+        finally:
+            if not (record.read(result.venv) or workspace.is_needed(result.venv)):
+                environment.remove(workspace, result.venv)
+
+    def _run_command(self, task: Task, venv: Path) -> Literal["good", "skip"]:
+        if not self.command:
+            return "good"
+        self.emit(Note("Running your --run command in this commit's build."))
+        env = {**os.environ, "VIRTUAL_ENV": str(venv), "PATH": f"{venv}/bin:{search_path()}"}
+        # A rocmbuild in the command has to use this commit's build, and not the current one.
+        env |= {
+            "ROCMBUILD_VENV": str(venv),
+            "ROCMBUILD_WORK_DIR": str(self.settings.work_dir),
+        }
+        ran = task.run(["sh", "-c", self.command], env=env, timeout=math.inf)
+        if ran.code not in (0, _CANNOT_JUDGE):
+            raise CheckError(f"The command failed with exit code {ran.code}.", output=ran.tail)
+        return "good" if ran.ok else "skip"
+
+    def _judged(self, commit: str, error: RocmbuildError) -> Verdict:
+        """Return the verdict that `error` implies, or re-raise it if the commit isn't the cause."""
+        machines = [*_NOT_THE_COMMITS]
+        if isinstance(error, LadderFailed):
+            said = "\n".join(check.detail for check in error.checks if check.status == "fail")
+            for finding in diagnose.of_output(said).findings[:1]:
+                error.kind, error.fix = finding.kind, finding.fix
+            # The checks need little GPU memory, so running out means another program holds it.
+            machines.append("gpu-memory")
+        failed = isinstance(error, CompileError | CheckError) and error.stage in _JUDGING
+        failed = failed and error.kind not in machines
+        # A commit is untestable if a patch doesn't apply or no stack has its torch version.
+        if not (failed or isinstance(error, PatchError | UsageError)):
+            error.fix = f"{error.fix}\n{_AGAIN}"
+            if commit not in (self.good, self.bad):
+                error.fix += f" To skip this commit, add --skip {commit[:12]}."
+            raise error
+        log = error.log and files.copy(error.log, self.folder / f"{commit}.log")
+        texts = (error.message.strip(), error.excerpt, error.fix)
+        return Verdict(commit, "bad" if failed else "skip", *texts, error.kind, error.stage, log)
+
+
+def _require_checked(checks: tuple[Check, ...], needed: tuple[str, ...]) -> None:
+    """Raise an error if a check ran out of memory, or was skipped although it ran on GOOD."""
+    for check in checks:
+        if check.lacked_memory or (check.status == "skip" and check.id in needed):
+            raise HostError(f"The {check.id} check didn't run: {check.detail}.", check.fix)
+
+
+def ref_in(url: str, named: str) -> GitRef:
+    """Return the git ref for GOOD or BAD, which may also be a release's number or pr/NUMBER."""
+    ref = re.sub(r"(?i)^pr/(\d+)$", r"refs/pull/\1/head", named.strip())
+    return GitRef.parse(f"{url}@{'v' if re.match(_RELEASE, ref) else ''}{ref}")

@@ -1,0 +1,134 @@
+"""Find what `clean` may delete from a work folder and the caches: only what is recorded."""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rocmbuild import files
+from rocmbuild.builds import environment
+from rocmbuild.builds.store import Store
+from rocmbuild.engine import records
+from rocmbuild.engine.cache import kernels_in_use
+from rocmbuild.engine.workspace import Workspace, user_of
+from rocmbuild.owned import Ledger
+from rocmbuild.wheels.label import Label
+
+
+@dataclass(frozen=True)
+class Sweep:
+    doomed: list[Path]
+    in_use: list[Path]
+    """What is kept because a process uses it."""
+    unknown_links: list[Path]
+    """Environments that are kept because an earlier rocmbuild didn't record their --venv links."""
+
+
+def in_workspace(workspace: Workspace, served: Collection[Path], *, everything: bool) -> Sweep:
+    """Return the paths to delete from the work folder.
+
+    Unless `everything` is set, keep the builds that a link points at or that are `served`, the last
+    good build, the locks, and the output of each stage's last run, so that the next run has nothing
+    to do.
+    """
+    root, ledger, links = workspace.root, workspace.ledger, workspace.read_links()
+    recorded = ledger.paths() if everything else ledger.paths("envs", "out", "scratch", "trees")
+    # A copy of the work folder shares a linked folder with the original.
+    found = [path for path in recorded if not (root / path.relative_to(root).parts[0]).is_symlink()]
+    unknown: list[Path] = []
+    if not everything:
+        latest = (records.read(link) for link in ledger.paths("records") if link.name == "latest")
+        kept = [Path(name) for record in filter(None, latest) for name in record.stamps]
+        kept += [*filter(links.lead_to, found), *served, *root.glob("out/resolve-*")]
+        store = Store(workspace)
+        builds = store.all()
+        if any(build.failed for build in builds) and (good := store.last_good()):
+            kept.append(good.venv)
+        needed = {folder for path in kept for folder in (path, *path.parents)}
+        found = [path for path in found if path not in needed]
+        markers = {build.venv: environment.marker_of(build.venv) for build in builds}
+        unknown = [path for path in found if (m := markers.get(path)) and not m.recorded]
+    in_use = [path for path in found if path.parent == workspace.envs and user_of(path)]
+    if tuning := [path for path in found if path.parent == root / "tuning"]:
+        in_use += tuning if _is_locked(root / "tuning/.lock") else []
+    doomed = [path for path in found if path not in (*in_use, *unknown)]
+    # A running build keeps its names and recorded links, so that a later `clean` keeps it too.
+    dead = [
+        link
+        for link, target in workspace.own_links().items()
+        if target in doomed or (everything and not (target in in_use or target.exists()))
+    ]
+    return Sweep([*dead, *doomed, *([] if everything else _old_records(ledger))], in_use, unknown)
+
+
+def _is_locked(file: Path) -> bool:
+    with contextlib.suppress(BlockingIOError):
+        if file.exists():
+            with files.locked(file, wait=False):
+                pass
+        return False
+    return True
+
+
+def _old_records(ledger: Ledger) -> list[Path]:
+    """Return the records and logs of stages' earlier runs.
+
+    Two stages are exempt: `resolve` records are the locks, and `wheelhouse` records describe builds
+    made by an older rocmbuild.
+    """
+    return [
+        file
+        for file in ledger.paths("records")
+        if file.suffix and file.parent.name not in ("resolve", "wheelhouse")
+        if (latest := file.with_name("latest")).is_symlink() and file.stem != latest.readlink().stem
+    ]
+
+
+def in_cache(cache: Ledger) -> Sweep:
+    found, busy = cache.paths(), kernels_in_use()
+    return Sweep([path for path in found if path not in busy], sorted(busy.intersection(found)), [])
+
+
+def delete(workspace: Workspace, path: Path) -> list[Path]:
+    """Delete a path that `in_workspace` returned. Return the user's files that remain in it."""
+    kept = []
+    if path.parent == workspace.envs and path.name.startswith("run-") and not path.is_symlink():
+        kept = environment.remove(workspace, path)
+    elif path.parent in (workspace.root, workspace.names.parent, workspace.names, workspace.links):
+        path.unlink()
+    else:
+        workspace.ledger.remove(path)
+    workspace.ledger.prune(path)
+    return kept
+
+
+def in_uvs_cache(cache: Path, workspace: Workspace, doomed: Collection[Path]) -> list[Path]:
+    """Return this work folder's vLLM wheels that an older rocmbuild left unpacked in uv's cache.
+
+    Those of the builds that stay are excluded. `uv cache clean vllm` would also delete vLLM wheels
+    that rocmbuild didn't build.
+    """
+    builds, sealed = Store(workspace).all(), records.every(workspace.records("wheelhouse"))
+    wheels = (Path(name).name.split("-") for record in sealed for name in record.stamps)
+    made = {words[1] for words in wheels if words[0] == "vllm"} | {b.record.vllm for b in builds}
+    made -= {build.record.vllm for build in builds if build.venv not in doomed}
+    versions = {
+        info.parent: info.stem.removeprefix("vllm-")
+        for info in sorted(cache.glob("archive-v*/*/vllm-*.dist-info"))
+    }
+    return [path for path, version in versions.items() if Label.of(version) and version in made]
+
+
+def size(paths: Iterable[Path]) -> int:
+    """Return the bytes freed by deleting `paths`. A file hard-linked elsewhere frees none."""
+    seen: Counter[tuple[int, int]] = Counter()
+    total = 0
+    for path in paths:
+        inside = (Path(top, name) for top, _, names in os.walk(path) for name in names)
+        for file in [path] if path.is_symlink() or path.is_file() else inside:
+            status = file.lstat()
+            seen[status.st_dev, status.st_ino] += 1
+            total += status.st_size if seen[status.st_dev, status.st_ino] == status.st_nlink else 0
+    return total

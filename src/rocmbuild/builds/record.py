@@ -1,0 +1,140 @@
+"""The record of a finished build. It is stored in the build's environment, with the logs."""
+
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Self
+
+import msgspec
+from msgspec import Struct
+from packaging.version import Version
+
+from rocmbuild import files, stored
+from rocmbuild.builds import environment
+from rocmbuild.checks import Check
+from rocmbuild.shipped import shipped
+from rocmbuild.wheelhouse import history
+from rocmbuild.wheelhouse.manifest import Manifest
+from rocmbuild.wheels.label import Label
+
+FORMAT = 1
+FILE = environment.RECORD
+LOGS = environment.LOGS
+Value = str | bool | list[str] | None
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    id: str
+    date: str
+    vllm: str
+    """The wheel's full version."""
+    commit: str | None = None
+    rocm: str | None = None
+    torch: str
+    arch: tuple[str, ...] = ()
+    patches: dict[str, str] = {}
+    settings: dict[str, Value] = {}
+    """The settings that define the build, keyed by flag name."""
+    flags: tuple[str, ...] = ()
+    """The flags with which `rocmbuild all` makes this build again, if it was made here."""
+    checks: tuple[Check, ...] = ()
+    checked_with: str = ""
+    """For an install, a digest of the settings and the GPU with which the checks ran."""
+    size: int = 0
+
+    @classmethod
+    def of_manifest(cls, manifest: Manifest) -> Self:
+        settings = {k: v for k, v in manifest.inputs.items() if k not in _NO_SETTINGS}
+        return cls(
+            id=manifest.build_id,
+            date=now(),
+            vllm=manifest.vllm,
+            commit=manifest.commit or _commit_in(settings.get("vllm")),
+            rocm=manifest.toolchain.get("rocm"),
+            torch=manifest.toolchain.get("torch", ""),
+            arch=manifest.archs,
+            patches=manifest.patches,
+            settings=msgspec.convert(msgspec.to_builtins(settings), dict[str, Value]),
+            checks=manifest.judged_checks,
+        )
+
+    @classmethod
+    def of_versions(cls, build_id: str, vllm: str, torch: str) -> Self:
+        """Return the record of a build of which only the packages are known."""
+        label = Label.of(vllm)
+        rocm, arch = (label.rocm, label.archs) if label else (None, ())
+        return cls(id=build_id, date=now(), vllm=vllm, torch=torch, rocm=rocm, arch=arch)
+
+    def migrated(self) -> Self:
+        checks = history.migrated(self.checks, without_fixes=self.is_without_fixes)
+        return msgspec.structs.replace(self, checks=checks)
+
+    @property
+    def release(self) -> str:
+        """Return vLLM's version, with its commit if the source was git."""
+        return Version(self.vllm).public + (f" (commit {self.commit[:12]})" if self.commit else "")
+
+    @property
+    def is_without_fixes(self) -> bool:
+        return environment.is_without_fixes(self.vllm, self.settings)
+
+    @property
+    def own_patches(self) -> list[str]:
+        """Return the names of the patches that don't ship with rocmbuild."""
+        ours = {path.name for path in shipped("patches").glob("vllm/*/*.patch")}
+        return [name for name in self.patches if name not in ours]
+
+    def differences(self, old: "Record") -> list[str]:
+        """Return how this build differs from `old`, as one phrase for each setting."""
+
+        def facts(one: Record, other: Record) -> dict[str, Value]:
+            own = one.own_patches
+            unshared = [
+                f"{name} ({sha256[:8]})" if name in other.patches else name
+                for name, sha256 in one.patches.items()
+                if other.patches.get(name) != sha256 and name in own
+            ]
+            versions = {"vLLM": one.release, "ROCm": one.rocm, "torch": one.torch}
+            # A setting that only one of the two records has doesn't count as a difference.
+            settings = {f"--{k}": v for k, v in one.settings.items() if k in other.settings}
+            ours = str(len(one.patches) - len(own))
+            return {**versions, **settings, "--patch": unshared, "built-in patches": ours}
+
+        before, after = facts(old, self), facts(self, old)
+        changed = [name for name in after if before[name] != after[name]]
+        phrases = [f"{name}: {_shown(before[name])} -> {_shown(after[name])}" for name in changed]
+        return phrases or ["built-in patches: revised"] * (self.patches != old.patches)
+
+
+_NO_SETTINGS = ("source", "triton_kernels")
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def read(venv: Path) -> Record | None:
+    return stored.recall(venv / FILE, Record, FORMAT)
+
+
+def write(venv: Path, record: Record) -> None:
+    """Write `record`. If the environment already has a record, keep its date and size."""
+    old = read(venv)
+    date, size = (old.date, old.size) if old else (record.date, size_of(venv))
+    if (record := msgspec.structs.replace(record, date=date, size=size)) != old:
+        files.write_json(venv / FILE, record)
+
+
+def size_of(venv: Path) -> int:
+    return sum(os.lstat(f"{venv}/{name}").st_size for name in files.below(venv))
+
+
+def _commit_in(source: object) -> str | None:
+    return source.rpartition("@")[2] if isinstance(source, str) and "@" in source else None
+
+
+def _shown(value: Value) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return (", ".join(value) if isinstance(value, list) else value) or "none"

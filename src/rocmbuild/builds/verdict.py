@@ -1,0 +1,128 @@
+"""Run the checks on an environment that exists already, and store what they find."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from rocmbuild.builds import environment, migrate
+from rocmbuild.builds.record import Record, write
+from rocmbuild.builds.store import Store
+from rocmbuild.checks import Check, passed
+from rocmbuild.engine.workspace import Workspace
+from rocmbuild.errors import RocmbuildError
+from rocmbuild.events import Note
+from rocmbuild.host.gpus import find_gpus
+from rocmbuild.host.view import HostView
+from rocmbuild.process import Task
+from rocmbuild.settings import Settings
+from rocmbuild.stacks import catalogue
+from rocmbuild.verify import recorded
+from rocmbuild.verify.run import climb
+from rocmbuild.wheelhouse import edit, history
+from rocmbuild.wheelhouse.manifest import Wheelhouse
+
+
+def record_of(venv: Path) -> Record | None:
+    """Return the record of the build in `venv`, in whichever work folder or folder it lies."""
+    build = Store(Workspace(venv.resolve().parent.parent)).at(venv)
+    return build.record if build else None
+
+
+def stored(venv: Path) -> tuple[Check, ...]:
+    record = record_of(venv)
+    return record.checks if record else recorded.read_outside(venv)
+
+
+def run(
+    venv: Path,
+    record: Record | None,
+    settings: Settings,
+    view: HostView,
+    *,
+    archs: Sequence[str] = (),
+    only: Sequence[str] = (),
+    models: tuple[str, ...] = (),
+) -> tuple[list[Check], Path | None]:
+    """Run the checks, and return their results. If one failed, also return their log.
+
+    Without `models` or --check-model, the models are those that the build was checked with.
+    """
+    if not (models or "check-model" in settings.given):
+        models = history.models_of(record.checks if record else recorded.read_outside(venv))
+    wheel = venv / environment.WHEEL_LINK
+    with tempfile.NamedTemporaryFile(
+        "w", prefix="rocmbuild-verify-", suffix=".log", delete=False
+    ) as file:
+        log, keep = Path(file.name), False
+    try:
+        with log.open("w") as stream:
+            checks = climb(
+                Task(stream),
+                venv,
+                catalogue.load(settings),
+                view,
+                settings,
+                archs=archs,
+                wheel_file=wheel.resolve() if wheel.exists() else None,
+                only=only,
+                models=models,
+                stock=bool(record and record.settings.get("stock")),
+            )
+        keep = not passed(checks)
+    finally:
+        if not keep:
+            log.unlink()
+    return checks, log if keep else None
+
+
+def is_about(record: Record | None, archs: Sequence[str], view: HostView) -> bool:
+    """Return whether checks for the targets `archs` say something about the build as it is used."""
+    own = record.arch if record and record.arch else [gpu.arch for gpu in find_gpus(view)]
+    return set(archs) <= set(own)
+
+
+def with_found(venv: Path, found: Sequence[Check]) -> tuple[Check, ...]:
+    """Return the environment's stored checks, updated by `found`."""
+    if not record_of(venv):  # Nothing says which models someone else's environment is meant for.
+        found = [check for check in found if not history.is_unsupported_model(check)]
+    return history.updated(stored(venv), found)
+
+
+def remember(venv: Path, found: Sequence[Check]) -> tuple[Check, ...]:
+    """Add `found` to the environment's stored checks, and return those."""
+    checks = with_found(venv, found)
+    if (record := record_of(venv)) and not recorded.read_outside(venv):
+        with contextlib.suppress(OSError):  # The build may be another user's, or in an image.
+            write(venv, replace(record, checks=checks))
+            return checks
+    recorded.write_outside(venv, checks)
+    return checks
+
+
+def tell_wheelhouses(venv: Path, found: Sequence[Check], emit: Callable[[Note], None]) -> None:
+    """Record a failure, or its end, in each wheelhouse that `all` wrote this build to.
+
+    A wheelhouse that the build was only installed from may be shared, and is left alone.
+    """
+    venv, record = venv.resolve(), record_of(venv)
+    written = migrate.sealed_files(Workspace(venv.parent.parent), venv) if record else []
+    roots = sorted({file.parent for file in written if file == Wheelhouse(file.parent).sums_file})
+    if not (record and roots) or (not passed(found) and _is_damaged(venv, found)):
+        return
+    for house in map(Wheelhouse, roots):
+        try:
+            if edit.record_failure(house, record.id, found):
+                state = "now lists" if house.named(record.id)[0].failed else "no longer lists"
+                default = house.default(house.sums()) or "no build"
+                emit(Note(f"{house.root} {state} this build as failed. Its default is {default}."))
+        except (OSError, RocmbuildError) as error:
+            emit(Note(f"The results can't be recorded in {house.root}: {error}", warning=True))
+
+
+def _is_damaged(venv: Path, found: Sequence[Check]) -> bool:
+    """Return whether the environment is damaged, which says nothing about its wheels."""
+    local = (check for check in found if check.id in ("wheel", "environment", "extensions"))
+    return not passed(local) or bool(environment.damaged_packages(venv))

@@ -1,0 +1,82 @@
+"""Look up the models in --only-for and --attention-for. The work folder caches hub replies."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rocmbuild import files, stored
+from rocmbuild.errors import FetchError, UsageError
+from rocmbuild.kernels import families
+from rocmbuild.models import checkpoints, lookup, recipes
+from rocmbuild.models.checkpoints import Checkpoint
+from rocmbuild.models.recipes import Recipe
+from rocmbuild.settings import Settings
+from rocmbuild.wheels.kernels import Model, Shape
+
+
+def read(names: Sequence[str], settings: Settings, archs: Sequence[str], kept: Path) -> list[Model]:
+    """Return the named models. A hub model not yet fetched into `kept` has no architecture."""
+    found = {}
+    for recipe in _recipes(names, settings):
+        on = (one for one in recipe.on if one.archs is None or {*one.archs} & {*archs})
+        layers = (recipe, *on)
+        flags = {k.replace("_", "-"): str(v) for one in layers for k, v in one.flags.items()}
+        checkpoint = _checkpoint(recipe, kept) or Checkpoint("not fetched")
+        name = lookup.name_of(recipe, recipes.load(settings.recipe))
+        found[name] = families.describe(name, checkpoint, flags)
+    return [found[name] for name in sorted(found)]
+
+
+def fetch(names: Sequence[str], settings: Settings, kept: Path) -> None:
+    """Read the config.json of each id that has no copy in `kept`, or with --upgrade of every id."""
+    for recipe in _recipes(names, settings):
+        is_ours_or_local = _ours(recipe) or not checkpoints.is_hub_id(recipe.model)
+        if is_ours_or_local or (_checkpoint(recipe, kept) and not settings.upgrade):
+            continue
+        revision = str(recipe.flags.get("revision", "main"))
+        found = checkpoints.read(recipe.model, revision, online=not settings.offline, token=None)
+        if not found:
+            raise FetchError(
+                f"Can't get the config.json of {recipe.model}, which says what kernels it needs.",
+                "Check the id, and set HF_TOKEN if the model is gated. Or name its folder.",
+            )
+        stored.write(_copy_of(recipe, kept), _with_architecture(found, recipe))
+
+
+def shapes_of_our_recipes() -> set[Shape]:
+    models = (families.describe("", checkpoints.of_recipe(r), {}) for r in recipes.load().values())
+    return {shape for model in models for shape in model.shapes}
+
+
+def _recipes(names: Sequence[str], settings: Settings) -> list[Recipe]:
+    return [lookup.find_recipe(name, None, recipes.load(settings.recipe)) for name in names]
+
+
+def _ours(recipe: Recipe) -> Recipe | None:
+    """Return the built-in recipe for the same model, if there is one.
+
+    A user's recipe may inherit figures from a base recipe that are wrong for its own model.
+    """
+    return next((one for one in recipes.load().values() if one.model == recipe.model), None)
+
+
+def _checkpoint(recipe: Recipe, kept: Path) -> Checkpoint | None:
+    if ours := _ours(recipe):
+        return checkpoints.of_recipe(ours)
+    checkpoints.require_checkpoint(recipe.model)
+    if not checkpoints.is_hub_id(recipe.model):
+        found = checkpoints.read(recipe.model, "", online=False, token=None)
+        return _with_architecture(found, recipe)
+    return stored.recall(_copy_of(recipe, kept), Checkpoint)
+
+
+def _with_architecture(checkpoint: Checkpoint | None, recipe: Recipe) -> Checkpoint:
+    if not (checkpoint and checkpoint.architectures):
+        raise UsageError(
+            f"{recipe.model} has no config.json that names its architecture.",
+            "Build without --only-for and --attention-for, or name a model that is like this one.",
+        )
+    return checkpoint
+
+
+def _copy_of(recipe: Recipe, kept: Path) -> Path:
+    return kept / f"{files.digest([recipe.model, recipe.flags.get('revision')])}.model"

@@ -1,0 +1,243 @@
+"""Run every check on one environment."""
+
+import functools
+import io
+import tempfile
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from threading import Lock, Semaphore
+
+from msgspec.structs import replace
+
+from rocmbuild.checks import Check, Verdict
+from rocmbuild.engine.background import Background
+from rocmbuild.engine.cache import claim_cache
+from rocmbuild.errors import CheckError, UsageError
+from rocmbuild.host import identity, resources
+from rocmbuild.host.gpus import find_gpus
+from rocmbuild.host.view import HostView
+from rocmbuild.process import Task, inherited
+from rocmbuild.settings import Settings
+from rocmbuild.stacks.catalogue import Catalogue
+from rocmbuild.verify import answer, devices, environment, extensions, faults, gpu, wheel
+from rocmbuild.verify.checked_environment import REBUILD, Findings, Installed, Subject
+from rocmbuild.verify.devices import Device, NoDevice
+from rocmbuild.verify.models import climb_model, climb_registry
+from rocmbuild.verify.prober import ProbeFailed, Prober
+from rocmbuild.wheels import kernels
+from rocmbuild.wheels.label import Label
+
+_WITHOUT_A_GPU: dict[str, Callable[[Subject], Check]] = {
+    "wheel": wheel.climb,
+    "environment": environment.climb,
+    "extensions": extensions.climb,
+    "registry": climb_registry,
+    "model": climb_model,
+}
+ON_THE_GPU = ("gpu", "answer")
+_OF_MODELS = ("registry", "model", "answer")
+NAMES = (*_WITHOUT_A_GPU, *ON_THE_GPU)
+
+
+class LadderFailed(CheckError):
+    def __init__(self, checks: Sequence[Check], consequence: str) -> None:
+        failed = [check for check in checks if check.status == "fail"]
+        said = " ".join(f"The {check.id} check failed: {check.detail}." for check in failed)
+        super().__init__(f"{said} {consequence}".strip(), failed[0].fix)
+        self.checks = checks
+
+
+def is_usable(checks: Sequence[Check]) -> bool:
+    """Return whether no check failed, apart from `gpu` and `answer`.
+
+    A failure of those two is often the driver's, so such a build is still published.
+    """
+    return all(check.status != "fail" or check.id in ON_THE_GPU for check in checks)
+
+
+def climb(
+    task: Task,
+    venv: Path,
+    catalogue: Catalogue,
+    view: HostView,
+    settings: Settings,
+    *,
+    archs: Sequence[str] = (),
+    wheel_file: Path | None = None,
+    only: Sequence[str] = (),
+    models: tuple[str, ...] = (),
+    stock: bool = False,
+    tolerated: Collection[str] | None = None,
+) -> list[Check]:
+    """Run the checks on `venv`, and return their results.
+
+    `archs` defaults to the targets in a rocmbuild wheel's version, or else this machine's GPUs.
+    `models` defaults to --check-model if it was given, or else the build's --only-for.
+    `stock` says that the build was made with --stock, which a git ref's version doesn't show.
+    `tolerated` defaults to the release's known faults if vLLM is without the fixes, or else none.
+    """
+    if not (venv / "bin/python").exists():
+        raise UsageError(f"{venv} has no bin/python.", "Point --venv at a virtual environment.")
+    skip = gpu.skipped(settings.skip_gpu_test)
+    with tempfile.TemporaryDirectory() as caches:
+        env = dict.fromkeys(
+            ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT"), caches
+        )
+        try:
+            installed = Prober(task, venv).ask("installed_packages", Installed)
+        except ProbeFailed as failure:
+            raise UsageError(f"{venv}'s Python doesn't run: {failure}.", REBUILD) from None
+        version = installed.versions.get("vllm")
+        if not (version and installed.vllm_folder):
+            absent = Check("wheel", "fail", f"vLLM is not installed in {venv}", "Check --venv.")
+            return [absent, *(Check(name, "skip", "there is no vLLM") for name in NAMES[1:])]
+        label = Label.of(version)
+        if not label:  # An environment made by hand may well depend on these.
+            env |= inherited("LD_LIBRARY_PATH", "ROCM_*", "FLASH_ATTENTION_*")
+        here = sorted({found.arch for found in find_gpus(view)} & set(catalogue.pins.targets))
+        if not models and installed.vllm_info and "check-model" not in settings.given:
+            models = kernels.architectures(kernels.installed(installed.vllm_info).only_for)
+        if tolerated is None:
+            is_tolerant = stock or _is_without_fixes(installed, label)
+            tolerated = faults.of_release(version) if is_tolerant else ()
+        subject = Subject(
+            prober=Prober(task, venv, env),
+            installed=installed,
+            package=installed.vllm_folder,
+            wheel=wheel_file,
+            label=label,
+            release=catalogue.matching(version),
+            archs=tuple(archs or (label.archs if label else here)),
+            models=models or settings.check_model,
+            tolerated=frozenset(tolerated),
+        )
+        functions = _WITHOUT_A_GPU | _on_the_gpu(subject, view, skip, settings.cache_dir)
+        chosen = {name: functions[name] for name in NAMES if name in (only or NAMES)}
+        checks = _side_by_side(chosen, subject, resources.job_count(view))
+        if _blames_unloadable_model(checks, subject, "check-model" in settings.given):
+            checks = [replace(one, failed=()) if one.id == "answer" else one for one in checks]
+    host = identity.describe(view, subject.archs)
+    checks = [_with_scope(check, subject.models, skip, host) for check in checks]
+    for check in checks:
+        task.log(f"# {check.id}: {check.status}: {check.detail}")
+    return checks
+
+
+def _blames_unloadable_model(checks: Sequence[Check], subject: Subject, is_asked: bool) -> bool:
+    """Return whether `answer` failed with a model that vLLM can't load, which is no wrong answer.
+
+    `is_asked` says that the user named the models, which may then be any.
+    """
+    by_name = {check.id: check for check in checks}
+    if "answer" not in by_name or not by_name["answer"].failed:
+        return False
+    model = by_name.get("model") or (_guarded("model", climb_model, subject) if is_asked else None)
+    return bool(model and model.status == "fail" and not model.failed)
+
+
+def _with_scope(check: Check, models: tuple[str, ...], skip: Collection[str], host: str) -> Check:
+    """Return `check` with what it covered, by which later runs are compared with it."""
+    if check.id in _OF_MODELS:
+        check = replace(check, models=models)
+    if check.id not in ON_THE_GPU:
+        return check
+    tests = gpu.TESTS if check.id == "gpu" else ["answer", "graph"]
+    skipped = tuple(name for name in tests if name in skip)
+    return replace(check, skipped=skipped, hosts=() if check.status == "skip" else (host,))
+
+
+def _is_without_fixes(installed: Installed, label: Label | None) -> bool:
+    """Return whether vLLM is someone else's build, a --stock release or an --editable build."""
+    info, package = installed.vllm_info, installed.vllm_folder
+    is_editable = bool(info and package and info.parent.resolve() != package.parent.resolve())
+    return not label or label.flavour == "stock" or is_editable
+
+
+def _side_by_side(
+    functions: Mapping[str, Callable[[Subject], Check]], subject: Subject, at_once: int
+) -> list[Check]:
+    """Run the checks that need the GPU one after another, and the others beside them."""
+    background, task, found = Background(), subject.prober.task, dict[str, Check]()
+    turns, logging = Semaphore(max(1, at_once - 1)), Lock()
+
+    def run_when_free(name: str) -> None:
+        log = io.StringIO()  # So that each check's lines stay together.
+        prober = replace(subject.prober, task=Task(log, task.emit, background.stop))
+        try:
+            with turns:
+                found[name] = _guarded(name, functions[name], replace(subject, prober=prober))
+        finally:
+            with logging:
+                task.log(log.getvalue().rstrip("\n"))
+
+    with background:
+        # The last of these checks takes the longest.
+        for name in reversed([name for name in functions if name not in ON_THE_GPU]):
+            background.start(functools.partial(run_when_free, name))
+        for name in filter(functions.__contains__, ON_THE_GPU):
+            found[name] = _guarded(name, functions[name], subject)
+        if at_once > 1:
+            turns.release()
+        background.wait()
+    return [found[name] for name in functions]
+
+
+def _on_the_gpu(
+    subject: Subject, view: HostView, skip: Collection[str], cache: Path
+) -> dict[str, Callable[[Subject], Check]]:
+    """Return the two checks that need a GPU. They look for the GPU only once."""
+
+    @functools.cache
+    def found() -> list[Device] | NoDevice:
+        return devices.find(
+            subject.prober, view, subject.archs, gpu.SECONDS, subject.installed.versions
+        )
+
+    def climb_gpu(_: Subject) -> Check:
+        if gpu.TESTS.keys() <= set(skip):
+            return Check("gpu", "skip", "no kernel was run: --skip-gpu-test names every test")
+        if isinstance(usable := found(), NoDevice):
+            prefix = "no kernel was run: " if usable.status == "skip" else ""
+            return _only_problem("gpu", usable.status, prefix + usable.detail, usable.fix)
+        prober = _with_shared_kernels(subject.prober, cache)
+        return gpu.climb(prober, usable, Findings("gpu", subject.tolerated), skip=skip)
+
+    def climb_answer(_: Subject) -> Check:
+        if "answer" in skip:
+            return Check("answer", "skip", "no model was run, because of the setting skip-gpu-test")
+        if isinstance(usable := found(), NoDevice):
+            detail = f"no model was run: {usable.detail}"
+            return _only_problem("answer", usable.status, detail, usable.fix)
+        prober = _with_shared_kernels(subject.prober, cache)
+        findings = Findings("answer", subject.tolerated)
+        return answer.climb(prober, usable, findings, subject.models, graphs="graph" not in skip)
+
+    return {"gpu": climb_gpu, "answer": climb_answer}
+
+
+def _with_shared_kernels(prober: Prober, cache: Path) -> Prober:
+    """Return `prober` with a Triton cache that all builds share, if that cache is writable.
+
+    Sharing is safe because Triton keys its cache by its own build and each kernel's source.
+    """
+    folder = cache / "triton/checks"
+    try:
+        claim_cache(cache)
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:  # A container's home may be read-only. The prober has a temporary cache.
+        return prober
+    return prober.with_env({"TRITON_CACHE_DIR": str(folder)})
+
+
+def _guarded(name: str, function: Callable[[Subject], Check], subject: Subject) -> Check:
+    try:
+        return function(subject)
+    except (ProbeFailed, UsageError) as failure:
+        return _only_problem(name, "fail", str(failure), REBUILD)
+
+
+def _only_problem(name: str, status: Verdict, detail: str, fix: str) -> Check:
+    findings = Findings(name)
+    findings.add(status, detail, fix)
+    return findings.check("")
