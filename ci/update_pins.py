@@ -19,12 +19,12 @@ from packaging.version import Version
 from rocmbuild import files
 from rocmbuild.errors import CheckError, FetchError, RocmbuildError
 from rocmbuild.packages.download import Downloads
-from rocmbuild.packages.fetcher import Supply
+from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.packages.uv import Uv
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
-from rocmbuild.sources import published
-from rocmbuild.stacks.releases import OLDEST, Release
+from rocmbuild.sources import releases
+from rocmbuild.stacks.catalogue import OLDEST, Release
 from rocmbuild.ui.messages import say, show_error
 
 # The catalogue's files are those for the machines that build, wherever this runs.
@@ -66,12 +66,12 @@ class Refresher:
         for block in blocks:
             row = tomllib.loads(block)["release"][0]
             rows[Version(row["version"])] = self._hashed(block, "vllm", row)
-        supply = Supply(self.uv.task, Settings(cache_dir=self.uv.scratch), self.uv.scratch)
-        while listing := published.newest(
-            supply, ",".join([f">={OLDEST}", *(f"!={version}" for version in rows)])
+        fetcher = Fetcher(self.uv.task, Settings(cache_dir=self.uv.scratch), self.uv.scratch)
+        while listing := releases.newest_release(
+            fetcher, ",".join([f">={OLDEST}", *(f"!={version}" for version in rows)])
         ):
             say(f"Reading vLLM {listing.version}.")
-            rows[Version(listing.version)] = _as_toml(published.describe(supply, listing))
+            rows[Version(listing.version)] = _as_toml(releases.describe(fetcher, listing))
         return head + "\n".join(rows[version].rstrip() + "\n" for version in sorted(rows))
 
     def flash_attn(self, text: str) -> str:

@@ -35,7 +35,7 @@ def fixes(version: str) -> list[patches.Patch]:
 
 
 def unpack_source(cache: Path, target: Path, version: str = VERSION) -> None:
-    sha256 = catalogue.load(Settings()).releases[version].sdist_sha256
+    sha256 = catalogue.load_catalogue(Settings()).releases[version].sdist_sha256
     if not (sdist := Downloads(Task(), cache).cached(sha256)):
         raise SystemExit(f"vLLM {version}'s sdist is not in {cache}.")
     trees.unpack(sdist, target)

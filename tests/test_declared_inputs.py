@@ -18,8 +18,8 @@ from rocmbuild.packages import integrity, pins
 from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.uv import Python, Uv
 from rocmbuild.process import Task
-from rocmbuild.sources import checkouts, requirements, trees
-from rocmbuild.sources.git import Git, GitRef, Pins
+from rocmbuild.sources import git, requirements, trees
+from rocmbuild.sources.git import Git, GitRef, PinnedRefs
 from rocmbuild.verify.prober import Prober
 from rocmbuild.wheels import write
 from tests import world as worlds
@@ -36,7 +36,7 @@ GIT_SETTINGS = {
 
 
 def git_of(tmp_path, work="work", *, offline=False):
-    return Git(Task(), tmp_path / "cache", Pins(tmp_path / work), offline)
+    return Git(Task(), tmp_path / "cache", PinnedRefs(tmp_path / work), offline)
 
 
 @pytest.mark.parametrize("kind", GIT_SETTINGS)
@@ -62,9 +62,9 @@ def test_a_checkouts_date_is_the_same_if_git_hides_new_files(tmp_path):
     files.write(tmp_path / "files/requirements/rocm.txt", "")
     checkout = worlds.repository(tmp_path / "checkout", tmp_path / "files")
     worlds.git(checkout, "config", "status.showUntrackedFiles", "no")
-    assert checkouts.requirements_date(Task(), checkout)
+    assert git.requirements_date(Task(), checkout)
     files.write(checkout / "requirements/more.txt", "")
-    assert checkouts.requirements_date(Task(), checkout) is None
+    assert git.requirements_date(Task(), checkout) is None
 
 
 def test_a_folder_at_a_branch_is_pinned_by_the_work_folder_and_not_by_the_cache(tmp_path):

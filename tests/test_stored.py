@@ -12,25 +12,25 @@ from rocmbuild.builds import environment, record
 from rocmbuild.engine import records
 from rocmbuild.errors import UsageError
 from rocmbuild.host import saved
+from rocmbuild.kernels import families
 from rocmbuild.packages import pins
 from rocmbuild.serving import bench
-from rocmbuild.sources.git import Commit, GitRef, Pins
-from rocmbuild.verify import recorded
+from rocmbuild.sources.git import Commit, GitRef, PinnedRefs
 from rocmbuild.wheelhouse import lock
 from rocmbuild.wheelhouse.manifest import Wheelhouse
-from rocmbuild.wheels import kernels, modules
+from rocmbuild.wheels import metadata
 
 _REF = GitRef("file:///vllm", "main")
 _READERS = {
-    record.FILE: lambda folder: (record.read(folder), recorded.checks_of(folder)),
+    record.FILE: lambda folder: (record.read_record(folder), record.checks_of(folder)),
     environment.MARKER: environment.marker_of,
     "latest": records.latest,
-    kernels.FILE_IN_WHEEL: kernels.installed,
-    modules.LIST_IN_WHEEL: modules.installed,
+    families.FILE_IN_WHEEL: families.installed_kernels,
+    metadata.LIST_IN_WHEEL: metadata.installed_modules,
     saved.MANIFEST: saved.read_manifest,
     "run.json": lambda folder: bench.read(folder / "run.json"),
     "rocmbuild-builds.json": lambda folder: Wheelhouse(folder).choices(),
-    f"{files.digest(str(_REF))}.json": lambda folder: Pins(folder).get(_REF),
+    f"{files.digest(str(_REF))}.json": lambda folder: PinnedRefs(folder).get(_REF),
 }
 
 
@@ -82,12 +82,12 @@ def test_an_earlier_format_is_migrated(tmp_path):
 
 
 def test_a_pin_gets_a_format_number_and_is_still_read_without_one(tmp_path):
-    Pins(tmp_path).set(_REF, commit := Commit("abc", "1.0"))
+    PinnedRefs(tmp_path).set(_REF, commit := Commit("abc", "1.0"))
     (file,) = tmp_path.iterdir()
     table = json.loads(file.read_text())
-    assert (table.pop("format"), Pins(tmp_path).get(_REF)) == (1, commit)
+    assert (table.pop("format"), PinnedRefs(tmp_path).get(_REF)) == (1, commit)
     file.write_text(json.dumps(table))
-    assert Pins(tmp_path).get(_REF) == commit
+    assert PinnedRefs(tmp_path).get(_REF) == commit
 
 
 def test_a_locks_wrong_setting_is_named():

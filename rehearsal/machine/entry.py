@@ -20,8 +20,8 @@ from rocmbuild import files, process
 from rocmbuild.settings import Settings
 from rocmbuild.sources import naming
 from rocmbuild.stacks import catalogue
-from rocmbuild.stacks.query import StackQuery
-from rocmbuild.stacks.releases import Release
+from rocmbuild.stacks.catalogue import Release
+from rocmbuild.stacks.choice import StackQuery
 
 _PASSED = ("HOME", "TERM", "*COLOR*", "CCACHE_*", "HF_*", "REHEARSAL_*")
 
@@ -85,7 +85,7 @@ def prepared(options: argparse.Namespace, vllm: str) -> Iterator[RehearsalMachin
             root = replace(root, extra=(*root.extra, "--unshare-net"))
         release, is_git = _source_of(vllm)
         archs = ",".join(options.arch or [options.gpu or "gfx1151"])
-        query = StackQuery(tuple(archs.split(",")), release, catalogue.load(Settings()))
+        query = StackQuery(tuple(archs.split(",")), release, catalogue.load_catalogue(Settings()))
         sdk = query.default().rocm
         rocm = options.index or hosts.INDEXES[options.host] or sdk
         every = [*vendor_index.TORCHES]
@@ -135,6 +135,6 @@ def run_inside(root: Root, argv: Sequence[str | Path], env: dict[str, str]) -> i
 
 def _source_of(vllm: str) -> tuple[Release, bool]:
     """Return the release that `vllm` names or is taken to be like, and whether it is a git ref."""
-    known, is_git = catalogue.load(Settings()), bool(naming.git_ref(vllm))
+    known, is_git = catalogue.load_catalogue(Settings()), bool(naming.git_ref(vllm))
     like = known.newest if is_git or vllm == "latest" else known.releases[Settings().vllm]
     return known.releases.get(vllm, like), is_git

@@ -21,11 +21,11 @@ from rocmbuild import files, process
 from rocmbuild.models import recipes
 from rocmbuild.models.recipes import Recipe
 from rocmbuild.process import Task
-from rocmbuild.serving import media, preflight, setup, smoke
+from rocmbuild.serving import preflight, setup, smoke
 from rocmbuild.serving.client import Client
-from rocmbuild.verify import twins
+from rocmbuild.verify import answer
+from rocmbuild.verify.answer import Reply
 from rocmbuild.verify.prober import Prober
-from rocmbuild.verify.replies import Reply
 
 _SECONDS = 3600
 SMALL = ("--enforce-eager", "--max-model-len=2048", "--kv-cache-memory-bytes=128M")
@@ -47,7 +47,7 @@ def make_twin(
 
 
 def kinds_of(recipe: Recipe) -> tuple[str, ...]:
-    twin = twins.load()[recipe.architecture or ""]
+    twin = answer.load_twins()[recipe.architecture or ""]
     return ("text",) if recipe.flags.get("language-model-only") else twin.requests
 
 
@@ -57,7 +57,7 @@ def small_flags(recipe: Recipe) -> list[str]:
     limits = {kind: _PICTURE | {"count": counts.get(kind, 1)} for kind in kinds_of(recipe)[1:]}
     if "video" in limits:
         limits["video"]["num_frames"] = 8
-    is_plain = "linear_num_key_heads" not in twins.load()[recipe.architecture or ""].text
+    is_plain = "linear_num_key_heads" not in answer.load_twins()[recipe.architecture or ""].text
     sizes = [*SMALL, f"--max-num-batched-tokens={64 if is_plain else _STEP}"]
     # A twin could otherwise fill a forced tool call with spaces until its tokens ran out.
     sizes += ["--structured-outputs-config.backend=xgrammar"]
@@ -124,8 +124,8 @@ def _compare(
     model, question = Client(url, _SECONDS).model(None).id, "What colour is the square?"
     bodies = {
         "text": smoke.chat_body(model, question),
-        "image": smoke.media_body(model, "image", media.image(), question),
-        "video": smoke.media_body(model, "video", media.video(), question),
+        "image": smoke.media_body(model, "image", smoke.sample_image(), question),
+        "video": smoke.media_body(model, "video", smoke.sample_video(), question),
     }
     files.write(out / "bodies.json", json.dumps({kind: bodies[kind] for kind in kinds}))
     compared = prober.ask(

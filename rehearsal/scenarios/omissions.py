@@ -23,7 +23,7 @@ from rocmbuild.models.recipes import Recipe
 from rocmbuild.process import Task
 from rocmbuild.serving.preflight import release_needed
 from rocmbuild.settings import Settings
-from rocmbuild.verify import twins
+from rocmbuild.verify import answer
 from rocmbuild.verify.prober import Prober
 
 OUT = HOME / "omissions"
@@ -74,7 +74,7 @@ def only_for_builds(names: Sequence[str], flags: Sequence[str]) -> dict[str, Pat
 def make_twin(recipe: Recipe, venv: Path) -> str:
     """Make a twin with all of the real model's heads, and return its folder."""
     twin, (size, queries, kv) = (
-        twins.load()[recipe.architecture or ""],
+        answer.load_twins()[recipe.architecture or ""],
         recipe.heads or (256, 16, 2),
     )
     heads = {"head_dim": size, "num_attention_heads": queries, "num_key_value_heads": kv}
@@ -93,7 +93,7 @@ def make_twin(recipe: Recipe, venv: Path) -> str:
 def backends_of(version: str) -> list[str]:
     """Return the attention back ends that `tune` chooses among."""
     target = recipes.Target("gfx1151", version)
-    tried = (one for one in recipes.knowledge().candidate if one.applies_to(target))
+    tried = (one for one in recipes.serving_catalogue().candidate if one.applies_to(target))
     return [str(one.flags["attention-backend"]) for one in tried if one.group == "attention"]
 
 

@@ -25,7 +25,7 @@ from rocmbuild.shipped import shipped
 from rocmbuild.sources import facts, patches
 from rocmbuild.stacks import catalogue
 
-KNOWN = catalogue.load(Settings())
+KNOWN = catalogue.load_catalogue(Settings())
 WORK = Path(os.environ.get("ROCMBUILD_WORK_DIR", ""))
 
 

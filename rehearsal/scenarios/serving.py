@@ -31,7 +31,7 @@ _ON_CPU = (
 
 def environment(venv: Path, root_python: str | None) -> None:
     """The default release's published wheel, with cpu_platform.py as its platform."""
-    uv, release = find_uv_bin(), catalogue.load(Settings()).releases[Settings().vllm]
+    uv, release = find_uv_bin(), catalogue.load_catalogue(Settings()).releases[Settings().vllm]
     if not (venv / "bin/vllm").exists():
         say(f"installing vLLM {release.version} in {venv}")
         python = pythons.choose(root_python).path

@@ -18,10 +18,10 @@ from rocmbuild.models import recipes
 from rocmbuild.models.recipes import Recipe
 from rocmbuild.process import Task
 from rocmbuild.serving import setup
-from rocmbuild.verify import answer, devices, gpu, twins
+from rocmbuild.verify import answer, gpu
+from rocmbuild.verify.answer import LIMIT
 from rocmbuild.verify.checked_environment import Findings
 from rocmbuild.verify.prober import Prober
-from rocmbuild.verify.replies import LIMIT
 
 OUT = HOME / "twin-answers"
 
@@ -36,13 +36,15 @@ def run(options: argparse.Namespace) -> None:
     require(versions["vllm"], f"{venv} has vLLM")
     known = recipe_twins.distinct_recipes(versions["vllm"])
     # The twins that no recipe has are there for --check-model.
-    others = twins.load().keys() - {recipe.architecture for recipe in recipes.load().values()}
+    others = answer.load_twins().keys() - {
+        recipe.architecture for recipe in recipes.load().values()
+    }
     known |= {name: Recipe(name=name, model="", architecture=name) for name in sorted(others)}
     names = options.names or list(known)
     if unknown := set(names) - known.keys():
         raise SystemExit(f"{', '.join(sorted(unknown))} is none of {', '.join(known)}")
-    found = devices.find(Prober(Task(), venv), HostView(), (), gpu.SECONDS, versions)
-    if isinstance(found, devices.NoDevice):
+    found = gpu.find_gpus_to_check(Prober(Task(), venv), HostView(), (), gpu.SECONDS, versions)
+    if isinstance(found, gpu.NoGpu):
         raise SystemExit(found.detail)
 
     def check(name: str) -> bool:

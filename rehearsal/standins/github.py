@@ -12,13 +12,13 @@ from pathlib import Path
 
 from rehearsal.places import CACHE, HOME, making
 from rocmbuild import files
-from rocmbuild.packages.fetcher import Supply
+from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.packages.uv import Python
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
 from rocmbuild.sources import facts, trees
 from rocmbuild.stacks import catalogue
-from rocmbuild.stacks.releases import Release
+from rocmbuild.stacks.catalogue import Release
 
 GITHUB = HOME / "github"
 VARIABLES = {
@@ -33,7 +33,7 @@ def triton_kernels() -> Path:
     """Return the package's folder in a stand-in for ROCm/triton. It holds CUDA's copy."""
     repository, release = (
         GITHUB / "ROCm/triton.git",
-        catalogue.load(Settings()).releases[Settings().vllm],
+        catalogue.load_catalogue(Settings()).releases[Settings().vllm],
     )
     if not repository.exists():
         with making(repository, "a stand-in for ROCm/triton") as draft:
@@ -52,7 +52,10 @@ def triton_kernels() -> Path:
 
 def vllm() -> Path:
     """Return a stand-in for vLLM's repository: the newest release, a later main and pr/1."""
-    repository, release = GITHUB / "vllm-project/vllm.git", catalogue.load(Settings()).newest
+    repository, release = (
+        GITHUB / "vllm-project/vllm.git",
+        catalogue.load_catalogue(Settings()).newest,
+    )
     if not repository.exists():
         with making(repository, "a stand-in for vLLM's repository") as draft:
             start(draft, release)
@@ -100,8 +103,8 @@ def git(folder: Path, *words: str) -> str:
 
 
 def _published(release: Release, kind: str) -> Path:
-    supply = Supply(Task(), Settings(cache_dir=CACHE), files.fresh(HOME / "scratch"))
+    fetcher = Fetcher(Task(), Settings(cache_dir=CACHE), files.fresh(HOME / "scratch"))
     sha256 = release.sdist_sha256 if kind == "sdist" else release.wheel_sha256 or ""
-    return supply.published(
+    return fetcher.published(
         Python(Path(sys.executable), "3.11"), "vllm", release.version, sha256, kind
     )

@@ -16,9 +16,9 @@ from rocmbuild import files
 from rocmbuild.models import recipes
 from rocmbuild.models.recipes import Recipe
 from rocmbuild.serving import preflight
-from rocmbuild.verify import twins
+from rocmbuild.verify import answer
+from rocmbuild.verify.answer import Twin
 from rocmbuild.verify.prober import Prober
-from rocmbuild.verify.twins import Twin
 
 # Where a recipe's model is of another form than its architecture's twin.
 _TEXT: dict[str, dict[str, object]] = {
@@ -64,7 +64,7 @@ def distinct_recipes(vllm: str | None = None, *, by_heads: bool = False) -> dict
 
 
 def twin_of(recipe: Recipe) -> Twin:
-    twin = twins.load()[recipe.architecture or ""]
+    twin = answer.load_twins()[recipe.architecture or ""]
     settings, config = twin.text | _TEXT.get(recipe.name, {}), dict(twin.config)
     if recipe.quantization:  # vLLM 0.36.0 refuses a matrix with only one group of scales.
         settings |= dict.fromkeys({"hidden_size", "moe_intermediate_size"} & settings.keys(), 256)

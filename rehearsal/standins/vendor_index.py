@@ -13,11 +13,11 @@ from rehearsal.places import CACHE, HOME, making
 from rehearsal.standins import amd_layout, pip_sdk, rocm_torch
 from rocmbuild import files
 from rocmbuild.packages import pins
-from rocmbuild.packages.fetcher import Supply
+from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.packages.uv import Python
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
-from rocmbuild.wheelhouse import simple_index
+from rocmbuild.wheelhouse import edit
 from rocmbuild.wheels import write
 
 INDEXES = HOME / "indexes"
@@ -130,16 +130,16 @@ def _digest(python: Python, *names: str) -> str:
 
 def unpack_public(python: Python, scratch: Path, versions: Mapping[str, str]) -> list[Path]:
     """Unpack each of these public packages in a folder of its own."""
-    supply = Supply(Task(), Settings(cache_dir=CACHE), files.fresh(scratch))
+    fetcher = Fetcher(Task(), Settings(cache_dir=CACHE), files.fresh(scratch))
     wanted = [f"{name}=={version}" for name, version in versions.items()]
-    found = pins.from_pylock(supply.uv.resolve(python, wanted, ["--no-deps"]), python.version)
-    return [write.unpack(supply.wheel(pin, python), scratch / pin.name) for pin in found]
+    found = pins.from_pylock(fetcher.uv.resolve(python, wanted, ["--no-deps"]), python.version)
+    return [write.unpack(fetcher.wheel(pin, python), scratch / pin.name) for pin in found]
 
 
 def write_pages(folder: Path) -> None:
     """Index the files in `folder`. Like the vendors, give no hash for Triton or the SDK's sdist."""
     hashes = {file.name: files.sha256(file) for file in folder.iterdir() if file.is_file()}
-    for page, text in simple_index.pages(hashes).items():
+    for page, text in edit.index_pages(hashes).items():
         unhashed = re.fullmatch(r"simple/(triton.*|rocm)/index.html", page)
         files.write(folder / page, re.sub(r"#sha256=\w+", "", text) if unhashed else text)
 

@@ -26,12 +26,81 @@ from rocmbuild.events import Listener, Note
 from rocmbuild.host.view import HostView
 from rocmbuild.pipeline import run
 from rocmbuild.pipeline.request import Request
-from rocmbuild.process import Task, search_path
+from rocmbuild.process import Completed, Task, search_path
 from rocmbuild.settings import Settings
-from rocmbuild.sources.git import Git, GitRef
-from rocmbuild.sources.searching import Search
+from rocmbuild.sources.git import NO_SETTINGS, Git, GitRef
 from rocmbuild.verify import faults
-from rocmbuild.verify.run import LadderFailed
+from rocmbuild.verify.run import ChecksFailed
+
+_GOODS = "--glob=refs/bisect/good-*"
+
+
+@dataclass
+class CommitSearch:
+    task: Task
+    folder: Path
+    _is_over: bool = False
+    _skipped_bases: tuple[str, ...] = ()
+
+    def start(self, objects_from: Path, good: str, bad: str) -> None:
+        """Start anew, with the commits of the repository `objects_from`."""
+        files.fresh(self.folder)
+        self._git("init", "--quiet", "--bare")
+        files.write(self.folder / "objects/info/alternates", f"{objects_from}/objects\n")
+        self._git("update-ref", "HEAD", bad)
+        if self._git("merge-base", "--is-ancestor", bad, good).ok:
+            raise UsageError(
+                f"The bad commit {bad[:12]} is not newer than the good one, {good[:12]}.",
+                "Give GOOD first and BAD second.",
+            )
+        self._step("start", "--no-checkout", bad, good, "--")
+
+    def next_commit(self) -> str | None:
+        return None if self._is_over else self._git("rev-parse", "BISECT_HEAD").stdout
+
+    def mark(self, commit: str, verdict: str) -> None:
+        # vLLM tags its releases on branches, so git first tries where GOOD branched off.
+        is_base = self._git("merge-base", "--is-ancestor", commit, self._goods()[0]).ok
+        if is_base and verdict == "bad":
+            raise UsageError(
+                f"GOOD's branch starts at {self.title(commit)}, which is already bad. So that"
+                " branch has a fix that BAD lacks, and the fault is older.",
+                "Bisect from an earlier release.",
+            )
+        if is_base and verdict == "skip":
+            self._skipped_bases += (commit,)
+        self._step(verdict, commit)
+
+    def suspects(self) -> list[str]:
+        """Return the commits that may be the first bad one. The one known to be bad comes first."""
+        listed = ("rev-list", "--topo-order", "refs/bisect/bad", "--not", _GOODS)
+        is_certain = len(self._goods()) > 1
+        # Until a commit on BAD's own line is good, the fault may be as old as a skipped base.
+        return [*self._git(*listed).stdout.split(), *(() if is_certain else self._skipped_bases)]
+
+    def left(self) -> int:
+        return len(self.suspects())
+
+    def title(self, commit: str) -> str:
+        return f"{commit[:12]} {self._git('log', '-1', '--format=%s', commit).stdout}"
+
+    def _goods(self) -> list[str]:
+        return self._git("rev-parse", _GOODS).stdout.split()
+
+    def _step(self, *words: str) -> None:
+        result = self._git("bisect", *words)
+        said = f"{result.stdout}\n{result.tail}"
+        self._is_over = not any(line.startswith("Bisecting: ") for line in said.splitlines())
+        if not result.ok and "only 'skip'ped commits left" not in said:
+            raise UsageError(
+                f"git can't bisect between these commits: {' '.join(said.split())}",
+                "Choose a GOOD commit that is an ancestor of BAD.",
+            )
+
+    def _git(self, *words: str) -> Completed:
+        env = NO_SETTINGS | {"GIT_DIR": str(self.folder)}
+        return self.task.run(["git", *words], env=env, cwd=self.folder, capture=True)
+
 
 # As for `git bisect run`, the exit code by which a command says that it can't judge a commit.
 _CANNOT_JUDGE = 125
@@ -43,7 +112,7 @@ _RELEASE = r"\d+\.\d"
 _AGAIN = "No verdict was recorded. Once the cause is fixed, run the bisect again to resume."
 
 
-class Verdict(Struct, frozen=True):
+class CommitVerdict(Struct, frozen=True):
     commit: str
     verdict: Literal["good", "bad", "skip"]
     message: str = ""
@@ -59,12 +128,12 @@ class Verdict(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Finding:
+class FirstBadCommit:
     suspects: list[str]
     """The first bad commit, or every candidate if some commits had to be skipped."""
     titles: list[str]
-    failure: Verdict
-    verdicts: list[Verdict]
+    failure: CommitVerdict
+    verdicts: list[CommitVerdict]
 
 
 @dataclass(frozen=True)
@@ -79,8 +148,8 @@ class Bisection:
     folder: Path
     emit: Listener
 
-    def run(self, git: Git, skip: list[str]) -> Finding:
-        search = Search(git.task, self.folder / "repository")
+    def run(self, git: Git, skip: list[str]) -> FirstBadCommit:
+        search = CommitSearch(git.task, self.folder / "repository")
         search.start(git.folder_of(self.url), self.good, self.bad)
         if earlier := len(self._verdict_files()):
             self.emit(Note(f"Resuming with {earlier} earlier verdicts. --restart drops them."))
@@ -93,7 +162,7 @@ class Bisection:
         verdicts = [self._verdict(file.stem) for file in self._verdict_files()]
         failure = self._verdict(suspects[0])
         self.forget()  # Verdicts can't be reused later: the --run script may have been edited.
-        return Finding(suspects, [*map(search.title, suspects)], failure, verdicts)
+        return FirstBadCommit(suspects, [*map(search.title, suspects)], failure, verdicts)
 
     def forget(self) -> None:
         """Delete the verdicts. Their logs stay."""
@@ -121,9 +190,9 @@ class Bisection:
         error.excerpt, error.log = found.excerpt, found.log
         raise error
 
-    def _verdict(self, commit: str) -> Verdict:
+    def _verdict(self, commit: str) -> CommitVerdict:
         file = self.folder / f"{commit}.json"
-        found = stored.recall(file, Verdict)
+        found = stored.recall(file, CommitVerdict)
         # An earlier rocmbuild listed no checks, and called a commit with any known fault good.
         if found and (found.verdict != "good" or found.checked):
             return found
@@ -135,7 +204,7 @@ class Bisection:
         self.emit(Note(f"{commit[:12]} is {found.verdict}. {found.message}".strip()))
         return found
 
-    def _try(self, commit: str) -> Verdict:
+    def _try(self, commit: str) -> CommitVerdict:
         """Build and test a commit. Raise an error if either fails.
 
         GOOD may have the known faults of its release, and every other commit only those of GOOD.
@@ -151,14 +220,14 @@ class Bisection:
         assert result.venv
         try:
             if not passed(result.checks):
-                failure = LadderFailed(result.checks, "")
+                failure = ChecksFailed(result.checks, "")
                 failure.stage, failure.log = "verify", workspace.log("verify")
                 raise failure
             _require_checked(result.checks, good.checked if good else ())
             with run.holding(request, self.emit) as runner, runner.logged("run") as task:
                 verdict = self._run_command(task, result.venv)
             known = known_faults(result.checks)
-            return Verdict(
+            return CommitVerdict(
                 commit,
                 verdict,
                 f"It has the known faults {', '.join(known)}." if known else "",
@@ -166,7 +235,7 @@ class Bisection:
                 checked=tuple(check.id for check in result.checks if check.status != "skip"),
             )
         finally:
-            if not (record.read(result.venv) or workspace.is_needed(result.venv)):
+            if not (record.read_record(result.venv) or workspace.is_needed(result.venv)):
                 environment.remove(workspace, result.venv)
 
     def _run_command(self, task: Task, venv: Path) -> Literal["good", "skip"]:
@@ -184,10 +253,10 @@ class Bisection:
             raise CheckError(f"The command failed with exit code {ran.code}.", output=ran.tail)
         return "good" if ran.ok else "skip"
 
-    def _judged(self, commit: str, error: RocmbuildError) -> Verdict:
+    def _judged(self, commit: str, error: RocmbuildError) -> CommitVerdict:
         """Return the verdict that `error` implies, or re-raise it if the commit isn't the cause."""
         machines = [*_NOT_THE_COMMITS]
-        if isinstance(error, LadderFailed):
+        if isinstance(error, ChecksFailed):
             said = "\n".join(check.detail for check in error.checks if check.status == "fail")
             for finding in diagnose.of_output(said).findings[:1]:
                 error.kind, error.fix = finding.kind, finding.fix
@@ -203,7 +272,9 @@ class Bisection:
             raise error
         log = error.log and files.copy(error.log, self.folder / f"{commit}.log")
         texts = (error.message.strip(), error.excerpt, error.fix)
-        return Verdict(commit, "bad" if failed else "skip", *texts, error.kind, error.stage, log)
+        return CommitVerdict(
+            commit, "bad" if failed else "skip", *texts, error.kind, error.stage, log
+        )
 
 
 def _require_checked(checks: tuple[Check, ...], needed: tuple[str, ...]) -> None:

@@ -1,9 +1,14 @@
-"""The result of one check of a build or of the host, and the verdict that a build's checks give."""
+"""The result of one check, the verdict that a build's checks give, and how later runs change it.
 
-from collections.abc import Iterable
+A failure stands until a later run passes the very tests that failed.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 Verdict = Literal["ok", "warn", "fail", "skip"]
 BuildVerdict = Literal["passed", "partly-checked", "unchecked", "known-faults", "failed"]
@@ -51,3 +56,145 @@ def verdict_of(checks: Iterable[Check]) -> BuildVerdict:
     if not listed or any(check.status == "skip" for check in listed):
         return "unchecked"
     return "partly-checked" if any(one.skipped or one.outdated for one in listed) else "passed"
+
+
+_ABOUT_MODELS = ("model", "answer")
+_NOT_AGAIN = "not run again since it failed: "
+_MINICPM = "MiniCPMV4_6ForConditionalGeneration"
+# The known faults that an earlier rocmbuild warned of without their names, and how it worded each.
+_EARLIER_WARNINGS = {
+    "minicpmv-image-size": "placeholders for",
+    "video-frame-size": "given video: (vLLM's prompt|.* placeholders)",
+    "minicpmv-merger-weights": "named '[qkv]_proj'",
+    "minicpmv-merger-names": "qkqkv_proj",
+    "gptq-zero-points": "^gptq_gemm",
+    "awq-bfloat16": "^awq_gemm",
+    "attention-past-the-end": "^hybrid_attention",
+    "gguf-iq3s-table": "^gguf_dequantize",
+    "mrope-past-the-end": "^multimodal_rotary|_triton_mrope_forward",
+    "llmm1-long-rows": ": 6144 inputs",
+    "wvsplitk-one-output": ": 512 inputs",
+}
+
+
+def standing_checks(earlier: Sequence[Check], found: Sequence[Check]) -> tuple[Check, ...]:
+    """Return `found`, with the earlier failures and known faults that it doesn't disprove."""
+    before = {check.id: check for check in earlier}
+    return tuple(_standing(before[new.id], new) if new.id in before else new for new in found)
+
+
+def updated_checks(earlier: Sequence[Check], found: Sequence[Check]) -> tuple[Check, ...]:
+    """Return the checks to store for a build, after a run that gave `found`."""
+    stored, own = {check.id: check for check in earlier}, set(models_of(earlier))
+    for new in found:
+        # That vLLM lacks a model, or can't load it, is no fault of a build made for other models.
+        if own and is_unsupported_model(new) and not own.issuperset(new.models):
+            continue
+        stored[new.id] = _updated(stored[new.id], new) if new.id in stored else new
+    return tuple(stored.values())
+
+
+def is_unsupported_model(check: Check) -> bool:
+    return check.status == "fail" and bool(check.models) and not check.failed
+
+
+def models_of(checks: Sequence[Check]) -> tuple[str, ...]:
+    """Return the architectures that a build with these checks is held to."""
+    models: list[str] = []
+    for check in checks:
+        if check.id == "registry":
+            # Before checks listed their models, only this text named them.
+            listed = re.fullmatch(r"ModelRegistry lists (.+)", check.detail)
+            models += check.models or (listed[1].split(", ") if listed else ())
+        elif check.id in _ABOUT_MODELS:
+            models += check.models if _held(check) else check.failed
+    return tuple(dict.fromkeys(models))
+
+
+def migrated_checks(checks: Sequence[Check], *, without_fixes: bool) -> tuple[Check, ...]:
+    """Return stored checks as they are judged today.
+
+    An earlier rocmbuild didn't list the failed tests, and recorded a known fault as a plain
+    warning, also in builds that were meant to have its fix. Its `gpu` and `answer` were weaker.
+    """
+    is_earlier = not any(check.hosts or check.models for check in checks)
+
+    def today(check: Check) -> Check:
+        if check.id not in ("gpu", *_ABOUT_MODELS) or check.hosts or check.models:
+            return check
+        if check.status == "ok":
+            return replace(check, outdated=True) if is_earlier and check.id != "model" else check
+        if check.status == "skip" or check.failed or check.faults:
+            return check
+        tests = {text: test for text in check.detail.split("; ") if (test := _test_in(text))}
+        if check.status == "fail":
+            return replace(check, failed=_both([*tests.values()], ()))
+        faults = {
+            name: test
+            for text, test in tests.items()
+            for name, words in _EARLIER_WARNINGS.items()
+            if re.search(words, text)
+        }
+        if without_fixes:
+            return replace(check, faults=faults)
+        fix = "Build again with rocmbuild all, which patches this fault."
+        return replace(check, status="fail", fix=fix, failed=_both([*tests.values()], ()))
+
+    return tuple(map(today, checks))
+
+
+def _test_in(problem: str) -> str | None:
+    """Return the test or the model that a problem in an earlier rocmbuild's words is about."""
+    named = re.match(r"(?:a twin of )?(\w+) on gfx", problem)
+    return named[1] if named else _MINICPM if " placeholders for " in problem else None
+
+
+def _standing(old: Check, new: Check) -> Check:
+    if new.status == "fail":
+        return replace(new, failed=_both(new.failed, old.failed), faults=old.faults | new.faults)
+    if old.status == "fail":
+        old = replace(old, detail=_NOT_AGAIN + old.detail.removeprefix(_NOT_AGAIN))
+        # A model that was run with less, such as without graphs, isn't the test that failed.
+        if new.status == "skip" or (new.models and {*new.skipped} - {*old.skipped}):
+            return replace(old, hosts=_both(old.hosts, new.hosts))
+        if left := tuple(test for test in old.failed if not _ran(new, test)):
+            return replace(old, failed=left, hosts=_both(old.hosts, new.hosts))
+    unseen = {
+        name: test
+        for name, test in old.faults.items()
+        if name not in new.faults and not _ran(new, test)
+    }
+    if not unseen:
+        return new
+    return replace(
+        new,
+        status="skip" if new.status == "skip" else "warn",
+        detail=f"{new.detail}; an earlier run found the known faults {', '.join(unseen)}",
+        faults=new.faults | unseen,
+    )
+
+
+def _updated(old: Check, new: Check) -> Check:
+    now = _standing(old, new)
+    if now.status == "fail" or not _held(old) or now.faults != old.faults:
+        return now
+    if new.status == "skip" or (_is_narrower(new, old) and {*new.hosts} <= {*old.hosts}):
+        return old
+    return now if _is_narrower(old, new) else replace(now, hosts=_both(old.hosts, new.hosts))
+
+
+def _held(check: Check) -> bool:
+    return check.status in ("ok", "warn")
+
+
+def _ran(check: Check, test: str) -> bool:
+    return _held(check) and (test in check.models if check.models else test not in check.skipped)
+
+
+def _is_narrower(one: Check, other: Check) -> bool:
+    """Return whether `other` ran a test or a model that `one` didn't."""
+    return bool({*one.skipped} - {*other.skipped} or {*models_of([other])} - {*models_of([one])})
+
+
+def _both(first: Sequence[str], second: Sequence[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys((*first, *second)))

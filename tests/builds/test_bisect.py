@@ -4,9 +4,9 @@ import time
 import pytest
 
 from rocmbuild import files
+from rocmbuild.bisect import CommitSearch
 from rocmbuild.errors import UsageError
 from rocmbuild.process import Task
-from rocmbuild.sources.searching import Search
 from tests import world as worlds
 
 
@@ -113,7 +113,7 @@ def test_a_release_on_a_branch_is_trusted_only_as_far_as_its_base(tmp_path, at_b
 
     base = (repository / ".git/refs/heads/main").read_text().strip()
     first, last, good = commit("main"), commit("main"), commit("release")
-    search = Search(Task(), tmp_path / "search")
+    search = CommitSearch(Task(), tmp_path / "search")
     search.start(repository / ".git", good, last)
     assert search.next_commit() == base
     if at_base == "bad":

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from rocmbuild import files, settings
 from rocmbuild.builds import environment, kept_source
-from rocmbuild.builds.record import Record
+from rocmbuild.builds.record import BuildRecord
 from rocmbuild.engine import records
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
@@ -26,7 +26,7 @@ URL = "file:///no/vllm.git"
 def record(version="0.25.1", flavour="", **more):
     """Return the record that `all --arch gfx1151 --rocm 7.13` leaves, with other `settings`."""
     made = {"vllm": version, "rocm": "7.13", "python": "3.12", "triton": "auto", "lock": None}
-    return Record(
+    return BuildRecord(
         id="0123456789",
         date="",
         vllm=f"{version}+rocm7.13.gfx1151{flavour}.b0123456789",
@@ -49,7 +49,7 @@ def said(old, **flags):
     return changes.from_build(old, request)
 
 
-OFFICIAL = Record.of_versions("0123456789", "0.25.1+rocm722", "2.11.0+git1")
+OFFICIAL = BuildRecord.of_versions("0123456789", "0.25.1+rocm722", "2.11.0+git1")
 FROM_MAIN = record("0.26.1.dev3", ".custom", vllm=f"{URL}@main", commit=COMMIT)
 
 
@@ -62,7 +62,7 @@ FROM_MAIN = record("0.26.1.dev3", ".custom", vllm=f"{URL}@main", commit=COMMIT)
         (record(vllm="latest"), {}, "0.25.1"),
         (record(vllm="latest"), {"upgrade": True}, "latest"),
         (OFFICIAL, {}, "0.25.1"),
-        (Record.of_versions("0123456789", record().vllm, "2.11.0"), {}, "0.25.1"),
+        (BuildRecord.of_versions("0123456789", record().vllm, "2.11.0"), {}, "0.25.1"),
         (FROM_MAIN, {}, f"{URL}@{COMMIT}"),
         (FROM_MAIN, {"upgrade_source": True}, f"{URL}@main"),
         (record(), {"vllm": "0.22.0"}, "0.22.0"),
@@ -200,7 +200,7 @@ def test_the_first_release_stored_a_folder_or_a_branch_only_with_its_source_stag
             checks=(),
         )
         files.write_json(venv / "manifest.old.json", manifest)
-        stage = records.Record(1, {"vllm": source}, {"identity": inputs["source"]}, {}, 0)
+        stage = records.StageRecord(1, {"vllm": source}, {"identity": inputs["source"]}, {}, 0)
         files.write_json(workspace.records("source") / f"{number}.json", stage)
         found = kept_source.current_record(given(work_dir=str(tmp_path)))
         assert [kept_source.source_name(found)] == [*source.values()]

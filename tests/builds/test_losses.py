@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from rocmbuild import files
 from rocmbuild.process import Task
-from rocmbuild.sources import checkouts, git, trees
+from rocmbuild.sources import git, trees
 from tests import world as worlds
 
 
@@ -67,7 +67,7 @@ def test_versions_follow_the_order_of_the_commits_and_none_takes_a_tags_name(tmp
         worlds.git(folder, "commit", "--allow-empty", "-qm", "Next")
         if tag:
             worlds.git(folder, "tag", tag)
-        versions.append(checkouts.version(Task(), folder))
+        versions.append(git.checkout_version(Task(), folder))
         assert not tag or versions[-1] == tag[1:]
     assert sorted(set(versions), key=Version) == versions
 

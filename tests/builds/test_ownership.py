@@ -11,11 +11,10 @@ import pytest
 
 from rocmbuild import files, owned, process
 from rocmbuild.builds import clean, environment, inventory, record
-from rocmbuild.builds.record import Record
-from rocmbuild.builds.store import Store
+from rocmbuild.builds.record import BuildRecord
+from rocmbuild.builds.store import BuildStore
 from rocmbuild.engine import workspace
-from rocmbuild.engine.cache import claim_cache, kernels_of
-from rocmbuild.engine.workspace import Workspace
+from rocmbuild.engine.workspace import Workspace, claim_cache, kernels_of
 from rocmbuild.errors import BusyError, UsageError
 from rocmbuild.packages.uv import Python, Uv
 from rocmbuild.process import Task
@@ -48,7 +47,7 @@ def killing_at(monkeypatch, step):
 
 def store_of(folder, count):
     """Return a store and its made-up builds, of which the last two are previous and current."""
-    store, made = Store(Workspace(folder)), []
+    store, made = BuildStore(Workspace(folder)), []
     with store.workspace.locked():
         for number in range(count):
             made.append(venv := environment.place(store.workspace, f"{number:010x}"))
@@ -56,7 +55,7 @@ def store_of(folder, count):
             inventory.write(venv, names)
             for name in names:
                 files.write(venv / name, '{"format": 1, "packages": {}, "recorded": true}')
-            files.write_json(venv / record.FILE, Record.of_versions(venv.name[4:], "1", "2"))
+            files.write_json(venv / record.FILE, BuildRecord.of_versions(venv.name[4:], "1", "2"))
     for venv in made[-2:]:
         store.make_current(venv)
     return store, made

@@ -17,7 +17,7 @@ from rocmbuild.stacks import catalogue
 from tests import world as worlds
 from tests.user import CHECKOUT
 
-NEWEST = catalogue.load(Settings()).newest.version
+NEWEST = catalogue.load_catalogue(Settings()).newest.version
 BUILT = {
     "ok": True,
     "wheel": "/out/vllm-1-py3-none-any.whl",

@@ -11,8 +11,8 @@ import msgspec
 import pytest
 
 from rocmbuild import files
-from rocmbuild.stacks.releases import Release
-from rocmbuild.wheelhouse import simple_index
+from rocmbuild.stacks.catalogue import Release
+from rocmbuild.wheelhouse import edit
 from rocmbuild.wheels import write
 from tests.user import CHECKOUT
 from tests.world import TINY
@@ -50,7 +50,7 @@ class Project:
 
     def update(self, *flags: str, hashes: bool = True) -> subprocess.CompletedProcess:
         published = {f.name: files.sha256(f) for f in self.index.iterdir() if f.is_file()}
-        for page, text in simple_index.pages(published).items():
+        for page, text in edit.index_pages(published).items():
             files.write(self.index / page, text if hashes else re.sub(r"#sha256=\w+", "", text))
         env = {
             "PATH": os.defpath,

@@ -13,7 +13,7 @@ import pytest
 from rocmbuild import files
 from rocmbuild.compile import toolchain
 from rocmbuild.engine.stage import Inputs, Job, Keyed
-from rocmbuild.pipeline import flow
+from rocmbuild.pipeline import run
 from rocmbuild.pipeline.request import Request
 from rocmbuild.settings import Settings
 from rocmbuild.sources import trees
@@ -249,7 +249,7 @@ def test_no_stage_can_read_what_it_did_not_declare():
     def leaky_run(inputs: Leaky, job: Job): ...
 
     assert Settings in reachable(leaky_run)
-    for stage in flow.STAGES:
+    for stage in run.STAGES:
         assert isinstance(vars(stage)["run"], staticmethod), stage.name
         assert typing.get_type_hints(stage.run).keys() == {"inputs", "job", "return"}, stage.name
         assert Settings not in reachable(stage.run), stage.name

@@ -10,7 +10,7 @@ from rocmbuild import diagnose
 from rocmbuild.cli import main
 from rocmbuild.diagnose import page, signatures
 from rocmbuild.diagnose.log import BLOCK_SIZE, OVERLAP, Block
-from rocmbuild.diagnose.patterns import compile_pattern
+from rocmbuild.diagnose.signatures import compile_pattern
 from rocmbuild.errors import UsageError
 from tests.user import CHECKOUT
 

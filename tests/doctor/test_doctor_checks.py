@@ -11,9 +11,8 @@ from rocmbuild import settings
 from rocmbuild.doctor import build_checks
 from rocmbuild.doctor.bug_report import save
 from rocmbuild.doctor.examination import examine
-from rocmbuild.host.recorder import Recorder
 from rocmbuild.host.resources import GIB
-from rocmbuild.host.saved import open_root
+from rocmbuild.host.saved import Recorder, open_root
 from rocmbuild.host.view import HostView
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.choice import choose
@@ -297,7 +296,9 @@ def test_build_checks_start_no_process_and_leave_disk_to_the_engine(
 ) -> None:
     monkeypatch.delattr(subprocess, "Popen")
     chosen, view = settings.load({}), HostView()
-    checks = build_checks(chosen, choose(chosen, catalogue.load(chosen), view, None), view)
+    checks = build_checks(
+        chosen, choose(chosen, catalogue.load_catalogue(chosen), view, None), view
+    )
     statuses = {check.id: check.status for check in checks}
     assert statuses["platform"] == statuses["git"] == "ok"
     assert statuses["rocm"] != "fail"

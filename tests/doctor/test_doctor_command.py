@@ -13,8 +13,7 @@ import pytest
 from rocmbuild import settings
 from rocmbuild.doctor.bug_report import save
 from rocmbuild.doctor.examination import examine
-from rocmbuild.host.recorder import Recorder
-from rocmbuild.host.saved import MANIFEST, open_root
+from rocmbuild.host.saved import MANIFEST, Recorder, open_root
 from tests.data.hosts.builder import (
     CARD,
     GPU,

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from rocmbuild.host import resources, system, toolchain
-from rocmbuild.host.anonymous import Anonymiser
+from rocmbuild.host import resources, system
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.resources import GIB
+from rocmbuild.host.saved import Anonymiser
 from rocmbuild.host.view import HostView
 from tests.data.hosts.builder import NODES, Changes, clear_variables, gpu, write_tree
 
@@ -128,7 +128,7 @@ def test_an_interpreter_of_uv_comes_before_the_systems(
     names = ("bin/python3.12", "lib/python3.12/os.py", "include/python3.12/Python.h")
     managed: Changes = {f"uv/cpython-3.12.9-linux-x86_64-gnu/{name}": "" for name in names}
     view = HostView(write_tree(tmp_path, managed | {"usr/bin/python3.12": ""}))
-    assert [python.has_header for python in toolchain.pythons(view, "3.12")] == [True, False]
+    assert [python.has_header for python in system.pythons(view, "3.12")] == [True, False]
 
 
 @pytest.mark.parametrize("user", ["rocm", "user", "host"])

@@ -12,14 +12,12 @@ import pytest
 from rocmbuild import files, settings
 from rocmbuild.errors import FetchError, UsageError
 from rocmbuild.kernels import families, omissions, reach, selection
+from rocmbuild.kernels.families import Kernels, Shape
 from rocmbuild.kernels.omissions import Omission, SpeedUp
 from rocmbuild.models import recipes
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
-from rocmbuild.sources import pruning
 from rocmbuild.sources.patches import Patch
-from rocmbuild.wheels import kernels
-from rocmbuild.wheels.kernels import Kernels, Shape
 from tests.models.standin_hub import hub
 from tests.serving.kit import alone, checkpoint, dry, program  # noqa: F401
 from tests.user import CHECKOUT
@@ -134,7 +132,7 @@ def test_only_the_wanted_shapes_that_vllm_has_are_chosen():
     rows = ("256, 8, 2, 0, 1, Dtype::kFp16, 16", "256, 8, 2, 0, 1, Dtype::kBf16, 544")
     table = "".join(f"{{HeadDim::k{row}, 4}},\n" for row in rows)
     files.write(Path("csrc/rocm/rdna_decode_configs.h"), table)
-    built, missing = pruning.choose_shapes(Path(), selection.shapes_of_our_recipes())
+    built, missing = selection.choose_shapes(Path(), selection.shapes_of_our_recipes())
     assert (built, missing) == ([Shape(256, 8, 2, True)], [Shape(256, 8, 2, False)])
     assert "SHAPES 256_8_2_1)" in Path("rocmbuild-kernels/shapes.cmake").read_text()
 
@@ -144,7 +142,7 @@ def environment(built):
     known = [MINICPM, "Qwen3_5ForConditionalGeneration", "LlamaForCausalLM"]
     program(Path("v/bin/python"), f"print(json.dumps({{'answer': {known}}}))")
     info = Path("v/lib/python3.12/site-packages/vllm-1.dist-info")
-    files.write_json(info / kernels.FILE_IN_WHEEL, built)
+    files.write_json(info / families.FILE_IN_WHEEL, built)
     return "--venv=v"
 
 
@@ -200,7 +198,7 @@ target_link_libraries(_rocm_C PRIVATE more)
         "caller.hip" in (compiled := user.compiled()) and "selective_scan_fwd.hip" not in compiled
     )
     said = user.python(CALL_SCAN)
-    assert said.startswith("scan can't run.") and kernels.LEFT_OUT in said
+    assert said.startswith("scan can't run.") and families.LEFT_OUT in said
     manifest = json.loads((user.out / "manifest.json").read_bytes())
     assert manifest["inputs"]["only-for"] == ["minicpm-v-4.6"]
     assert manifest["omitted_kernels"] == ["the kernels of other architectures"]

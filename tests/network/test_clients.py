@@ -11,8 +11,8 @@ from rocmbuild.errors import CheckError
 from rocmbuild.serving import bench
 from rocmbuild.serving.client import Client, NoAnswer, Refused
 from rocmbuild.tuning import measurement
-from rocmbuild.tuning.comparison import Reference
-from rocmbuild.tuning.results import Load
+from rocmbuild.tuning.comparison import Baseline
+from rocmbuild.tuning.results import TuningLoad
 from tests.network.kit import FAR, answer
 from tests.serving.kit import alone, ask, program  # noqa: F401
 
@@ -57,7 +57,7 @@ def test_a_benchmark_that_hangs_is_stopped(serve, monkeypatch):
     client = Client(serve(lambda *_: answer(MODELS)).url, 60)
     model, client.timeout = client.model(None), 0.05
     with pytest.raises(NoAnswer, match="didn't finish"):
-        bench.measure(Path("v").absolute(), client, model, bench.Load(1, 1, 1), 1)
+        bench.measure(Path("v").absolute(), client, model, bench.BenchLoad(1, 1, 1), 1)
 
 
 def test_tune_judges_or_refuses_any_short_answer(serve):
@@ -77,9 +77,9 @@ def test_tune_judges_or_refuses_any_short_answer(serve):
     measured = []
     for _ in range(40):
         try:
-            measured.append(measurement.measure(client, Load(8, 30, 1, 1)).answers)
+            measured.append(measurement.measure(client, TuningLoad(8, 30, 1, 1)).answers)
         except CheckError as error:
             outcomes.add(type(error))
     assert outcomes == {CheckError, Refused} and len(measured) > 10
-    faults = {Reference(a, a).fault_in(b) is None for a in measured for b in measured}
+    faults = {Baseline(a, a).fault_in(b) is None for a in measured for b in measured}
     assert faults == {True, False}

@@ -15,8 +15,8 @@ from rocmbuild.packages.download import Downloads
 from rocmbuild.packages.index import Index
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
-from rocmbuild.sources import users_patches
-from rocmbuild.wheelhouse.locations import open_wheelhouse
+from rocmbuild.sources import patches
+from rocmbuild.wheelhouse.choice import open_wheelhouse
 from tests.network.kit import FAR, answer
 
 LOGIN = "Basic " + base64.b64encode(b"me:hunter2").decode()
@@ -54,8 +54,8 @@ def downloads(tmp_path):
 @pytest.fixture
 def get_patch(tmp_path, downloads):
     def get(url):
-        users_patches.fetch([url], tmp_path / "kept", downloads(url), newest=True)
-        return users_patches.read([url], tmp_path / "kept")[0].text.encode()
+        patches.fetch_named([url], tmp_path / "kept", downloads(url), newest=True)
+        return patches.read_named([url], tmp_path / "kept")[0].text.encode()
 
     return get
 

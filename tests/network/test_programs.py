@@ -11,14 +11,14 @@ from huggingface_hub import constants
 from rocmbuild import files, process
 from rocmbuild.errors import BusyError, FetchError, HostError, UsageError
 from rocmbuild.models import hub
-from rocmbuild.packages import extras
-from rocmbuild.packages.fetcher import Supply
+from rocmbuild.packages import resolver
+from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.uv import Python, Uv
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
 from rocmbuild.sources import git as gits
-from rocmbuild.sources.git import Git, GitRef, Pins
+from rocmbuild.sources.git import Git, GitRef, PinnedRefs
 from rocmbuild.wheels import write
 from tests.network.kit import FAR, answer
 
@@ -75,13 +75,15 @@ def test_uv_takes_no_netrc_login_to_a_locks_plain_link(serve, uv, tmp_path):
 def test_a_requirement_from_plain_http_needs_its_hash(serve, uv, tmp_path):
     wheel = write.make(tmp_path, "a", "1")
     server, wanted = serve(lambda *_: answer(wheel.read_bytes())), f"a @ http://{FAR}/{wheel.name}"
-    supply = Supply(Task(), Settings(cache_dir=tmp_path / "cache"), uv.scratch)
+    fetcher = Fetcher(Task(), Settings(cache_dir=tmp_path / "cache"), uv.scratch)
     with pytest.raises(UsageError, match="has no hash"):
-        extras.resolve(supply, PYTHON, [], [wanted])
+        resolver.resolve_extras(fetcher, PYTHON, [], [wanted])
     assert server.seen == []
     with pytest.raises(FetchError, match="has the hash"):
-        extras.resolve(supply, PYTHON, [], [f"{wanted}#sha256={'0' * 64}"])
-    (pin,) = extras.resolve(supply, PYTHON, [], [f"{wanted}#sha256={files.sha256(wheel)}"])
+        resolver.resolve_extras(fetcher, PYTHON, [], [f"{wanted}#sha256={'0' * 64}"])
+    (pin,) = resolver.resolve_extras(
+        fetcher, PYTHON, [], [f"{wanted}#sha256={files.sha256(wheel)}"]
+    )
     assert (f"a @ {pin.url}", pin.sha256) == (wanted, files.sha256(wheel))
 
 
@@ -89,7 +91,7 @@ def test_a_requirement_from_plain_http_needs_its_hash(serve, uv, tmp_path):
 def git(tmp_path, monkeypatch, certificate):
     monkeypatch.setenv("GIT_SSL_CAINFO", str(certificate))
     files.write(tmp_path / ".netrc", NETRC)
-    return Git(Task(), tmp_path / "cache", Pins(tmp_path / "pins"), offline=False)
+    return Git(Task(), tmp_path / "cache", PinnedRefs(tmp_path / "pins"), offline=False)
 
 
 def test_git_over_plain_http_needs_a_whole_hash_and_gets_no_login(serve, git, tmp_path):

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from rocmbuild.verify.devices import fix_for
+from rocmbuild.verify.gpu import fix_for
 from tests.serving.kit import alone, answering, ask, program  # noqa: F401
 
 VLLM = """

@@ -17,7 +17,7 @@ from rocmbuild.models import checkpoints, recipes
 from rocmbuild.models.checkpoints import Checkpoint
 from rocmbuild.models.model_config import Cache
 from rocmbuild.models.recipes import Recipe, Target
-from rocmbuild.serving import device, preflight, trial
+from rocmbuild.serving import memory, preflight, trial
 from rocmbuild.serving.plan import make, sized
 from tests.data.hosts.builder import CARD, GPU, NODES, gpu, write_host, write_tree
 from tests.models.standin_hub import hub
@@ -84,7 +84,7 @@ def tensors(**more):
 
 @pytest.mark.long
 def test_the_default_share_never_asks_for_more_than_the_machine_can_give():
-    pick, known, started = random.Random(0), recipes.knowledge(), 0
+    pick, known, started = random.Random(0), recipes.serving_catalogue(), 0
     for _ in range(300):
         ram = pick.choice((15.3, 31, 62.4, 93, 124))
         limit = pick.choice((ram / 2, ram * 0.9, ram, 124, 512))
@@ -98,7 +98,7 @@ def test_the_default_share_never_asks_for_more_than_the_machine_can_give():
         model = Checkpoint("", (), None, weights, cache, pick.choice((0, 4096, 1 << 17)))
         model = replace(model, ngram_table=table)
         target = Target("gfx1151", pick.choice(("0.22.0", "0.36.0")))
-        apu = device.choose((), ("gfx1151",), view)
+        apu = memory.choose_gpus((), ("gfx1151",), view)
         made = make(Recipe(name="m", model="a/b"), apu, known, target=target)
         plan = sized(made, model)
         checks = [*preflight.fit(plan, known), *preflight.free_memory(plan, starts=True)]
@@ -208,7 +208,7 @@ def test_no_value_in_a_config_is_a_crash():
     def config(depth, size):
         return {name: any_value(depth) for name in pick.sample(names, size)}
 
-    gpu, known = device.Device("gfx1151", True, 1, GIB, usable=GIB), recipes.knowledge()
+    gpu, known = memory.ServerGpus("gfx1151", True, 1, GIB, usable=GIB), recipes.serving_catalogue()
     made = make(Recipe(name="m", model=str(folder)), gpu, known)
     for _ in range(200):
         (folder / "config.json").write_text(json.dumps(PLAIN | config(3, 25)))

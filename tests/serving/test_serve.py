@@ -10,7 +10,7 @@ import pytest
 from rocmbuild import files
 from rocmbuild.host.resources import GIB
 from rocmbuild.models import checkpoints, recipes
-from rocmbuild.verify import twins
+from rocmbuild.verify.answer import load_twins
 from tests.data.hosts.builder import CARD, GPU, NODES, gpu, write_host
 from tests.models.standin_hub import hub
 from tests.serving.kit import HYBRID, alone, ask, build_of, checkpoint, dry, program, run, value  # noqa: F401
@@ -50,7 +50,7 @@ def test_a_build_that_is_too_old_gets_the_command_for_one_that_would_do():
 def test_every_recipe_calls_tools_and_has_a_twin(name):
     answer = dry(name, "--force")
     assert "--enable-auto-tool-choice" in answer["argv"] and value(answer, "--tool-call-parser")
-    assert recipes.load()[name].architecture in twins.load()
+    assert recipes.load()[name].architecture in load_twins()
 
 
 def test_settings_follow_the_builds_releases():

@@ -23,7 +23,7 @@ from rehearsal.standins import recipe_twins
 from rocmbuild import files
 from rocmbuild.models import recipes
 from rocmbuild.process import Task
-from rocmbuild.serving import guard, media, smoke
+from rocmbuild.serving import guard, smoke
 from rocmbuild.verify.prober import Prober
 from tests.models import standin_hub
 from tests.user import TIMEOUT
@@ -150,7 +150,7 @@ def test_media_is_fetched_only_from_an_allowed_host(running):
     closed, opened = running.closed, running.opened
     refused = show_picture(closed, f"{closed.other}/picture")
     assert "/picture" not in closed.asked and not refused.ok and "--allow-media" in refused.text
-    assert show_picture(closed, media.image()).ok
+    assert show_picture(closed, smoke.sample_image()).ok
     show_picture(opened, f"{opened.other}/moved")
     assert "/moved" in opened.asked and "/elsewhere" not in opened.asked
 

@@ -9,23 +9,23 @@ from pathlib import Path
 import pytest
 
 from rocmbuild.models import recipes
-from rocmbuild.serving import bench, command, media, plan, preflight, setup, smoke
-from rocmbuild.serving.client import Model
-from rocmbuild.serving.device import Device
+from rocmbuild.serving import bench, command, plan, preflight, setup, smoke
+from rocmbuild.serving.client import ServedModel
+from rocmbuild.serving.memory import ServerGpus
 
 VENV = Path(os.environ["REHEARSAL_VENV"])
 SITE = next(VENV.glob("lib/python*/site-packages"))
-KNOWN, RECIPES = recipes.knowledge(), recipes.load()
+KNOWN, RECIPES = recipes.serving_catalogue(), recipes.load()
 RECIPES = {
     name: one
     for name, one in RECIPES.items()
     if not preflight.release_needed(one, setup.installed(VENV, "vllm"))
 }
 DEVICES = [
-    Device("gfx1150", True),
-    Device("gfx1151", True, 1, 108 << 30, "1"),
-    Device("gfx1201"),
-    Device("gfx942"),
+    ServerGpus("gfx1150", True),
+    ServerGpus("gfx1151", True, 1, 108 << 30, "1"),
+    ServerGpus("gfx1201"),
+    ServerGpus("gfx942"),
 ]
 COMMANDS = {
     f"{recipe.name} on {device.arch}": command.in_venv(
@@ -36,7 +36,9 @@ COMMANDS = {
 }
 QWEN = COMMANDS["qwen3.5-9b on gfx1151"].argv[1:]
 ARGUMENTS = {name: made.argv[1:] for name, made in COMMANDS.items()} | {
-    "bench": bench.arguments("http://x", Model("m"), bench.Load(8, 4, None), 2, Path("/r.json")),
+    "bench": bench.arguments(
+        "http://x", ServedModel("m"), bench.BenchLoad(8, 4, None), 2, Path("/r.json")
+    ),
     "aged": [*QWEN, "--swap-space", "4"],
     "bad parser": [*QWEN, "--reasoning-parser", "qwen99"],
     "bad tool parser": [*QWEN, "--tool-call-parser", "qwen99"],
@@ -46,8 +48,8 @@ BODIES = {
     "completion": smoke.completion_body("m", 8),
     "thinking on": smoke.chat_body("m", "?", thinking=True),
     "thinking off": smoke.chat_body("m", "?"),
-    "image": smoke.media_body("m", "image", media.image(), "?"),
-    "video": smoke.media_body("m", "video", media.video(), "?"),
+    "image": smoke.media_body("m", "image", smoke.sample_image(), "?"),
+    "video": smoke.media_body("m", "video", smoke.sample_video(), "?"),
     "tool": smoke.tool_body("m", forced=True),
     "nested": smoke.chat_body("m", "?") | {"extra_body": {}},
     "no video": smoke.media_body("m", "video", "data:video/mp4;base64,AAAA", "?"),

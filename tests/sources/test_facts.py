@@ -12,11 +12,11 @@ from rocmbuild.kernels import omissions
 from rocmbuild.settings import Settings
 from rocmbuild.sources import facts, patches
 from rocmbuild.stacks import catalogue, layouts
+from rocmbuild.stacks.catalogue import Facts
 from rocmbuild.stacks.choice import choose
-from rocmbuild.stacks.releases import Facts
-from rocmbuild.wheels import modules
+from rocmbuild.wheels import metadata
 
-KNOWN = catalogue.load(Settings())
+KNOWN = catalogue.load_catalogue(Settings())
 IMAGE, LIST = "docker/Dockerfile.rocm_base", "requirements/build/rocm.txt"
 CUDAS = {"pyproject.toml": '[build-system]\nrequires = ["torch == 2.15.0"]\n'}
 
@@ -70,12 +70,12 @@ else:
 
 
 def test_a_wheel_of_an_unknown_version_needs_all_three_families_of_kernels():
-    assert modules.of_any_version(["_rocm_C"]).hip == (
+    assert metadata.of_any_version(["_rocm_C"]).hip == (
         "_C_stable_libtorch",
         "_moe_C_stable_libtorch",
         "_rocm_C",
     )
-    assert modules.of_any_version(["_C", "_moe_C"]).hip == ("_C", "_moe_C", "_rocm_C")
+    assert metadata.of_any_version(["_C", "_moe_C"]).hip == ("_C", "_moe_C", "_rocm_C")
 
 
 def host(tmp_path, *installed):

@@ -9,8 +9,8 @@ from rocmbuild.errors import UsageError
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue, matrix
 
-KNOWN = catalogue.load(Settings())
-DEFAULT = [matrix.Source("", KNOWN.releases["0.22.0"])]
+KNOWN = catalogue.load_catalogue(Settings())
+DEFAULT = [matrix.MatrixSource("", KNOWN.releases["0.22.0"])]
 
 
 def names(cells) -> list[str]:
@@ -31,7 +31,7 @@ def test_every_release_and_target_is_built_or_has_a_reason():
 
 
 def test_another_vllm_adds_jobs_for_the_stacks_that_fit_and_renames_none():
-    more = [matrix.Source(name, KNOWN.releases[name]) for name in ("0.31.0", "0.36.0")]
+    more = [matrix.MatrixSource(name, KNOWN.releases[name]) for name in ("0.31.0", "0.36.0")]
     cells, left_out = matrix.cells(KNOWN, [*DEFAULT, *more], archs=["gfx1151"])
     assert names(cells) == [
         *(f"rocm{rocm}-gfx1151" for rocm in ("7.2", "7.13", "7.14", "10.0")),

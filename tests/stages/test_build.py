@@ -12,11 +12,11 @@ import pytest
 
 from rehearsal import stock
 from rocmbuild import files
-from rocmbuild.pipeline.flow import NAMES
 from rocmbuild.pipeline.outcomes import Resolved
+from rocmbuild.pipeline.run import STAGE_NAMES
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
-from rocmbuild.stacks.releases import is_among
+from rocmbuild.stacks.catalogue import is_among
 from rocmbuild.wheels import write
 from tests.user import User
 
@@ -25,7 +25,7 @@ ANSWER = "import vllm._C; print(vllm._C.answer)"
 
 def test_a_first_build_runs_every_stage_and_proves_all_but_the_gpu(builder):
     first = builder.first
-    assert first.ran == [name for name in NAMES if name != "flash-attn"]
+    assert first.ran == [name for name in STAGE_NAMES if name != "flash-attn"]
     assert [check["status"] for check in first.json["checks"]] == [*["ok"] * 5, "skip", "skip"]
     assert Path(first.json["wheel"]).name.startswith("vllm-0.1.0+rocm7.2.gfx1151.b")
     assert builder.python(ANSWER, Path(first.json["venv"])) == "42"
@@ -91,7 +91,7 @@ def test_a_releases_limit_on_transformers_holds_unless_the_user_names_transforme
 
 
 def test_the_releases_that_cannot_read_gemma_4_with_transformers_5_15_are_limited():
-    for version, release in catalogue.load(Settings()).releases.items():
+    for version, release in catalogue.load_catalogue(Settings()).releases.items():
         assert is_among("5.15.0", release.transformers) == is_among(version, ">=0.28"), version
 
 

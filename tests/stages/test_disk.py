@@ -3,8 +3,7 @@
 import pytest
 
 from rocmbuild.errors import UsageError
-from rocmbuild.host.disk import disk_needs
-from rocmbuild.host.resources import GIB
+from rocmbuild.host.resources import GIB, disk_needs
 from rocmbuild.settings import Settings
 
 

@@ -82,7 +82,7 @@ def test_doctor_refuses_the_work_folder_that_all_refuses(user):
 
 
 def test_every_release_has_the_address_of_its_official_wheel():
-    rows = catalogue.load(Settings()).releases
+    rows = catalogue.load_catalogue(Settings()).releases
     assert rows["0.27.1"].official_index == "https://wheels.vllm.ai/rocm/0.27.1/rocm723/"
     assert all(f"/{version}/rocm" in row.official_index for version, row in rows.items())
 

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from rocmbuild.errors import CheckError
-from rocmbuild.tuning.comparison import Reference
+from rocmbuild.tuning.comparison import Baseline
 from rocmbuild.tuning.results import Token
 from tests.serving import standin_model
 
@@ -19,7 +19,7 @@ def start(noise, seed, fault=None, prompts="abcdef"):
 
 @functools.cache
 def reference(noise):
-    return Reference(start(noise, 0), start(noise, 1))
+    return Baseline(start(noise, 0), start(noise, 1))
 
 
 @pytest.mark.parametrize(("untuned", "candidate"), [(0, 0.05), (0.05, 0.08), (0.25, 0.3)])
@@ -35,7 +35,7 @@ def test_a_sound_candidate_is_kept_although_its_answers_part_at_near_ties(untune
 def test_the_limit_follows_the_noise():
     assert "answers differ" in reference(0).fault_in(start(0.3, 2))
     assert "on average" in reference(0).fault_in(start(0, 2, "is slightly off"))
-    assert Reference(start(0, 0), start(0, 1), 0.4).fault_in(start(0, 2, "is slightly off")) is None
+    assert Baseline(start(0, 0), start(0, 1), 0.4).fault_in(start(0, 2, "is slightly off")) is None
 
 
 @pytest.mark.parametrize(
@@ -55,9 +55,9 @@ def test_one_spoilt_answer_shows_even_after_the_answers_have_parted(fault, said)
 
 def test_untuned_answers_that_are_all_one_text_dont_make_other_texts_foreign():
     same = start(0, 0, prompts="aaaaaa")
-    assert Reference(same, same).fault_in(start(0.05, 2, prompts="aaaaaa")) is None
+    assert Baseline(same, same).fault_in(start(0.05, 2, prompts="aaaaaa")) is None
 
 
 def test_untuned_starts_that_disagree_give_no_limit():
     with pytest.raises(CheckError, match="Two starts"):
-        Reference(start(0, 0), start(0, 1, "is wrong"))
+        Baseline(start(0, 0), start(0, 1, "is wrong"))

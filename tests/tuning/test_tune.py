@@ -12,7 +12,7 @@ import pytest
 from rocmbuild import files
 from rocmbuild.models.recipes import Layer, Recipe
 from rocmbuild.serving import flags, setup
-from rocmbuild.serving.device import Device
+from rocmbuild.serving.memory import ServerGpus
 from rocmbuild.tuning import search
 from rocmbuild.tuning.comparison import difference
 from rocmbuild.tuning.results import Measurement, Token
@@ -20,7 +20,9 @@ from tests.serving import standin_server
 from tests.serving.kit import alone, ask, checkpoint, dry, value  # noqa: F401
 
 SAME = ((Token("a", {"a": -0.6, "b": -0.8}), Token("c", {"c": -0.1})),)
-SETUP = setup.by_recipe(Recipe(name="m", model="a/b"), {}, Device("gfx1151"), None, vllm="0.36.0")
+SETUP = setup.by_recipe(
+    Recipe(name="m", model="a/b"), {}, ServerGpus("gfx1151"), None, vllm="0.36.0"
+)
 
 
 @pytest.fixture

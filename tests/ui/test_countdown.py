@@ -7,10 +7,9 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
-from rocmbuild.compile.progress import NinjaProgress
+from rocmbuild.compile.backend import NinjaProgress
 from rocmbuild.events import Finished, Planned, Progress, Started
-from rocmbuild.ui.countdown import track
-from rocmbuild.ui.live import LiveView
+from rocmbuild.ui.progress import LiveView, track
 
 
 @pytest.mark.parametrize("seed", range(20))

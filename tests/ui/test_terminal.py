@@ -14,10 +14,9 @@ from rocmbuild import files, settings
 from rocmbuild.checks import Check
 from rocmbuild.doctor.advice import remark
 from rocmbuild.engine.runner import _with_original_names
-from rocmbuild.errors import UsageError
+from rocmbuild.errors import Lines, ShellCommand, UsageError
 from rocmbuild.ui import messages
-from rocmbuild.ui.wrapping import wrapped
-from rocmbuild.words import Lines, ShellCommand
+from rocmbuild.ui.messages import wrapped
 from tests.serving.kit import alone, answering, free_port, program, run  # noqa: F401
 from tests.user import CHECKOUT
 

@@ -8,7 +8,7 @@ faults of 0.22.0.
 import os
 
 from rocmbuild.checks import Check
-from rocmbuild.verify import answer, devices, faults, gpu
+from rocmbuild.verify import answer, faults, gpu
 
 PROBLEMS = {
     "WRONG": ("rms_norm", "float16: 1 of 2 numbers are wrong, as 3 for 2"),
@@ -35,7 +35,7 @@ def climb_answer(_prober, _devices, findings, models, **_) -> Check:
 
 
 def plug_in(assign) -> None:
-    assign(devices, "find", lambda *_: [])
+    assign(gpu, "find", lambda *_: [])
     assign(gpu, "climb", climb_gpu)
     assign(answer, "climb", climb_answer)
 
@@ -44,7 +44,7 @@ if __name__ == "__main__":
     from rocmbuild.cli import main
 
     plug_in(setattr)
-    devices.obstacle = lambda *_: None
+    gpu.obstacle = lambda *_: None
     known = faults.of_release("0.22.0")
     faults.of_release = lambda _: known
     main()

@@ -12,12 +12,12 @@ import pytest
 from rocmbuild import files
 from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
+from rocmbuild.kernels.families import LEFT_OUT
 from rocmbuild.models import recipes
 from rocmbuild.process import Task
-from rocmbuild.verify import answer, devices, faults, gpu, run, twins
+from rocmbuild.verify import answer, faults, gpu, run
 from rocmbuild.verify.checked_environment import Findings
 from rocmbuild.verify.prober import Prober
-from rocmbuild.wheels.kernels import LEFT_OUT
 
 PLATFORM = {
     "platform": "RocmPlatform",
@@ -71,17 +71,17 @@ def find(host, step="", change="", targets=("gfx1151",), **platform):
     files.write(python, f"#!{sys.executable} -S\nSTEP, CHANGE, PLATFORM = {values}{PYTHON}")
     python.chmod(0o755)
     prober = Prober(Task(), host / "venv")
-    return prober, devices.find(prober, HostView(host), targets, 60, VERSIONS)
+    return prober, gpu.find_gpus_to_check(prober, HostView(host), targets, 60, VERSIONS)
 
 
 def kernels(host, *change, skip=(), patched=True, seconds=60):
     findings = Findings("gpu", () if patched else faults.of_release("0.22.0"))
-    return gpu.climb(*find(host, *change), findings, skip=skip, seconds=seconds)
+    return gpu.check_gpu(*find(host, *change), findings, skip=skip, seconds=seconds)
 
 
 def answers(host, *change, models=(MINICPM,), vllm="0.22.0+rocm7.2", patched=True):
     findings = Findings("answer", () if patched else faults.of_release(vllm))
-    return answer.climb(*find(host, *change), findings, models)
+    return answer.check_answer(*find(host, *change), findings, models)
 
 
 def test_kernels_that_match_pass(host):
@@ -232,7 +232,9 @@ def test_a_cache_folder_that_takes_no_writes_is_done_without(host):
 @pytest.mark.parametrize(("graphs", "mode"), [(True, None), (False, {"cudagraph_mode": "NONE"})])
 def test_the_twin_gets_serves_settings_and_only_graphs_can_be_turned_off(host, graphs, mode):
     saving = f"open({str(host / 'flags')!r}, 'w').write(json.dumps(given['flags']))"
-    check = answer.climb(*find(host, "batch", saving), Findings("answer"), [MINICPM], graphs=graphs)
+    check = answer.check_answer(
+        *find(host, "batch", saving), Findings("answer"), [MINICPM], graphs=graphs
+    )
     flags = json.loads((host / "flags").read_text())
     assert flags["attention_backend"] == "TRITON_ATTN" and flags.get("compilation_config") == mode
     assert ("not run: graphs" in check.detail) != graphs
@@ -244,4 +246,4 @@ def test_what_a_twin_could_not_run_is_named(host):
 
 
 def test_every_recipes_architecture_has_a_twin():
-    assert {recipe.architecture for recipe in recipes.load().values()} <= twins.load().keys()
+    assert {recipe.architecture for recipe in recipes.load().values()} <= answer.load_twins().keys()

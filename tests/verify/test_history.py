@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from rocmbuild import checks
 from rocmbuild.checks import Check, known_faults, passed, verdict_of
 from rocmbuild.verify import faults
-from rocmbuild.wheelhouse import history
 
 TESTS = ("a", "b", "c")
 MINICPM = "MiniCPMV4_6ForConditionalGeneration"
@@ -15,7 +15,7 @@ MINICPM = "MiniCPMV4_6ForConditionalGeneration"
 def after(*runs):
     stored = ()
     for run in runs:
-        stored = history.updated(stored, run if isinstance(run, list) else [run])
+        stored = checks.updated_checks(stored, run if isinstance(run, list) else [run])
     return stored
 
 
@@ -30,7 +30,7 @@ def test_a_build_is_failed_as_long_as_a_failed_test_has_not_passed_since():
             status = "fail" if failed else "ok" if ran and chance.random() < 0.8 else "skip"
             hosts = () if status == "skip" else (chance.choice("xy"),)
             found = Check("gpu", status, "", failed=failed, skipped=skipped, hosts=hosts)
-            stored = history.updated(stored, [found])
+            stored = checks.updated_checks(stored, [found])
             wrong = wrong - set(ran) if status == "ok" else wrong | set(failed)
             assert passed(stored) == (not wrong)
             assert set(hosts) <= set(stored[0].hosts)
@@ -55,17 +55,19 @@ def test_a_known_fault_stands_until_its_test_passes():
     without = Check("gpu", "ok", "", skipped=("a",))
     stored = after(found, without, without, Check("gpu", "skip", ""))
     assert (verdict_of(stored), stored[0].status) == ("known-faults", "warn")
-    assert verdict_of(history.updated(stored, [Check("gpu", "ok", "")])) == "passed"
+    assert verdict_of(checks.updated_checks(stored, [Check("gpu", "ok", "")])) == "passed"
 
 
 def test_only_a_full_run_of_todays_checks_gives_passed():
     full = [Check("gpu", "ok", "", hosts=("x",)), Check("answer", "ok", "", models=("Own",))]
     some = Check("gpu", "ok", "", skipped=("a",), hosts=("x",))
-    old = history.migrated([Check("gpu", "ok", ""), Check("answer", "ok", "")], without_fixes=False)
+    old = checks.migrated_checks(
+        [Check("gpu", "ok", ""), Check("answer", "ok", "")], without_fixes=False
+    )
     for runs in ([full[1], some], [*old], [*old, Check("gpu", "skip", "")], [*old, full[0]]):
-        stored = history.migrated(after(*runs), without_fixes=False)
+        stored = checks.migrated_checks(after(*runs), without_fixes=False)
         assert verdict_of(stored) == "partly-checked"
-        assert verdict_of(history.updated(stored, full)) == "passed"
+        assert verdict_of(checks.updated_checks(stored, full)) == "passed"
     assert verdict_of(after(full, some)) == "passed"
 
 
@@ -74,7 +76,7 @@ def test_a_model_that_a_build_was_not_made_for_counts_only_if_it_answers_wrongly
     assert after(own, Check("registry", "fail", "", models=("Typo",))) == tuple(own)
     wrong = Check("answer", "fail", "", failed=("Other",), models=("Other",))
     stored = after(own, wrong, own)
-    assert not passed(stored) and history.models_of(stored) == ("Own", "Other")
+    assert not passed(stored) and checks.models_of(stored) == ("Own", "Other")
 
 
 @pytest.mark.parametrize(
@@ -87,8 +89,8 @@ def test_a_model_that_a_build_was_not_made_for_counts_only_if_it_answers_wrongly
 )
 def test_an_earlier_releases_warning_of_wrong_numbers_is_a_failure(name, detail, test, fault):
     stored = [Check(name, "warn", detail), Check("extensions", "warn", "two HIP run times")]
-    strict = history.migrated(stored, without_fixes=False)
+    strict = checks.migrated_checks(stored, without_fixes=False)
     assert (strict[0].status, strict[0].failed, strict[1]) == ("fail", (test,), stored[1])
-    (known,) = known_faults(lenient := history.migrated(stored, without_fixes=True))
+    (known,) = known_faults(lenient := checks.migrated_checks(stored, without_fixes=True))
     assert known.startswith(fault) and known in faults.load()
-    assert history.migrated(lenient, without_fixes=True) == lenient
+    assert checks.migrated_checks(lenient, without_fixes=True) == lenient

@@ -7,7 +7,7 @@ import pytest
 from rocmbuild.settings import Settings
 from rocmbuild.sources import patches
 from rocmbuild.stacks import catalogue
-from rocmbuild.verify import faults, gpu, twins
+from rocmbuild.verify import answer, faults, gpu
 from rocmbuild.verify.checked_environment import Findings
 
 GPTQ = ("gptq_gemm", "gptq_gemm on gfx1151: AssertionError: qzeros shape mismatch")
@@ -24,14 +24,16 @@ def judged(*problems, tolerated=("gptq-zero-points",)):
 
 def test_a_patch_fixes_each_fault_in_every_release_that_has_it():
     built_in = {patch.name: patch for patch in patches.built_in()}
-    for version in catalogue.load(Settings()).releases:
+    for version in catalogue.load_catalogue(Settings()).releases:
         for fault in map(faults.load().get, faults.of_release(version)):
             assert any(built_in[name].fits(version) for name in fault.patches), (fault, version)
 
 
 def test_each_fault_shows_in_a_test_that_exists():
     for fault in faults.load().values():
-        assert all(matching([*gpu.TESTS, *twins.load()], tests) for tests in fault.shows), fault
+        assert all(matching([*gpu.TESTS, *answer.load_twins()], tests) for tests in fault.shows), (
+            fault
+        )
 
 
 def test_only_a_tolerated_fault_is_listed_as_one():

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from rocmbuild.verify.replies import LIMIT, Reply, Sampling
+from rocmbuild.verify.answer import LIMIT, Reply, Sampling
 
 WAYS = [
     Sampling(),

@@ -6,7 +6,7 @@ import pytest
 
 from rocmbuild import files
 from rocmbuild.builds import record as records
-from rocmbuild.builds.record import Record
+from rocmbuild.builds.record import BuildRecord
 from rocmbuild.checks import Check, verdict_of
 from rocmbuild.serving import server
 from tests.data.hosts.builder import CARD, GPU, KERNEL, NODES, gpu, write_host
@@ -38,10 +38,10 @@ def build(version=OURS, *checks, recorded=True):
     files.write(next(Path("v").glob("lib/*/*/vllm-*")) / "RECORD", "")
     registry = Check("registry", "ok", f"ModelRegistry lists {MINICPM}")
     if recorded:
-        record = Record(
+        record = BuildRecord(
             id="0123456789", date="", vllm=version, torch="", checks=(registry, *checks)
         )
-        records.write(Path("v"), record)
+        records.write_record(Path("v"), record)
 
 
 def serve(*words, model="qwen3.5-4b", command="serve"):
@@ -113,9 +113,9 @@ def test_tests_that_were_left_out_on_a_gpu_stay_left_out(monkeypatch):
 
 def test_a_build_that_passed_an_earlier_releases_checks_is_checked_again():
     build(OURS, Check("gpu", "ok", ""), Check("answer", "ok", ""))
-    assert verdict_of(records.read(Path("v")).checks) == "partly-checked"
+    assert verdict_of(records.read_record(Path("v")).checks) == "partly-checked"
     assert serve()["ran"] == ["gpu", "answer", "server"]
-    assert verdict_of(records.read(Path("v")).checks) == "passed"
+    assert verdict_of(records.read_record(Path("v")).checks) == "passed"
 
 
 def test_a_build_for_another_gpu_is_refused():

@@ -11,7 +11,7 @@ from uv import find_uv_bin
 
 from rocmbuild import files
 from rocmbuild.errors import HostError
-from rocmbuild.wheelhouse import choice, simple_index
+from rocmbuild.wheelhouse import choice, edit
 from rocmbuild.wheelhouse.manifest import Wheelhouse
 from rocmbuild.wheels import write
 from tests import world as worlds
@@ -170,7 +170,7 @@ def test_the_official_wheel_goes_through_the_same_checks(builder, user):
 
 
 def test_names_stay_text_in_the_index():
-    page = simple_index.pages({'a-1"><script>-py3-none-any.whl': "0"})["simple/a/index.html"]
+    page = edit.index_pages({'a-1"><script>-py3-none-any.whl': "0"})["simple/a/index.html"]
     assert "<script>" not in page and "%22%3E%3Cscript%3E" in page
 
 

@@ -23,7 +23,7 @@ from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.kernels import reach
 from rocmbuild.sources import trees
-from rocmbuild.verify.wheel import judge
+from rocmbuild.verify.wheel import judge_contents
 from rocmbuild.wheels import bundles, contents, write
 from tests.user import PROGRAM
 from tests.world import TINY
@@ -135,7 +135,7 @@ def test_a_careless_record_is_a_warning_and_a_wrong_one_fails(tmp_path, row, sta
     record = site / "a-1.dist-info/RECORD"
     record.write_text(record.read_text().partition("\n")[2] + row)
     wheel = shutil.make_archive(tmp_path / "edited", "zip", site)
-    check = judge(contents.of_wheel(Path(wheel)), (), None)
+    check = judge_contents(contents.of_wheel(Path(wheel)), (), None)
     assert (check.status, check.detail) == (status, said)
 
 

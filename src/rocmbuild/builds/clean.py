@@ -9,16 +9,15 @@ from pathlib import Path
 
 from rocmbuild import files
 from rocmbuild.builds import environment
-from rocmbuild.builds.store import Store
+from rocmbuild.builds.store import BuildStore
 from rocmbuild.engine import records
-from rocmbuild.engine.cache import kernels_in_use
-from rocmbuild.engine.workspace import Workspace, user_of
+from rocmbuild.engine.workspace import Workspace, kernels_in_use, user_of
 from rocmbuild.owned import Ledger
-from rocmbuild.wheels.label import Label
+from rocmbuild.wheels.metadata import Label
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Cleanup:
     doomed: list[Path]
     in_use: list[Path]
     """What is kept because a process uses it."""
@@ -26,7 +25,7 @@ class Sweep:
     """Environments that are kept because an earlier rocmbuild didn't record their --venv links."""
 
 
-def in_workspace(workspace: Workspace, served: Collection[Path], *, everything: bool) -> Sweep:
+def in_workspace(workspace: Workspace, served: Collection[Path], *, everything: bool) -> Cleanup:
     """Return the paths to delete from the work folder.
 
     Unless `everything` is set, keep the builds that a link points at or that are `served`, the last
@@ -42,7 +41,7 @@ def in_workspace(workspace: Workspace, served: Collection[Path], *, everything: 
         latest = (records.read(link) for link in ledger.paths("records") if link.name == "latest")
         kept = [Path(name) for record in filter(None, latest) for name in record.stamps]
         kept += [*filter(links.lead_to, found), *served, *root.glob("out/resolve-*")]
-        store = Store(workspace)
+        store = BuildStore(workspace)
         builds = store.all()
         if any(build.failed for build in builds) and (good := store.last_good()):
             kept.append(good.venv)
@@ -60,7 +59,7 @@ def in_workspace(workspace: Workspace, served: Collection[Path], *, everything: 
         for link, target in workspace.own_links().items()
         if target in doomed or (everything and not (target in in_use or target.exists()))
     ]
-    return Sweep([*dead, *doomed, *([] if everything else _old_records(ledger))], in_use, unknown)
+    return Cleanup([*dead, *doomed, *([] if everything else _old_records(ledger))], in_use, unknown)
 
 
 def _is_locked(file: Path) -> bool:
@@ -86,9 +85,11 @@ def _old_records(ledger: Ledger) -> list[Path]:
     ]
 
 
-def in_cache(cache: Ledger) -> Sweep:
+def in_cache(cache: Ledger) -> Cleanup:
     found, busy = cache.paths(), kernels_in_use()
-    return Sweep([path for path in found if path not in busy], sorted(busy.intersection(found)), [])
+    return Cleanup(
+        [path for path in found if path not in busy], sorted(busy.intersection(found)), []
+    )
 
 
 def delete(workspace: Workspace, path: Path) -> list[Path]:
@@ -110,7 +111,7 @@ def in_uvs_cache(cache: Path, workspace: Workspace, doomed: Collection[Path]) ->
     Those of the builds that stay are excluded. `uv cache clean vllm` would also delete vLLM wheels
     that rocmbuild didn't build.
     """
-    builds, sealed = Store(workspace).all(), records.every(workspace.records("wheelhouse"))
+    builds, sealed = BuildStore(workspace).all(), records.every(workspace.records("wheelhouse"))
     wheels = (Path(name).name.split("-") for record in sealed for name in record.stamps)
     made = {words[1] for words in wheels if words[0] == "vllm"} | {b.record.vllm for b in builds}
     made -= {build.record.vllm for build in builds if build.venv not in doomed}

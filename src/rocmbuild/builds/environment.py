@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -18,10 +18,10 @@ from rocmbuild.builds import inventory
 from rocmbuild.engine.workspace import HOLD_ENVIRONMENT, Workspace, leads_to_a_build
 from rocmbuild.errors import BusyError, UsageError
 from rocmbuild.packages import integrity, pins
-from rocmbuild.packages.fetcher import Supply
+from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.uv import Python
-from rocmbuild.wheels.label import Label
+from rocmbuild.wheels.metadata import Label
 
 FORMAT = 1
 MARKER = "rocmbuild.json"
@@ -51,12 +51,6 @@ def id_of(python: str, packages: Sequence[Pin]) -> str:
     return files.digest([python, pins.identities(packages)])
 
 
-def is_without_fixes(vllm: str, settings: Mapping[str, object]) -> bool:
-    """Return whether the user asked for this vLLM version without the built-in patches."""
-    label = Label.of(vllm)
-    return not label or label.flavour == "stock" or any(map(settings.get, ("stock", "editable")))
-
-
 def place(workspace: Workspace, build_id: str) -> Path:
     """Return a folder for a new environment: one that isn't needed and has no user's files."""
 
@@ -70,27 +64,27 @@ def place(workspace: Workspace, build_id: str) -> Path:
 
 
 def make(
-    supply: Supply, python: Python, venv: Path, packages: Sequence[Pin], *, again: bool = False
+    fetcher: Fetcher, python: Python, venv: Path, packages: Sequence[Pin], *, again: bool = False
 ) -> Path:
     """Make a new environment in `venv`, and return its marker."""
-    with staged(supply, python, venv, packages, again=again):
+    with staged(fetcher, python, venv, packages, again=again):
         return venv / MARKER
 
 
 @contextlib.contextmanager
 def staged(
-    supply: Supply, python: Python, venv: Path, packages: Sequence[Pin], *, again: bool = False
+    fetcher: Fetcher, python: Python, venv: Path, packages: Sequence[Pin], *, again: bool = False
 ) -> Iterator[Path]:
     """Yield a new environment, which replaces the one in `venv` unless the body raises."""
-    wanted = supply.installable(packages, python)
+    wanted = fetcher.installable(packages, python)
     inventory.finish_swap(venv)
     with inventory.staging(venv, _own_names(venv)) as new:
-        supply.uv.make_venv(python, new)
+        fetcher.uv.make_venv(python, new)
         # Each rebuild gives another vLLM wheel, and uv's cache would keep every one of them.
         own = [pin for pin in wanted if pin.name == "vllm" and pin.path and Label.of(pin.version)]
-        supply.uv.sync(python, new, [pin for pin in wanted if pin not in own], again=again)
+        fetcher.uv.sync(python, new, [pin for pin in wanted if pin not in own], again=again)
         if own:
-            supply.uv.add_uncached(python, new, own)
+            fetcher.uv.add_uncached(python, new, own)
         site = next(new.glob("lib/*/site-packages"))
         files.write(site / "rocmbuild_in_use.pth", f"{HOLD_ENVIRONMENT}\n")
         files.write_json(new / MARKER, Marker(FORMAT, pins.identities(packages), recorded=True))

@@ -5,22 +5,22 @@ from pathlib import Path
 from msgspec.structs import replace
 from packaging.version import Version
 
-from rocmbuild.builds.record import Record
-from rocmbuild.builds.store import Store
+from rocmbuild.builds.record import BuildRecord
+from rocmbuild.builds.store import BuildStore
 from rocmbuild.credentials import storable
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
 from rocmbuild.settings import Settings
 from rocmbuild.sources import naming
-from rocmbuild.sources.git import GitRef, Pins
-from rocmbuild.wheels.label import Label
+from rocmbuild.sources.git import GitRef, PinnedRefs
+from rocmbuild.wheels.metadata import Label
 
 _FIX = "Name the vLLM to build with --vllm."
 
 
-def current_record(settings: Settings) -> Record | None:
+def current_record(settings: Settings) -> BuildRecord | None:
     workspace = Workspace(settings.work_dir)
-    build = Store(workspace).at(workspace.current_link)
+    build = BuildStore(workspace).at(workspace.current_link)
     return build.record if build else None
 
 
@@ -29,7 +29,7 @@ def applies(settings: Settings) -> bool:
     return settings.keep_vllm and not (settings.lock or "vllm" in settings.given)
 
 
-def with_source_of(record: Record | None, settings: Settings) -> Settings:
+def with_source_of(record: BuildRecord | None, settings: Settings) -> Settings:
     """Return `settings` with the source of the build `record`, unless they name a source."""
     if not (record and applies(settings)):
         return settings
@@ -46,17 +46,17 @@ def with_source_of(record: Record | None, settings: Settings) -> Settings:
     return replace(settings, vllm=source, editable=editable)
 
 
-def kept_source(record: Record | None, settings: Settings) -> str:
+def kept_source(record: BuildRecord | None, settings: Settings) -> str:
     """Return the source that `with_source_of` put into `settings`, or "" if it put none."""
     return storable(settings.vllm) if record and applies(settings) else ""
 
 
-def source_name(record: Record) -> str:
+def source_name(record: BuildRecord) -> str:
     """Return the value of --vllm that the build was made with, or "" if that wasn't recorded."""
     return str(record.settings.get("vllm") or "")
 
 
-def name_to_record(new: Record, settings: Settings) -> str:
+def name_to_record(new: BuildRecord, settings: Settings) -> str:
     """Return the value of --vllm to record for the build `new`, which isn't current yet.
 
     A kept source keeps its name, such as main or latest, so that --upgrade-source can follow it.
@@ -66,13 +66,13 @@ def name_to_record(new: Record, settings: Settings) -> str:
     return named if named and named[0] != "/" else storable(settings.vllm)
 
 
-def _source(record: Record, settings: Settings) -> str:
+def _source(record: BuildRecord, settings: Settings) -> str:
     named = source_name(record)
     if named.startswith("/") or (named and (settings.upgrade or settings.upgrade_source)):
         return named
     if record.commit and (ref := naming.git_ref(named)):
         # Another build may have moved the branch's pin since.
-        pinned = Pins(Workspace(settings.work_dir).git_pins).get(ref)
+        pinned = PinnedRefs(Workspace(settings.work_dir).git_pins).get(ref)
         is_still_pinned = pinned and pinned.hash == record.commit
         return named if is_still_pinned else str(GitRef(ref.url, record.commit))
     if (label := Label.of(record.vllm)) and label.flavour == "custom":

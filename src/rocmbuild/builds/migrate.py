@@ -10,14 +10,14 @@ import msgspec
 
 from rocmbuild import files, stored
 from rocmbuild.builds import environment
-from rocmbuild.builds.record import Record
+from rocmbuild.builds.record import BuildRecord
 from rocmbuild.engine import records
 from rocmbuild.engine.workspace import FORMAT, Links, Workspace
-from rocmbuild.sources.git import Commit, GitRef, Pins
+from rocmbuild.sources.git import Commit, GitRef, PinnedRefs
 from rocmbuild.wheelhouse.manifest import Manifest
 
 
-def record_of(workspace: Workspace, venv: Path, links: Links) -> Record | None:
+def record_of(workspace: Workspace, venv: Path, links: Links) -> BuildRecord | None:
     """Reconstruct the build record of an environment that has none. Writes nothing."""
     if venv.parent != workspace.envs.resolve():
         return None
@@ -28,11 +28,11 @@ def record_of(workspace: Workspace, venv: Path, links: Links) -> Record | None:
     if not (marker and finished):
         return None
     vllm, torch = (marker.packages.get(name, "0").partition(" ")[0] for name in ("vllm", "torch"))
-    record = Record.of_versions(venv.name.split("-")[1], vllm, torch)
+    record = BuildRecord.of_versions(venv.name.split("-")[1], vllm, torch)
     beside = sorted(wheel.resolve().parent.glob("manifest.*.json"))
     for file in (*sealed_files(workspace, venv), *beside):
         if (found := _manifest_in(file)) and found.vllm == vllm:
-            record = Record.of_manifest(found)
+            record = BuildRecord.of_manifest(found)
             named = _source_named(workspace, found)
             record = msgspec.structs.replace(record, settings=record.settings | named)
             break
@@ -63,7 +63,7 @@ def sealed_files(workspace: Workspace, venv: Path) -> list[Path]:
     return [Path(name) for record in sealed for name in ("", *record.stamps)]
 
 
-def _environment_in(record: records.Record) -> str:
+def _environment_in(record: records.StageRecord) -> str:
     match record.inputs:
         case {"environment": str(name)} | {"manifest": {"environment": str(name)}}:
             return name.partition(" (")[0]
@@ -105,4 +105,4 @@ def _keep_pinned_commits(workspace: Workspace) -> None:
         match record and (record.inputs["vllm"], record.outcome):
             case {"git": str(ref)}, {"commit": str(sha), "version": str(version)}:
                 commit = Commit(sha, version)
-                Pins(workspace.git_pins).set(GitRef.parse(ref), commit)
+                PinnedRefs(workspace.git_pins).set(GitRef.parse(ref), commit)

@@ -1,21 +1,27 @@
-"""The record of a finished build. It is stored in the build's environment, with the logs."""
+"""The record of a finished build, and the stored results of an environment's checks.
+
+They are in the build's record. If the environment has no record or is read-only, they are in the
+user's state folder, and count only until the environment's packages change.
+"""
 
 import os
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
 import msgspec
+import platformdirs
 from msgspec import Struct
+from msgspec.structs import replace
 from packaging.version import Version
 
 from rocmbuild import files, stored
 from rocmbuild.builds import environment
-from rocmbuild.checks import Check
+from rocmbuild.checks import Check, migrated_checks
 from rocmbuild.shipped import shipped
-from rocmbuild.wheelhouse import history
 from rocmbuild.wheelhouse.manifest import Manifest
-from rocmbuild.wheels.label import Label
+from rocmbuild.wheels.metadata import Label, is_without_fixes
 
 FORMAT = 1
 FILE = environment.RECORD
@@ -23,7 +29,7 @@ LOGS = environment.LOGS
 Value = str | bool | list[str] | None
 
 
-class Record(Struct, frozen=True, kw_only=True):
+class BuildRecord(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     id: str
     date: str
@@ -67,7 +73,7 @@ class Record(Struct, frozen=True, kw_only=True):
         return cls(id=build_id, date=now(), vllm=vllm, torch=torch, rocm=rocm, arch=arch)
 
     def migrated(self) -> Self:
-        checks = history.migrated(self.checks, without_fixes=self.is_without_fixes)
+        checks = migrated_checks(self.checks, without_fixes=self.is_without_fixes)
         return msgspec.structs.replace(self, checks=checks)
 
     @property
@@ -77,7 +83,7 @@ class Record(Struct, frozen=True, kw_only=True):
 
     @property
     def is_without_fixes(self) -> bool:
-        return environment.is_without_fixes(self.vllm, self.settings)
+        return is_without_fixes(self.vllm, self.settings)
 
     @property
     def own_patches(self) -> list[str]:
@@ -85,10 +91,10 @@ class Record(Struct, frozen=True, kw_only=True):
         ours = {path.name for path in shipped("patches").glob("vllm/*/*.patch")}
         return [name for name in self.patches if name not in ours]
 
-    def differences(self, old: "Record") -> list[str]:
+    def differences(self, old: "BuildRecord") -> list[str]:
         """Return how this build differs from `old`, as one phrase for each setting."""
 
-        def facts(one: Record, other: Record) -> dict[str, Value]:
+        def facts(one: BuildRecord, other: BuildRecord) -> dict[str, Value]:
             own = one.own_patches
             unshared = [
                 f"{name} ({sha256[:8]})" if name in other.patches else name
@@ -114,13 +120,13 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def read(venv: Path) -> Record | None:
-    return stored.recall(venv / FILE, Record, FORMAT)
+def read_record(venv: Path) -> BuildRecord | None:
+    return stored.recall(venv / FILE, BuildRecord, FORMAT)
 
 
-def write(venv: Path, record: Record) -> None:
+def write_record(venv: Path, record: BuildRecord) -> None:
     """Write `record`. If the environment already has a record, keep its date and size."""
-    old = read(venv)
+    old = read_record(venv)
     date, size = (old.date, old.size) if old else (record.date, size_of(venv))
     if (record := msgspec.structs.replace(record, date=date, size=size)) != old:
         files.write_json(venv / FILE, record)
@@ -138,3 +144,50 @@ def _shown(value: Value) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     return (", ".join(value) if isinstance(value, list) else value) or "none"
+
+
+class _InRecord(Struct, frozen=True):
+    """The part of a build's record that the checks need."""
+
+    vllm: str
+    settings: dict[str, object] = {}
+    checks: tuple[Check, ...] = ()
+
+    def migrated(self) -> Self:
+        without_fixes = is_without_fixes(self.vllm, self.settings)
+        return replace(self, checks=migrated_checks(self.checks, without_fixes=without_fixes))
+
+
+class _Outside(Struct, frozen=True):
+    format: int
+    venv: str
+    packages: str
+    checks: tuple[Check, ...]
+
+
+def checks_of(venv: Path) -> tuple[Check, ...]:
+    if outside := read_outside(venv):
+        return outside
+    record = stored.recall(venv / environment.RECORD, _InRecord, FORMAT)
+    return record.checks if record else ()
+
+
+def read_outside(venv: Path) -> tuple[Check, ...]:
+    outside = stored.recall(_file(venv), _Outside, FORMAT)
+    return outside.checks if outside and outside.packages == _packages(venv) else ()
+
+
+def write_outside(venv: Path, checks: Sequence[Check]) -> None:
+    files.write_json(_file(venv), _Outside(FORMAT, str(venv), _packages(venv), tuple(checks)))
+
+
+def _file(venv: Path) -> Path:
+    return platformdirs.user_state_path("rocmbuild") / f"checks/{files.digest(venv.resolve())}.json"
+
+
+def _packages(venv: Path) -> str:
+    listed = sorted(venv.glob("lib/*/site-packages/*.dist-info/RECORD"))
+    watched = (*listed, venv / environment.RECORD)
+    return files.digest(
+        [(file.parent.name, files.stamp(file)) for file in watched if file.exists()]
+    )

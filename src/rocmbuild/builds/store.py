@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rocmbuild import files
 from rocmbuild.builds import environment, migrate
-from rocmbuild.builds.record import Record, read
+from rocmbuild.builds.record import BuildRecord, read_outside, read_record
 from rocmbuild.checks import passed
 from rocmbuild.engine.workspace import (
     Links,
@@ -21,13 +21,12 @@ from rocmbuild.engine.workspace import (
     user_of,
 )
 from rocmbuild.errors import BusyError, UsageError, suggest
-from rocmbuild.verify import recorded
 from rocmbuild.wheelhouse.manifest import matching_one_id
 
 
 class Build(Struct, frozen=True):
     venv: Path
-    record: Record
+    record: BuildRecord
     names: list[str]
     current: bool
     previous: bool
@@ -64,7 +63,7 @@ def require_valid_name(name: str) -> None:
         )
 
 
-class Store(Struct, frozen=True):
+class BuildStore(Struct, frozen=True):
     workspace: Workspace
 
     def all(self) -> list[Build]:
@@ -80,11 +79,11 @@ class Store(Struct, frozen=True):
     def at(self, venv: Path, links: Links | None = None) -> Build | None:
         """Return the build whose environment is `venv`, or None if it isn't a finished build."""
         venv, links = Path(os.path.realpath(venv)), links or self.workspace.read_links()
-        if not (record := read(venv) or migrate.record_of(self.workspace, venv, links)):
+        if not (record := read_record(venv) or migrate.record_of(self.workspace, venv, links)):
             return None
         return Build(
             venv,
-            replace(record, checks=recorded.read_outside(venv) or record.checks),
+            replace(record, checks=read_outside(venv) or record.checks),
             links.names.get(venv, []),
             links.current == venv,
             links.previous == venv,

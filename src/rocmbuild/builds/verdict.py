@@ -8,9 +8,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rocmbuild.builds import environment, migrate
-from rocmbuild.builds.record import Record, write
-from rocmbuild.builds.store import Store
-from rocmbuild.checks import Check, passed
+from rocmbuild.builds.record import BuildRecord, read_outside, write_outside, write_record
+from rocmbuild.builds.store import BuildStore
+from rocmbuild.checks import Check, is_unsupported_model, models_of, passed, updated_checks
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import RocmbuildError
 from rocmbuild.events import Note
@@ -19,26 +19,25 @@ from rocmbuild.host.view import HostView
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
-from rocmbuild.verify import recorded
-from rocmbuild.verify.run import climb
-from rocmbuild.wheelhouse import edit, history
+from rocmbuild.verify.run import run_checks
+from rocmbuild.wheelhouse import edit
 from rocmbuild.wheelhouse.manifest import Wheelhouse
 
 
-def record_of(venv: Path) -> Record | None:
+def record_of(venv: Path) -> BuildRecord | None:
     """Return the record of the build in `venv`, in whichever work folder or folder it lies."""
-    build = Store(Workspace(venv.resolve().parent.parent)).at(venv)
+    build = BuildStore(Workspace(venv.resolve().parent.parent)).at(venv)
     return build.record if build else None
 
 
 def stored(venv: Path) -> tuple[Check, ...]:
     record = record_of(venv)
-    return record.checks if record else recorded.read_outside(venv)
+    return record.checks if record else read_outside(venv)
 
 
 def run(
     venv: Path,
-    record: Record | None,
+    record: BuildRecord | None,
     settings: Settings,
     view: HostView,
     *,
@@ -51,7 +50,7 @@ def run(
     Without `models` or --check-model, the models are those that the build was checked with.
     """
     if not (models or "check-model" in settings.given):
-        models = history.models_of(record.checks if record else recorded.read_outside(venv))
+        models = models_of(record.checks if record else read_outside(venv))
     wheel = venv / environment.WHEEL_LINK
     with tempfile.NamedTemporaryFile(
         "w", prefix="rocmbuild-verify-", suffix=".log", delete=False
@@ -59,10 +58,10 @@ def run(
         log, keep = Path(file.name), False
     try:
         with log.open("w") as stream:
-            checks = climb(
+            checks = run_checks(
                 Task(stream),
                 venv,
-                catalogue.load(settings),
+                catalogue.load_catalogue(settings),
                 view,
                 settings,
                 archs=archs,
@@ -78,7 +77,7 @@ def run(
     return checks, log if keep else None
 
 
-def is_about(record: Record | None, archs: Sequence[str], view: HostView) -> bool:
+def is_about(record: BuildRecord | None, archs: Sequence[str], view: HostView) -> bool:
     """Return whether checks for the targets `archs` say something about the build as it is used."""
     own = record.arch if record and record.arch else [gpu.arch for gpu in find_gpus(view)]
     return set(archs) <= set(own)
@@ -87,18 +86,18 @@ def is_about(record: Record | None, archs: Sequence[str], view: HostView) -> boo
 def with_found(venv: Path, found: Sequence[Check]) -> tuple[Check, ...]:
     """Return the environment's stored checks, updated by `found`."""
     if not record_of(venv):  # Nothing says which models someone else's environment is meant for.
-        found = [check for check in found if not history.is_unsupported_model(check)]
-    return history.updated(stored(venv), found)
+        found = [check for check in found if not is_unsupported_model(check)]
+    return updated_checks(stored(venv), found)
 
 
 def remember(venv: Path, found: Sequence[Check]) -> tuple[Check, ...]:
     """Add `found` to the environment's stored checks, and return those."""
     checks = with_found(venv, found)
-    if (record := record_of(venv)) and not recorded.read_outside(venv):
+    if (record := record_of(venv)) and not read_outside(venv):
         with contextlib.suppress(OSError):  # The build may be another user's, or in an image.
-            write(venv, replace(record, checks=checks))
+            write_record(venv, replace(record, checks=checks))
             return checks
-    recorded.write_outside(venv, checks)
+    write_outside(venv, checks)
     return checks
 
 

@@ -14,11 +14,11 @@ from rocmbuild.cli.smoke import KEY_OVER_HTTP
 from rocmbuild.errors import CheckError, UsageError
 from rocmbuild.events import Note
 from rocmbuild.serving import bench, flags
-from rocmbuild.serving.bench import FIGURES, BenchResult, Load, Run
+from rocmbuild.serving.bench import FIGURES, BenchLoad, BenchResult, Run
 from rocmbuild.serving.client import DEFAULT_URL, Client
 from rocmbuild.serving.command import require_vllm
 from rocmbuild.ui.messages import say, show, show_note, show_table
-from rocmbuild.ui.plots import draw
+from rocmbuild.ui.plots import draw_bench
 
 _COUNT = click.IntRange(min=1)
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -86,7 +86,7 @@ def command(
         _compare(call, compare, plot)
         return
     flags.parse(extra, "")
-    levels, load = _levels(concurrency), Load(input_len, output_len, prompts, extra)
+    levels, load = _levels(concurrency), BenchLoad(input_len, output_len, prompts, extra)
     if prompts and prompts < levels[-1]:
         raise UsageError(
             f"{prompts} prompts are too few for a concurrency of {levels[-1]}.", "Raise --prompts."
@@ -156,7 +156,7 @@ def _keep(named: Sequence[tuple[str, BenchResult]], save: Path | None, plot: Pat
     if save:
         files.write_output(save, files.to_json_text(named[0][1]))
     if plot:
-        files.write_output(plot, draw(named))
+        files.write_output(plot, draw_bench(named))
 
 
 def _number(value: float) -> str:

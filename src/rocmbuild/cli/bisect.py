@@ -6,7 +6,7 @@ import click
 from msgspec.structs import replace
 
 from rocmbuild import bisect, files
-from rocmbuild.bisect import Bisection, Finding
+from rocmbuild.bisect import Bisection, FirstBadCommit
 from rocmbuild.cli import running
 from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
 from rocmbuild.credentials import without_credentials
@@ -17,7 +17,7 @@ from rocmbuild.pipeline.request import Request
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
 from rocmbuild.sources import naming
-from rocmbuild.sources.git import Git, Pins
+from rocmbuild.sources.git import Git, PinnedRefs
 from rocmbuild.ui import progress
 from rocmbuild.ui.messages import say, show_excerpt
 from rocmbuild.verify import gpu
@@ -66,7 +66,7 @@ def command(
         runner.logged("bisect") as task,
     ):
         # Pin each branch to its commit at the start, so that the bisect can be resumed.
-        pins = Pins(request.workspace.tree(f"bisect-{files.digest([good, bad, script])}"))
+        pins = PinnedRefs(request.workspace.tree(f"bisect-{files.digest([good, bad, script])}"))
         if restart:
             files.remove(pins.folder)
         git = Git(task, settings.cache_dir, pins, settings.offline)
@@ -86,7 +86,7 @@ def command(
         files.remove(folder)
     with progress.watching() as show:
         bisection = Bisection(settings, url, first, last, script, folder, show)
-        finding = bisection.run(request.means.git(Task()), skipped)
+        finding = bisection.run(request.context.git(Task()), skipped)
     request.workspace.ledger.remove(pins.folder)
     _report(call, finding)
 
@@ -100,7 +100,7 @@ def _repository(settings: Settings) -> str:
     return ref.url if ref else naming.UPSTREAM
 
 
-def _report(call: Call, finding: Finding) -> None:
+def _report(call: Call, finding: FirstBadCommit) -> None:
     failure, is_certain = finding.failure, len(finding.suspects) == 1
     call.answer.update(
         commit=finding.suspects[0] if is_certain else None,

@@ -3,12 +3,13 @@
 import click
 
 from rocmbuild.builds import record
-from rocmbuild.builds.store import Store
+from rocmbuild.builds.store import BuildStore
 from rocmbuild.cli import choosing
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
-from rocmbuild.ui import listing, messages
+from rocmbuild.ui import messages
+from rocmbuild.ui.builds import build_as_json, show_build
 from rocmbuild.ui.messages import say
 
 
@@ -24,7 +25,7 @@ def command(call: Call, remove: tuple[str, ...]) -> None:
       rocmbuild builds
       rocmbuild builds --remove my-patch
     """
-    store = Store(Workspace(call.settings.work_dir))
+    store = BuildStore(Workspace(call.settings.work_dir))
     doomed = {build.venv: build for build in map(store.find, remove)}
     if doomed:
         with store.workspace.locked(), store.switching():
@@ -40,13 +41,13 @@ def command(call: Call, remove: tuple[str, ...]) -> None:
     builds = store.all()
     sizes = [build.record.size or record.size_of(build.venv) for build in builds]
     call.answer["builds"] = [
-        listing.as_json(build) | {"size": size} for build, size in zip(builds, sizes, strict=True)
+        build_as_json(build) | {"size": size} for build, size in zip(builds, sizes, strict=True)
     ]
     call.answer["removed"] = [build.record.id for build in doomed.values()]
     if call.as_json:
         return
     for build, size in zip(builds, sizes, strict=True):
         notes = [*build.roles, *(f"linked from {link}" for link in build.links)]
-        listing.show(build.record, build.names, notes, messages.size(size), build.current)
+        show_build(build.record, build.names, notes, messages.size(size), build.current)
     if not builds:
         say(f"There is no build in {store.workspace.root}. `all` or `install` makes one.")

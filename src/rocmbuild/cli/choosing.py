@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from rocmbuild.builds.store import Store
+from rocmbuild.builds.store import BuildStore
 from rocmbuild.cli.common import Call
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
@@ -22,16 +22,16 @@ def environment(call: Call, build: str | None) -> Path:
         raise UsageError("--build and --venv each name an environment.", "Leave one out.")
     if call.settings.venv and not build:
         return call.settings.venv
-    return Store(Workspace(call.settings.work_dir)).find(build or "current").venv
+    return BuildStore(Workspace(call.settings.work_dir)).find(build or "current").venv
 
 
 def lasting_name(work: Path, word: str) -> str:
     """Return a word for the same build that `use` or a new build won't give another meaning."""
-    build = Store(Workspace(work)).find(word)
+    build = BuildStore(Workspace(work)).find(word)
     return word if word in ("current", *build.names) else build.record.id
 
 
-def served(store: Store) -> dict[Path, str]:
+def served(store: BuildStore) -> dict[Path, str]:
     """Return the unit's name for each environment that a service's --build or --venv names."""
     from rocmbuild.serving import service  # Imported late, for a quick start.
 

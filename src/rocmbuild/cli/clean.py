@@ -7,12 +7,12 @@ import click
 
 from rocmbuild import files
 from rocmbuild.builds import clean, migrate
-from rocmbuild.builds.store import Store
+from rocmbuild.builds.store import BuildStore
 from rocmbuild.cli import choosing
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.owned import Ledger
-from rocmbuild.packages.fetcher import Supply
+from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.process import Task
 from rocmbuild.ui import messages
 from rocmbuild.ui.messages import say
@@ -32,7 +32,7 @@ def command(call: Call, everything: bool, cache: bool, dry_run: bool) -> None:
     and never a wheelhouse, nor an environment that a process is running from.
     """
     workspace, ledger = Workspace(call.settings.work_dir), Ledger(call.settings.cache_dir, "cache")
-    store, sweep = Store(workspace), clean.Sweep([], [], [])
+    store, sweep = BuildStore(workspace), clean.Cleanup([], [], [])
     cached = clean.in_cache(ledger) if cache else sweep
     with contextlib.ExitStack() as held:
         if workspace.exists:
@@ -41,7 +41,7 @@ def command(call: Call, everything: bool, cache: bool, dry_run: bool) -> None:
             migrate.bring_up_to_date(workspace)
         if workspace.exists or workspace.ledger.exists:  # `tune` alone leaves no marker.
             sweep = clean.in_workspace(workspace, choosing.served(store), everything=everything)
-        uvs = Supply(Task(), call.settings, Path()).uv.cache_folder()
+        uvs = Fetcher(Task(), call.settings, Path()).uv.cache_folder()
         unpacked = [] if uvs in cached.doomed else clean.in_uvs_cache(uvs, workspace, sweep.doomed)
         doomed = [part for path in sweep.doomed for part in workspace.ledger.parts(path)]
         doomed += [*(part for path in cached.doomed for part in ledger.parts(path)), *unpacked]

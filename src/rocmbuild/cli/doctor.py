@@ -11,8 +11,7 @@ from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
 from rocmbuild.doctor.bug_report import check_target, save
 from rocmbuild.doctor.examination import Examination, examine
 from rocmbuild.errors import HostError, UsageError
-from rocmbuild.host.recorder import Recorder
-from rocmbuild.host.saved import open_root
+from rocmbuild.host.saved import Recorder, open_root
 from rocmbuild.host.view import HostView
 from rocmbuild.ui import messages
 

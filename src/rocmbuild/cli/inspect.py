@@ -9,10 +9,10 @@ from rocmbuild.errors import CheckError
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.choice import require_known_targets
 from rocmbuild.ui.messages import show, show_checks, show_table
-from rocmbuild.verify.wheel import judge
+from rocmbuild.verify.wheel import judge_contents
 from rocmbuild.wheels import contents
-from rocmbuild.wheels.label import Label
-from rocmbuild.wheels.libraries import Library
+from rocmbuild.wheels.contents import Library
+from rocmbuild.wheels.metadata import Label
 
 
 @subcommand("inspect", ("arch",))
@@ -26,13 +26,13 @@ def command(call: Call, wheel: Path) -> int:
     Example:
       rocmbuild inspect wheelhouse/vllm-*.whl --arch gfx1151
     """
-    known = catalogue.load(call.settings)
+    known = catalogue.load_catalogue(call.settings)
     archs = call.settings.arch if "arch" in call.settings.given else ()
     require_known_targets(archs, known)
     found = contents.of_wheel(wheel)
     label = Label.of(found.version)
     release = known.matching(found.version) if found.name == "vllm" else None
-    check = judge(found, archs or (label.archs if label else ()), release)
+    check = judge_contents(found, archs or (label.archs if label else ()), release)
     call.answer.update(
         name=found.name, version=found.version, libraries=found.libraries, checks=[check]
     )

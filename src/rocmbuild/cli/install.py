@@ -9,24 +9,22 @@ from msgspec.structs import replace
 
 from rocmbuild import files
 from rocmbuild.builds import environment, install, migrate, record, verdict
-from rocmbuild.builds.install import Offer
-from rocmbuild.builds.store import Store
-from rocmbuild.checks import Check, passed
+from rocmbuild.builds.install import Installable
+from rocmbuild.builds.store import BuildStore
+from rocmbuild.checks import Check, passed, standing_checks, updated_checks
 from rocmbuild.cli import verify
 from rocmbuild.cli.common import Call, subcommand
-from rocmbuild.engine.cache import claim_cache
 from rocmbuild.engine.runner import Runner
-from rocmbuild.engine.workspace import Workspace
+from rocmbuild.engine.workspace import Workspace, claim_cache
 from rocmbuild.errors import UsageError
-from rocmbuild.host import identity
+from rocmbuild.host import gpus
 from rocmbuild.host.view import HostView
-from rocmbuild.packages.fetcher import Supply
-from rocmbuild.pipeline import requests
+from rocmbuild.packages.fetcher import Fetcher
+from rocmbuild.pipeline import request
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.choice import require_known_targets
-from rocmbuild.ui import builds, listing, messages, progress
-from rocmbuild.verify import devices, gpu
-from rocmbuild.wheelhouse import history
+from rocmbuild.ui import builds, messages, progress
+from rocmbuild.verify import gpu
 
 _SETTINGS = (
     *("venv", "arch", "python", "check-model", "skip-gpu-test", "offline", "torch-index"),
@@ -61,11 +59,11 @@ def command(
     if published == bool(wheelhouse):
         raise UsageError("Name either a WHEELHOUSE or --official.", "See rocmbuild install --help.")
     settings, workspace = call.settings, Workspace(call.settings.work_dir)
-    require_known_targets(settings.arch, catalogue.load(settings))
-    requests.check_extras(settings.with_)
+    require_known_targets(settings.arch, catalogue.load_catalogue(settings))
+    request.check_extras(settings.with_)
     gpu.skipped(settings.skip_gpu_test)  # A misspelt name fails now, and not after the install.
     claim_cache(settings.cache_dir)
-    store, link = Store(workspace), settings.venv
+    store, link = BuildStore(workspace), settings.venv
     # If --venv is a link into a work folder, repoint it and leave the old build untouched.
     own_folder = link if link and not _leads_to_a_build(link) else None
     with (
@@ -83,25 +81,31 @@ def command(
             progress.watching() as show,
             Runner(workspace, show).logged("install") as task,
         ):
-            supply = Supply(task, settings, scratch)
+            fetcher = Fetcher(task, settings, scratch)
             if wheelhouse:
-                offer = install.from_wheelhouse(settings, supply, wheelhouse, name, force=force)
+                installable = install.from_wheelhouse(
+                    settings, fetcher, wheelhouse, name, force=force
+                )
             else:
-                offer = install.from_vllm(settings, supply)
-            for flag, why in _idle_flags(call, offer, published, name):
+                installable = install.from_vllm(settings, fetcher)
+            for flag, why in _idle_flags(call, installable, published, name):
                 task.note(f"{flag} has no effect: {why}.", warning=True)
-            venv = own_folder or install.place_in(store, offer)
+            venv = own_folder or install.place_in(store, installable)
             held.enter_context(environment.holding(venv))
-            before = verdict.stored(venv) if offer.is_in(venv) else ()
-            made = swap.enter_context(install.installed(offer, venv))
+            before = verdict.stored(venv) if installable.is_in(venv) else ()
+            made = swap.enter_context(install.installed(installable, venv))
         changed = made != venv
-        checks, found, log = _verify(call, offer, venv, made, before, again=changed, force=force)
+        checks, found, log = _verify(
+            call, installable, venv, made, before, again=changed, force=force
+        )
         if changed:
             files.copy(workspace.log("install"), made / record.LOGS / "install.log")
         swap.close()
         if changed and install.has_added_code(venv):
             messages.say(f"{venv}/lib keeps your own files, so it is checked again with them.")
-            checks, found, log = _verify(call, offer, venv, venv, checks, again=True, force=force)
+            checks, found, log = _verify(
+                call, installable, venv, venv, checks, again=True, force=force
+            )
         if found:
             verdict.tell_wheelhouses(venv, found, messages.show_note)
         is_accepted, replaced = passed(checks) or force, None
@@ -113,7 +117,7 @@ def command(
     build = store.at(venv)
     assert build
     call.answer.update(
-        build=listing.as_json(build), changed=changed, replaced=replaced and replaced.record.id
+        build=builds.build_as_json(build), changed=changed, replaced=replaced and replaced.record.id
     )
     builds.show_result(None, venv, checks, build, replaced, force)
     verify.require_passed(checks, log, builds.fate(build, force))
@@ -126,7 +130,7 @@ def _leads_to_a_build(link: Path) -> bool:
 
 def _verify(
     call: Call,
-    offer: Offer,
+    installable: Installable,
     venv: Path,
     made: Path,
     before: tuple[Check, ...],
@@ -139,9 +143,9 @@ def _verify(
     `before` holds what was recorded on this machine for the build. Return the standing results,
     what this run found, and the log.
     """
-    settings, known, view = call.settings, record.read(made), HostView()
-    targets = settings.arch or offer.record.arch
-    host = devices.obstacle(view, targets) or identity.describe(view, targets)
+    settings, known, view = call.settings, record.read_record(made), HostView()
+    targets = settings.arch or installable.record.arch
+    host = gpu.obstacle(view, targets) or gpus.describe_gpus(view, targets)
     asked = files.digest([settings.check_model, settings.skip_gpu_test, settings.arch, host])
     is_settled = passed(before) and not any(check.lacked_memory for check in before)
     if known and known.checked_with == asked and is_settled and not again:
@@ -150,28 +154,30 @@ def _verify(
         return before, [], None
     messages.say("Checking the environment. With a GPU, this takes a few minutes.")
     # Of the results from the machine that made the build, only what went wrong counts here.
-    theirs = tuple(one for one in offer.record.checks if one.status == "fail" or one.faults)
+    theirs = tuple(one for one in installable.record.checks if one.status == "fail" or one.faults)
     archs = settings.arch if "arch" in settings.given else ()
-    about = replace(offer.record, checks=before or offer.record.checks)
+    about = replace(installable.record, checks=before or installable.record.checks)
     found, log = verdict.run(made, about, settings, view, archs=archs)
-    checks = history.standing(before or theirs, found)
+    checks = standing_checks(before or theirs, found)
     call.answer.update(venv=venv, checks=checks)
-    if not (passed(checks) or force) and install.displaces_another(offer, venv):
-        builds.show_proof(checks)
+    if not (passed(checks) or force) and install.displaces_another(installable, venv):
+        builds.show_build_checks(checks)
         verify.require_passed(checks, log, f"{venv} keeps its earlier build. --force replaces it.")
-    stored = history.updated(before, checks)
+    stored = updated_checks(before, checks)
     if [check.status for check in stored] != [check.status for check in checks]:
         asked = ""  # The record doesn't show what this run found.
-    record.write(made, replace(known or offer.record, checks=stored, checked_with=asked))
+    record.write_record(
+        made, replace(known or installable.record, checks=stored, checked_with=asked)
+    )
     return checks, found, log
 
 
 def _idle_flags(
-    call: Call, offer: Offer, published: bool, name: str | None
+    call: Call, installable: Installable, published: bool, name: str | None
 ) -> Iterator[tuple[str, str]]:
     if published and name:
         yield "--build", "it chooses among the builds of a wheelhouse"
     if not published and "vllm" in call.flags:
         yield "--vllm", "a wheelhouse's build has its own vLLM. Choose a build with --build"
-    if offer.bundled and "torch-index" in call.flags:
+    if installable.bundled and "torch-index" in call.flags:
         yield "--torch-index", "this build is a bundle, which holds its torch"

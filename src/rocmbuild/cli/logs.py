@@ -4,17 +4,17 @@ import click
 
 from rocmbuild import files
 from rocmbuild.builds.record import LOGS
-from rocmbuild.builds.store import Store
+from rocmbuild.builds.store import BuildStore
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
-from rocmbuild.pipeline.flow import NAMES
+from rocmbuild.pipeline.run import STAGE_NAMES
 from rocmbuild.ui.messages import show_verbatim
 
 
 @subcommand("logs", ("work-dir",))
 @click.argument(
-    "stage", type=click.Choice(NAMES, case_sensitive=False), required=False, metavar="[STAGE]"
+    "stage", type=click.Choice(STAGE_NAMES, case_sensitive=False), required=False, metavar="[STAGE]"
 )
 @click.option("--path", "path_only", is_flag=True, help="Print only the log's path.")
 @click.option("--build", metavar="NAME", help="Use the logs of the runs that made this build.")
@@ -27,9 +27,9 @@ def command(call: Call, stage: str | None, path_only: bool, build: str | None) -
       tail -f "$(rocmbuild logs vllm --path)"
     """
     workspace = Workspace(call.settings.work_dir)
-    logs = [workspace.log(name) for name in ([stage] if stage else NAMES)]
+    logs = [workspace.log(name) for name in ([stage] if stage else STAGE_NAMES)]
     if build:
-        folder = Store(workspace).find(build).venv / LOGS
+        folder = BuildStore(workspace).find(build).venv / LOGS
         logs = [folder / log.name for log in logs]
     written = [log for log in logs if log.exists() and log.stat().st_size]
     if not written:

@@ -6,7 +6,7 @@ from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import UsageError, suggest
 from rocmbuild.sources import naming
 from rocmbuild.stacks import catalogue, matrix
-from rocmbuild.stacks.matrix import Source
+from rocmbuild.stacks.matrix import MatrixSource
 from rocmbuild.ui.messages import show_table
 
 _NEWEST = ("latest", "main")
@@ -36,18 +36,18 @@ def command(call: Call, also: tuple[str, ...], sdk_only: bool) -> None:
     call.answer["include"] = []
     settings = call.settings
     archs = settings.arch if "arch" in settings.given else ()
-    known = catalogue.load(settings)
+    known = catalogue.load_catalogue(settings)
     facts = naming.origin(settings, known).facts
     is_named = "vllm" in settings.given or settings.lock
     facts = facts or (known.newest if settings.vllm in _NEWEST else None)
-    sources = {"": Source("", facts, "" if is_named else settings.vllm)}
+    sources = {"": MatrixSource("", facts, "" if is_named else settings.vllm)}
     for name in (text.strip().lower().removeprefix("v") for text in also):
         if not (row := known.newest if name in _NEWEST else known.releases.get(name)):
             raise UsageError(
                 f"--also {name} is not known.", suggest(name, (*_NEWEST, *known.releases))
             )
         vllm = name if name == "main" else row.version
-        sources[vllm] = Source(vllm, row, vllm)
+        sources[vllm] = MatrixSource(vllm, row, vllm)
     cells, left_out = matrix.cells(
         known, [*sources.values()], settings.rocm, archs, sdk_only=sdk_only
     )

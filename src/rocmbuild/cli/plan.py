@@ -4,18 +4,18 @@ import click
 from packaging.version import Version
 
 from rocmbuild.builds import kept_source
-from rocmbuild.builds.store import Store, require_valid_name
+from rocmbuild.builds.store import BuildStore, require_valid_name
 from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
 from rocmbuild.credentials import storable
-from rocmbuild.engine.plan import plan
+from rocmbuild.engine.runner import plan
 from rocmbuild.engine.stage import Outcomes
+from rocmbuild.errors import counted
 from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
-from rocmbuild.pipeline import changes, flow
+from rocmbuild.pipeline import changes, run
 from rocmbuild.pipeline.request import Request
-from rocmbuild.ui.changes import show_changes
+from rocmbuild.ui.builds import show_changes
 from rocmbuild.ui.messages import show, show_note, show_table
-from rocmbuild.words import counted
 
 _FULL_COMPILE = (
     "No build here has this vLLM version for these GPUs, so expect a full compile. Only objects"
@@ -38,7 +38,7 @@ def command(call: Call, name: str | None) -> None:
     request = Request.of(kept_source.with_source_of(current, call.settings), HostView(), name)
     differences = changes.from_build(current, request) if current else []
     choice, torch, made = request.choice, request.torch, Outcomes()
-    steps = plan(flow.stages_of(request, made), made, request.workspace)
+    steps = plan(run.stages_of(request, made), made, request.workspace)
     system = choice.stack.compiler == "system"
     stack = {
         "rocm": choice.stack.rocm,
@@ -88,7 +88,7 @@ def command(call: Call, name: str | None) -> None:
 
 
 def _is_new(request: Request) -> bool:
-    release, builds = Version(request.vllm.version).release, Store(request.workspace).all()
+    release, builds = Version(request.vllm.version).release, BuildStore(request.workspace).all()
     return not any(
         Version(one.record.vllm).release == release and {*one.record.arch} == {*request.archs}
         for one in builds

@@ -10,7 +10,7 @@ from rocmbuild import errors, settings
 from rocmbuild.cli import main
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
-from rocmbuild.stacks.query import StackQuery
+from rocmbuild.stacks.choice import StackQuery
 
 _START = """<!-- scripts/make-docs writes this page. -->
 # Reference
@@ -79,7 +79,7 @@ def _settings() -> Iterator[str]:
 
 
 def _stacks() -> Iterator[str]:
-    known = catalogue.load(Settings())
+    known = catalogue.load_catalogue(Settings())
     yield "## vLLM releases\n"
     yield _table(
         "vLLM,torch,Python,Default ROCm for gfx1151",

@@ -7,26 +7,25 @@ from threading import Lock
 from msgspec.structs import replace
 from packaging.version import Version
 
-from rocmbuild import doctor
 from rocmbuild.builds import kept_source
 from rocmbuild.builds.store import require_valid_name
 from rocmbuild.checks import passed
 from rocmbuild.cli.common import Call
 from rocmbuild.compile import rust
-from rocmbuild.errors import HostError
+from rocmbuild.doctor import examination
+from rocmbuild.errors import HostError, Lines
 from rocmbuild.events import Event, Finished, Note
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
-from rocmbuild.pipeline import changes, flow
+from rocmbuild.pipeline import changes, run
 from rocmbuild.pipeline.request import Request
 from rocmbuild.pipeline.run import Result, build, pin
 from rocmbuild.sources.requirements import UNKNOWN_VERSION
-from rocmbuild.ui import builds, listing, messages, progress
-from rocmbuild.ui.changes import show_changes
+from rocmbuild.ui import builds, messages, progress
+from rocmbuild.ui.builds import show_changes
 from rocmbuild.verify import gpu
-from rocmbuild.verify.run import LadderFailed
+from rocmbuild.verify.run import ChecksFailed
 from rocmbuild.wheelhouse.manifest import SETUP_SCRIPT
-from rocmbuild.words import Lines
 
 
 def run_stages(
@@ -55,7 +54,7 @@ def run_stages(
                 if isinstance(event, Finished):
                     seconds = round(event.seconds, 2)
                     stages.append({"name": event.stage, "status": event.status, "seconds": seconds})
-                    stages.sort(key=lambda one: flow.NAMES.index(str(one["name"])))
+                    stages.sort(key=lambda one: run.STAGE_NAMES.index(str(one["name"])))
                 show(event)
 
         result = build(request, emit, last=last, force=force)
@@ -85,7 +84,7 @@ def require_fit_host(call: Call, request: Request) -> None:
     for note in request.choice.notes:
         messages.show_note(note)
     largest = request.catalogue.largest_compile(request.vllm.version)
-    checks = doctor.build_checks(request.settings, request.choice, request.view, largest)
+    checks = examination.build_checks(request.settings, request.choice, request.view, largest)
     # The notes above already cover the warnings of the `rocm` check.
     messages.show_checks(c for c in checks if c.status == "warn" and c.id != "rocm")
     if failed := [check for check in checks if check.status == "fail"]:
@@ -97,7 +96,7 @@ def require_fit_host(call: Call, request: Request) -> None:
     for problem in request.choice.problems:
         raise problem
     if any(found.arch in request.archs for found in find_gpus(request.view)):
-        serving = doctor.serve_checks(request.settings, request.choice, request.view)
+        serving = examination.serve_checks(request.settings, request.choice, request.view)
         if troubles := [check for check in serving if check.status in ("warn", "fail")]:
             messages.say("These problems don't stop the build, but affect serving here:")
             messages.show_checks(troubles)
@@ -112,7 +111,7 @@ def _report(call: Call, request: Request, result: Result) -> None:
         wheel=wheel,
         wheelhouse=wheel and request.settings.out,
         checks=checks,
-        build=result.build and listing.as_json(result.build),
+        build=result.build and builds.build_as_json(result.build),
         replaced=replaced and replaced.record.id,
         untested=request.is_untested,
         without_rust=(
@@ -138,8 +137,8 @@ def _report(call: Call, request: Request, result: Result) -> None:
         raise _failure(request, result)
 
 
-def _failure(request: Request, result: Result) -> LadderFailed:
+def _failure(request: Request, result: Result) -> ChecksFailed:
     build = result.build
-    failure = LadderFailed(result.checks, builds.fate(build, request.force) if build else "")
+    failure = ChecksFailed(result.checks, builds.fate(build, request.force) if build else "")
     failure.stage, failure.log = "verify", request.workspace.log("verify")
     return failure

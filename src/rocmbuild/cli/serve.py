@@ -9,9 +9,8 @@ from msgspec.structs import replace
 from rocmbuild.cli import choosing, serve_list, serve_service, serve_trial, servers
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.credentials import SET_ASIDE, restored
-from rocmbuild.engine.cache import claim_cache, kernels_of
-from rocmbuild.engine.workspace import Workspace
-from rocmbuild.errors import UsageError
+from rocmbuild.engine.workspace import Workspace, claim_cache, kernels_of
+from rocmbuild.errors import ShellCommand, UsageError
 from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
 from rocmbuild.models import checkpoints, hub, lookup, recipes
@@ -23,7 +22,6 @@ from rocmbuild.serving.server import run
 from rocmbuild.serving.setup import Setup, by_recipe, choose_gpu, with_checkpoint
 from rocmbuild.tuning import results
 from rocmbuild.ui.messages import STYLES, duration, say, show_note, show_verbatim
-from rocmbuild.words import ShellCommand
 
 
 @subcommand("serve", servers.SETTINGS)
@@ -133,7 +131,7 @@ def command(
             raise UsageError(
                 "--build can't go with a container, which has its own vLLM.", "Leave one out."
             )
-        reference, entry = container.find_image(image or "", recipes.knowledge().image)
+        reference, entry = container.find_image(image or "", recipes.serving_catalogue().image)
         engine = engine or next(filter(view.which, container.ENGINES), container.ENGINES[0])
     venv = None if in_container else _environment(call, build, optional=dry_run)
     address = [w for pair in (("--host", host), ("--port", port)) if pair[1] for w in pair if w]

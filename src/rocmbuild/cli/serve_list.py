@@ -7,8 +7,8 @@ from rocmbuild.cli.common import Call
 from rocmbuild.errors import UsageError
 from rocmbuild.models.recipes import Recipe
 from rocmbuild.serving import preflight
-from rocmbuild.serving import setup as setups
-from rocmbuild.serving.device import Device
+from rocmbuild.serving.memory import ServerGpus
+from rocmbuild.serving.setup import Setup, by_recipe, installed
 from rocmbuild.ui.messages import say, show_table
 
 _LACKS = {
@@ -23,8 +23,8 @@ _LACKS = {
 }
 
 
-def show(call: Call, listed: Mapping[str, Recipe], gpu: Device, venv: Path | None) -> None:
-    needs = {name: _needs(setups.by_recipe(r, listed, gpu, venv)) for name, r in listed.items()}
+def show(call: Call, listed: Mapping[str, Recipe], gpu: ServerGpus, venv: Path | None) -> None:
+    needs = {name: _needs(by_recipe(r, listed, gpu, venv)) for name, r in listed.items()}
     call.answer.update(recipes=list(listed.values()), needs=needs)
     fits = "yes" if gpu.memory and venv else "maybe"
     rows = [
@@ -45,12 +45,12 @@ def show(call: Call, listed: Mapping[str, Recipe], gpu: Device, venv: Path | Non
     say("For the reason and the fix, run: rocmbuild serve RECIPE --dry-run")
 
 
-def _needs(setup: setups.Setup) -> list[str]:
+def _needs(setup: Setup) -> list[str]:
     """Return what this machine and build lack for the recipe, going by the recipe's figures."""
     try:
         checks = setup.quick_checks(setup.plan())
     except UsageError:
         return ["other flags"]
-    release = preflight.release_needed(setup.recipe, setups.installed(setup.venv, "vllm"))
+    release = preflight.release_needed(setup.recipe, installed(setup.venv, "vllm"))
     failed = [_LACKS[check.id] for check in checks if check.status == "fail"]
     return failed + [f"vLLM {release}"] * bool(release)

@@ -11,14 +11,13 @@ from rocmbuild import process
 from rocmbuild.cli import choosing
 from rocmbuild.cli.common import Call
 from rocmbuild.credentials import set_aside
+from rocmbuild.errors import ShellCommand
 from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
-from rocmbuild.serving import command as commands
-from rocmbuild.serving import container, flags, service
+from rocmbuild.serving import command, container, flags, service
 from rocmbuild.serving.plan import SECRET_FLAGS, Plan
 from rocmbuild.serving.service import Service
 from rocmbuild.ui.messages import STYLES, say, show_note, show_verbatim
-from rocmbuild.words import ShellCommand
 
 _NOT_REPEATED = ("words", "as_service", "dry_run", "as_json", "work_dir", "image", "update")
 _OURS = ("ROCMBUILD_*", "XDG_*_HOME")
@@ -44,7 +43,7 @@ def install(
     words, hidden = set_aside([word for one in public for word in one.words])
     argv += ["--", *words] if words else []
     text = unit.unit(argv, Path.cwd(), work if follows_current else None)
-    wanted = (*commands.PASSED, *commands.NETWORK, *container.CLIENT, *_OURS)
+    wanted = (*command.PASSED, *command.NETWORK, *container.CLIENT, *_OURS)
     variables = process.inherited(*wanted) | plan.secrets | hidden
     variables["PATH"] = process.search_path()
     call.answer.update(service=unit.name, unit=text, unit_file=unit.unit_file, log=log)

@@ -8,7 +8,7 @@ import platformdirs
 from msgspec.structs import replace
 
 from rocmbuild.builds import verdict as checking
-from rocmbuild.checks import Check, passed
+from rocmbuild.checks import Check, passed, standing_checks
 from rocmbuild.cli import verify
 from rocmbuild.cli.common import Call
 from rocmbuild.errors import CheckError, HostError, UsageError
@@ -22,7 +22,6 @@ from rocmbuild.serving.setup import Setup
 from rocmbuild.ui import builds
 from rocmbuild.ui.messages import duration, say, show_checks, show_note
 from rocmbuild.verify import run
-from rocmbuild.wheelhouse import history
 
 SETTINGS = ("arch", "venv", "skip-gpu-test", "offline", "work-dir", "cache-dir")
 SECONDS = click.FloatRange(0, 86400, min_open=True)
@@ -73,13 +72,13 @@ def with_verdict(
         found, log = checking.run(
             venv, record, settings, view, archs=due.archs, only=due.names, models=due.models
         )
-        builds.show_proof(found)
+        builds.show_build_checks(found)
         if log:
             say(str(log), "Log:       ")
         call.answer["build_checks"] = found
         kept = {check.id: check for check in verify.remember(venv, found)}
         # What this run found counts now, even where the record keeps another GPU's result.
-        stored = tuple((kept | {one.id: one for one in history.standing(stored, found)}).values())
+        stored = tuple((kept | {one.id: one for one in standing_checks(stored, found)}).values())
         due = replace(due, names=tuple(check.id for check in found if check.lacked_memory))
     return [*verdict.checks(plan, stored, due), *checks]
 
@@ -109,7 +108,7 @@ def require_passed(
     if failed.id in ("gpu", "format", "memory"):
         usable = [r for r in listed.values() if not (vllm and preflight.release_needed(r, vllm))]
         target = replace(plan.target, features=())
-        names = preflight.fitting(usable, plan.device, recipes.knowledge(), target)
+        names = preflight.fitting(usable, plan.device, recipes.serving_catalogue(), target)
         verdict = "fit this GPU" if plan.device.memory else "this GPU may run, if it has the memory"
         fix += f" Recipes that {verdict}: {', '.join(names) or 'none'}."
     raise (CheckError if failed.id in ("build", "faults") else HostError)(

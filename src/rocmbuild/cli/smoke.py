@@ -9,9 +9,8 @@ from rocmbuild.checks import Check
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import CheckError
 from rocmbuild.models import recipes
-from rocmbuild.serving import media
 from rocmbuild.serving.client import DEFAULT_URL, Client
-from rocmbuild.serving.smoke import Smoke
+from rocmbuild.serving.smoke import Smoke, data_url
 from rocmbuild.ui.messages import say, show, show_checks
 
 KEY_OVER_HTTP = "Send the API key to another machine even if --url is plain http."
@@ -59,8 +58,8 @@ def command(
     smoke = Smoke(
         client,
         model,
-        media.of_file(image, "image") if image else None,
-        media.of_file(video, "video") if video else None,
+        data_url(image, "image") if image else None,
+        data_url(video, "video") if video else None,
         max_tokens=max_tokens,
         recipes=recipes.load(call.settings.recipe).values(),
     )

@@ -5,11 +5,11 @@ from msgspec.structs import replace
 
 from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
 from rocmbuild.cli.running import run_stages
-from rocmbuild.pipeline import flow
+from rocmbuild.pipeline import run
 
 
 @subcommand("stage", BUILD_SETTINGS)
-@click.argument("name", type=click.Choice(flow.NAMES, case_sensitive=False), metavar="NAME")
+@click.argument("name", type=click.Choice(run.STAGE_NAMES, case_sensitive=False), metavar="NAME")
 @click.option("--force", is_flag=True, help="Rerun the stage, reusing none of its earlier work.")
 def command(call: Call, name: str, force: bool) -> None:
     """Run the stage NAME, after the stages it depends on. `rocmbuild plan` lists the stages.

@@ -11,8 +11,7 @@ from rocmbuild.builds.record import now
 from rocmbuild.checks import known_faults
 from rocmbuild.cli import choosing, servers
 from rocmbuild.cli.common import Call, subcommand
-from rocmbuild.engine.cache import claim_cache, kernels_of
-from rocmbuild.engine.workspace import Workspace
+from rocmbuild.engine.workspace import Workspace, claim_cache, kernels_of
 from rocmbuild.errors import BusyError, CheckError, UsageError, suggest
 from rocmbuild.host.view import HostView
 from rocmbuild.models import checkpoints, lookup, recipes
@@ -24,8 +23,9 @@ from rocmbuild.serving.plan import Plan, private
 from rocmbuild.serving.server import temporary
 from rocmbuild.serving.setup import Setup, by_recipe, choose_gpu, with_checkpoint
 from rocmbuild.serving.verdict import spoiled_by
-from rocmbuild.tuning import measurement, plot, results, search
-from rocmbuild.tuning.results import Choice, Load, Measurement
+from rocmbuild.tuning import measurement, results, search
+from rocmbuild.tuning.results import Measurement, TuningChoice, TuningLoad
+from rocmbuild.ui import plots
 from rocmbuild.ui.messages import say, show, show_table
 
 _COUNT = click.IntRange(min=1)
@@ -93,7 +93,7 @@ def command(
     venv = require_vllm(choosing.environment(call, build)).resolve()
     setup = by_recipe(recipe, listed, choose_gpu(settings, HostView()), venv, given)
     setup = with_checkpoint(setup, offline=settings.offline, dry_run=dry_run)
-    load, plan, tried = Load(**sizes), private(setup.plan()), _chosen(setup, only)
+    load, plan, tried = TuningLoad(**sizes), private(setup.plan()), _chosen(setup, only)
     if 0 < (most := flags.number(plan.flags, "max-model-len")) < load.input_len + load.output_len:
         raise UsageError(
             f"{load.input_len} + {load.output_len} tokens exceed the server's {most:.0f}.",
@@ -120,14 +120,14 @@ def command(
     for suffix in (".json", ".answers", *[".svg"] * (not picture)):
         ledger.claim(file.with_suffix(suffix))
     with _alone(file.with_name(".lock")):
-        store = results.Store(settings.work_dir, setup)
+        store = results.TuningStore(settings.work_dir, setup)
         if again:
             store.forget_measurements()
         session = _Session(call, setup, load, timeout, store)
         winners, rows = search.run(setup, tried, session.measure, tolerance)
-        store.choose(Choice(now(), tuple(winners), tuple(rows)))
+        store.choose(TuningChoice(now(), tuple(winners), tuple(rows)))
     picture = picture or file.with_suffix(".svg")
-    files.write_output(picture, plot.draw(f"{recipe.model} on {setup.device.arch}", rows))
+    files.write_output(picture, plots.draw_tuning(f"{recipe.model} on {setup.device.arch}", rows))
     call.answer.update(winners=winners, rows=rows, file=file, plot=picture)
     say()
     show_table(("Settings", "Tokens/s", "Range", "Result"), [_cells(row) for row in rows])
@@ -172,7 +172,7 @@ class _Session:
     """Starts the servers, and stores each measurement as soon as it is made."""
 
     def __init__(
-        self, call: Call, setup: Setup, load: Load, timeout: float, store: results.Store
+        self, call: Call, setup: Setup, load: TuningLoad, timeout: float, store: results.TuningStore
     ) -> None:
         self._settings, self._setup, self._load = call.settings, setup, load
         self._timeout, self._store = timeout, store

@@ -2,14 +2,14 @@
 
 import click
 
-from rocmbuild.builds.store import Store
+from rocmbuild.builds.store import BuildStore
 from rocmbuild.checks import failures
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import CheckError
 from rocmbuild.events import Note
 from rocmbuild.serving import service
-from rocmbuild.ui import builds, listing
+from rocmbuild.ui import builds
 from rocmbuild.ui.messages import say, show_note
 
 
@@ -27,7 +27,7 @@ def command(call: Call, name: str, force: bool) -> None:
       rocmbuild use my-patch
       rocmbuild use previous
     """
-    store = Store(Workspace(call.settings.work_dir))
+    store = BuildStore(Workspace(call.settings.work_dir))
     store.find(name)  # A folder with no build gets no lock file.
     with store.switching():
         build = store.find(name)
@@ -44,7 +44,7 @@ def command(call: Call, name: str, force: bool) -> None:
             )
         replaced = store.make_current(build.venv)
     call.answer.update(
-        build=listing.as_json(store.find("current")),
+        build=builds.build_as_json(store.find("current")),
         replaced=replaced and replaced.record.id,
         venv=build.venv,
     )

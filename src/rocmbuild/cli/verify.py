@@ -42,11 +42,11 @@ def command(call: Call, only: Sequence[str], build: str | None) -> None:
     """
     call.answer["checks"] = []
     settings, view, venv = call.settings, HostView(), choosing.environment(call, build)
-    require_known_targets(settings.arch, catalogue.load(settings))
+    require_known_targets(settings.arch, catalogue.load_catalogue(settings))
     archs, record = settings.arch if "arch" in settings.given else (), verdict.record_of(venv)
     checks, log = verdict.run(venv, record, settings, view, archs=archs, only=only)
     call.answer.update(venv=venv, checks=checks)
-    builds.show_proof(checks, show)
+    builds.show_build_checks(checks, show)
     if verdict.is_about(record, archs, view):
         stored = remember(venv, checks)
     else:

@@ -7,13 +7,13 @@ import click
 from msgspec.structs import replace
 
 from rocmbuild import files
-from rocmbuild.builds.record import Record
+from rocmbuild.builds.record import BuildRecord
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import UsageError
-from rocmbuild.ui import listing, messages
+from rocmbuild.ui import builds, messages
 from rocmbuild.ui.messages import say
 from rocmbuild.wheelhouse import edit
-from rocmbuild.wheelhouse.manifest import Entry, Wheelhouse
+from rocmbuild.wheelhouse.manifest import ListedBuild, Wheelhouse
 
 
 @subcommand("wheelhouse", ("out",))
@@ -96,7 +96,7 @@ def command(
     say(f"#sha256={sha256}", "To install from plain http, end the address with ", "dim")
 
 
-def _describe(house: Wheelhouse, entry: Entry, *, shown: bool) -> dict[str, object]:
+def _describe(house: Wheelhouse, entry: ListedBuild, *, shown: bool) -> dict[str, object]:
     fault, manifest = edit.fault_of(house, entry), entry.manifest
     is_default = house.default(house.sums()) == entry.name
     about: dict[str, object] = {
@@ -114,12 +114,12 @@ def _describe(house: Wheelhouse, entry: Entry, *, shown: bool) -> dict[str, obje
         if shown:
             messages.show(f"  {entry.id}  {', '.join(notes)}")
         return about
-    record = replace(Record.of_manifest(manifest), date=manifest.sealed, checks=entry.checks)
+    record = replace(BuildRecord.of_manifest(manifest), date=manifest.sealed, checks=entry.checks)
     size = _size(house, house.files_of(entry.name))
     if shown:
         notes += [f"Python {manifest.python}", *["bundled"] * manifest.bundled]
-        listing.show(record, entry.names, notes, messages.size(size), is_default)
-    return listing.facts(record) | about | {"bundled": manifest.bundled, "size": size}
+        builds.show_build(record, entry.names, notes, messages.size(size), is_default)
+    return builds.facts(record) | about | {"bundled": manifest.bundled, "size": size}
 
 
 def _size(house: Wheelhouse, names: set[str]) -> int:

@@ -8,7 +8,7 @@ from rocmbuild.engine.stage import Job
 from rocmbuild.errors import FetchError, HostError, UsageError
 from rocmbuild.shipped import tables
 from rocmbuild.snapshots import Snapshot
-from rocmbuild.stacks.releases import is_among
+from rocmbuild.stacks.catalogue import is_among
 
 _MANIFEST = "rust/Cargo.toml"
 
@@ -50,7 +50,7 @@ def prepare(job: Job, tools: dict[str, Path], source: Path, home: Path) -> dict[
         "CARGO": str(tools["cargo"]),
         "RUSTC": str(tools["rustc"]),
         "CARGO_TARGET_DIR": str(home / "cargo"),
-        "CARGO_BUILD_JOBS": str(job.means.jobs()),
+        "CARGO_BUILD_JOBS": str(job.context.jobs()),
         "VLLM_REQUIRE_RUST_FRONTEND": "1",  # Otherwise a failure would just omit the Rust parts.
     }
     # These override the user's config.toml, whose target-cpu=native would tie a wheel to this CPU.
@@ -59,7 +59,7 @@ def prepare(job: Job, tools: dict[str, Path], source: Path, home: Path) -> dict[
     if job.force:
         files.remove(home / "cargo")
     job.task.run(
-        [tools["cargo"], "fetch", "--locked", *["--offline"] * job.means.offline],
+        [tools["cargo"], "fetch", "--locked", *["--offline"] * job.context.offline],
         cwd=(source / _MANIFEST).parent,
         timeout=process.DOWNLOAD_SECONDS,
         env=env | process.inherited(*process.GIT, "CARGO_HTTP_*", "CARGO_REGISTR*"),

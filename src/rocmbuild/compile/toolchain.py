@@ -1,18 +1,84 @@
-"""The environment variables and CMake settings that compile HIP code, for every ROCm layout."""
+"""The compilers that a build uses, and the variables and CMake settings that compile HIP code."""
 
 import functools
+import hashlib
 import os
+import re
 import shlex
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rocmbuild import files, process
 from rocmbuild.engine.stage import Inputs, Job
+from rocmbuild.errors import HostError
 from rocmbuild.packages.uv import SOURCE_DATE_EPOCH
+from rocmbuild.process import Task
 from rocmbuild.shipped import shipped
 from rocmbuild.sources import trees
 from rocmbuild.stacks.layouts import Rocm
+
+# In AMD's wheels, clang++ is only a stub that starts clang-NN.
+_BESIDE_CLANG = (
+    *("clang-[0-9]*", "*lld", "*.cfg", "llvm-link"),
+    *("clang-offload-bundler", "clang-linker-wrapper"),
+)
+_COMPILER_LIBRARY = re.compile(r"=> (/\S*/lib(?:LLVM|clang|lld|bfd)[^/\s]*)")
+
+
+def on_path() -> dict[str, Path]:
+    """Find g++, and the other programs that it or CMake takes from PATH."""
+    found: dict[str, Path] = {}
+    for name in ("g++", "gcc", "as", "ld"):
+        folders = process.search_path().split(":")
+        for program in map(Path, filter(None, (shutil.which(name, path=one) for one in folders))):
+            if "ccache" not in program.resolve().name:  # A compiler cache may pose as the compiler.
+                found[name] = program
+                break
+    if "g++" not in found:
+        raise HostError("g++ is not on PATH.", "Install it; rocmbuild doctor gives the command.")
+    return found
+
+
+def version_of(task: Task, compiler: Path) -> str:
+    broken = HostError(f"{compiler} doesn't run.", "Install it again.")
+    said = task.run([compiler, "--version"], capture=True, or_raise=broken).stdout
+    return said.partition("\n")[0]
+
+
+def fingerprint(task: Task, rocm: Rocm, host: dict[str, Path]) -> tuple[str, list[str]]:
+    """Return the toolchain's hash, and the files and folders whose change could alter it."""
+    clang, bitcode = rocm.clang or Path(), rocm.bitcode or Path()
+    beside = [path for pattern in _BESIDE_CLANG for path in sorted(clang.parent.glob(pattern))]
+    compiler = task.run([host["g++"], "-print-prog-name=cc1plus"], capture=True).stdout
+    programs = [path for path in (clang, *beside, *host.values(), Path(compiler)) if path.is_file()]
+    libraries = sorted({library for one in programs for library in _libraries_of(task, one)})
+    every = [*programs, *libraries, *sorted(filter(Path.is_file, bitcode.iterdir()))]
+    hashes = {real: _hash(real) for real in {path.resolve() for path in every}}
+    digest = files.digest([(path.name, hashes[path.resolve()]) for path in every])
+    return digest, list(map(str, (*every, clang.parent, bitcode)))
+
+
+def _hash(program: Path) -> str:
+    with program.open("rb") as stream:
+        if stream.read(2) != b"#!":
+            return files.sha256(program)
+        # Ignore the home folder in a wrapper script, so that users can share a compiler cache.
+        return hashlib.sha256(stream.read().replace(bytes(Path.home()) + b"/", b"~/")).hexdigest()
+
+
+def _libraries_of(task: Task, program: Path) -> Iterator[Path]:
+    """Yield the LLVM, clang, lld and bfd shared libraries that `program` loads.
+
+    A distribution's compiler is a small executable with its code in shared libraries.
+    """
+    with program.open("rb") as stream:
+        is_binary = stream.read(4) == b"\x7fELF"
+    if is_binary:
+        env = {"LD_TRACE_LOADED_OBJECTS": "1"}
+        said = task.run([program, "--version"], env=env, capture=True).stdout
+        yield from map(Path, _COMPILER_LIBRARY.findall(said))
+
 
 _HELPERS = ("cmake", "launcher")
 
@@ -26,7 +92,7 @@ def _helpers() -> str:
 def own_code() -> str:
     """Return a hash of the parts of rocmbuild that affect a wheel, to detect an upgrade."""
     package = Path(__file__).parent.parent
-    folders = (package / name for name in ("compile", "sources", "stages", "wheels"))
+    folders = (package / name for name in ("compile", "kernels", "pipeline", "sources", "wheels"))
     scripts = ("call_backend.py", "tracing/sitecustomize.py")
     backend = [files.sha256(shipped("build") / name) for name in scripts]
     return files.digest([_helpers(), backend, *map(trees.fingerprint, folders)])
@@ -38,7 +104,7 @@ def find_ccache() -> str | None:
 
 def _spare_patch(job: Job) -> Path:
     """Return a folder with a `patch` for machines that have none. It comes last on PATH."""
-    script, copy = shipped("build") / "tools/patch", job.means.workspace.tree("tools/patch")
+    script, copy = shipped("build") / "tools/patch", job.context.workspace.tree("tools/patch")
     if not (os.access(copy, os.X_OK) and copy.read_bytes() == script.read_bytes()):
         files.write(copy, script.read_bytes())
         copy.chmod(0o755)  # An installed package's data files may not be executable.
@@ -51,7 +117,7 @@ def without_users_settings(job: Job) -> dict[str, str]:
     setuptools, CMake and git read files in the home folder that would change the wheel. ccache's
     own file could make it run another compiler, or give an object that had other flags.
     """
-    home = job.means.workspace.tree("tools/home")
+    home = job.context.workspace.tree("tools/home")
     # The `source` stage has already asked the user's git whether it trusts an editable folder.
     files.write(home / ".gitconfig", "[safe]\n\tdirectory = *\n")
     return {
@@ -94,7 +160,7 @@ class Toolchain(Inputs, frozen=True):
             **without_users_settings(job),
             "PYTHONUNBUFFERED": "1",
             "CXX": str(self.cxx),
-            "MAX_JOBS": str(job.means.jobs()),
+            "MAX_JOBS": str(job.context.jobs()),
             "NINJA_STATUS": "[%f/%t] ",
             "SOURCE_DATE_EPOCH": SOURCE_DATE_EPOCH,
             "PYTORCH_ROCM_ARCH": ";".join(self.targets),
@@ -105,13 +171,13 @@ class Toolchain(Inputs, frozen=True):
             **dict.fromkeys(("ROCM_PATH", "ROCM_HOME", "HIP_PATH"), str(rocm.root)),
             # Stop git, pip, uv and cargo from fetching, and git from finding an outer repository.
             "GIT_ALLOW_PROTOCOL": "none",
-            "GIT_CEILING_DIRECTORIES": str(job.means.workspace.root),
+            "GIT_CEILING_DIRECTORIES": str(job.context.workspace.root),
             "PIP_NO_INDEX": "1",
             "UV_OFFLINE": "1",
             "CARGO": "false",
             "CARGO_NET_OFFLINE": "true",
             "RUSTC": "false",
-            "CCACHE_DIR": str(job.means.cache / "ccache"),
+            "CCACHE_DIR": str(job.context.cache / "ccache"),
             "CCACHE_NOHASHDIR": "1",
             # Copied sources are always new. The launcher detects a file saved during a compile.
             "CCACHE_SLOPPINESS": "include_file_ctime,include_file_mtime",
@@ -183,7 +249,7 @@ class Toolchain(Inputs, frozen=True):
         files.write_json(
             home / "launcher.json",
             {
-                "work": job.means.workspace.root,
+                "work": job.context.workspace.root,
                 "names": {str(home / "source"): "/vllm", str(self.venv): "/venv"},
                 "identity": files.digest([self.versions, self.programs, self.stock, _helpers()]),
                 "ccache": find_ccache(),

@@ -7,16 +7,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rocmbuild import files
-from rocmbuild.compile import backend, rust, shortcut
+from rocmbuild.compile import backend, rust
 from rocmbuild.compile.toolchain import Toolchain, find_ccache
 from rocmbuild.compile.trace import CMAKE_QUERY, EVERYTHING, Reads
-from rocmbuild.compile.tree import CompileTree, State
+from rocmbuild.compile.tree import CompileTree, State, steps_before_objects, write_remaining_steps
 from rocmbuild.engine.stage import Job
+from rocmbuild.errors import counted
 from rocmbuild.snapshots import Snapshot, clock
 from rocmbuild.sources import requirements, trees
 from rocmbuild.sources.trees import Hashes
 from rocmbuild.wheels import write
-from rocmbuild.words import counted
 
 # The backend builds with this digest. The real digest hashes the wheel, so it is set last.
 PLACEHOLDER = "0123456789"
@@ -107,7 +107,7 @@ class Compilation(Struct, frozen=True):
         written = before.differences(Snapshot.below(tree.source)) & before.stamps.keys()
         packaged, transformed = tree.compare_site(hashes)
         read = reads.by_backend | written | transformed | (reads.by_compiler & packaged)
-        watched = Snapshot.of_inputs(reads.outside, self.job.means.workspace.root, started).stamps
+        watched = Snapshot.of_inputs(reads.outside, self.job.context.workspace.root, started).stamps
         return State(
             settings, hashes, frozenset(packaged - written), frozenset(read), dict(watched)
         )
@@ -122,15 +122,15 @@ class Compilation(Struct, frozen=True):
             backend.run(self.job, "vLLM", lambda n: [program, f"-j{n}", *words], tree.objects, env)
 
         tree.forget_ninja()
-        ninja(*shortcut.steps_before_objects(tree.objects))
-        remaining = shortcut.write_remaining_steps(tree.objects)
+        ninja(*steps_before_objects(tree.objects))
+        remaining = write_remaining_steps(tree.objects)
         targets = [Path(name).name for name in tree.libraries if name not in state.packaged]
         ninja("-f", remaining.name, *targets)
         for name in tree.libraries:
             shutil.copyfile(tree.objects / Path(name).name, tree.site / name)
         reads = Reads(tree.source, tree.home)
         reads.add_objects(tree.objects)
-        more = Snapshot.of_inputs(reads.outside, self.job.means.workspace.root, started).stamps
+        more = Snapshot.of_inputs(reads.outside, self.job.context.workspace.root, started).stamps
         read = state.read | (reads.by_compiler & state.packaged)
         return replace(state, read=read, watched={**more, **state.watched})
 
@@ -180,9 +180,12 @@ class Compilation(Struct, frozen=True):
             if not only_edits:
                 trees.copy(self.triton_kernels, files.fresh(home / "triton_kernels"))
             env["TRITON_KERNELS_SRC_DIR"] = str(home / "triton_kernels")
-        targets, told = ", ".join(toolchain.targets), job.means.workspace.root / "records/no-ccache"
+        targets, told = (
+            ", ".join(toolchain.targets),
+            job.context.workspace.root / "records/no-ccache",
+        )
         job.task.note(f"Compiling for {targets} with {counted(int(env['MAX_JOBS']), 'job')}.")
         if not (find_ccache() or told.exists()):
             job.task.note(_NO_CCACHE)
-            files.write(job.means.workspace.ledger.claim(told), "")
+            files.write(job.context.workspace.ledger.claim(told), "")
         return env

@@ -7,9 +7,8 @@ from typing import BinaryIO
 from msgspec import Struct
 
 from rocmbuild.diagnose import log, signatures
-from rocmbuild.diagnose.exceptions import FirstException, Raised
-from rocmbuild.diagnose.findings import Finding, Search
-from rocmbuild.diagnose.first_error import FirstError, following_lines
+from rocmbuild.diagnose.findings import Finding, SignatureSearch
+from rocmbuild.diagnose.first_error import FirstError, FirstException, Raised, following_lines
 from rocmbuild.diagnose.log import Block
 from rocmbuild.errors import RocmbuildError, UsageError
 from rocmbuild.settings import users_signatures
@@ -89,7 +88,7 @@ class _Errors:
 
 
 def _report(log: Iterable[Block]) -> Diagnosis:
-    search, errors = Search(signatures.load(users_signatures())), _Errors()
+    search, errors = SignatureSearch(signatures.load(users_signatures())), _Errors()
     for block in log:
         search.feed(block)
         errors.feed(block)

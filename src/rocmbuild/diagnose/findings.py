@@ -6,8 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from rocmbuild.diagnose.log import Block, Vocabulary, decode, lines_around, printable
-from rocmbuild.diagnose.patterns import compile_pattern
-from rocmbuild.diagnose.signatures import Clue, Signature
+from rocmbuild.diagnose.signatures import Clue, Signature, compile_pattern
 
 _WIDTH = 400
 # Running this many patterns costs no more than finding out whether they need to run.
@@ -36,7 +35,7 @@ class _Suspect(NamedTuple):
     signature: Signature
 
 
-class Search:
+class SignatureSearch:
     """A search of one log. It keeps only each pattern's first match, so memory stays bounded."""
 
     def __init__(self, signatures: list[Signature]) -> None:

@@ -6,13 +6,12 @@ import uuid
 from pathlib import Path
 
 from rocmbuild import files
-from rocmbuild.doctor.kernel import DKMS_PACKAGE
-from rocmbuild.doctor.knowledge import known
+from rocmbuild.doctor.advice import known
+from rocmbuild.doctor.driver import DKMS_PACKAGE
 from rocmbuild.doctor.rocm import ASKS_FOR_LIBDRM
 from rocmbuild.errors import UsageError
-from rocmbuild.host import driver, resources, saved, system
-from rocmbuild.host.anonymous import Anonymiser
-from rocmbuild.host.recorder import Recorder
+from rocmbuild.host import gpus, resources, saved, system
+from rocmbuild.host.saved import Anonymiser, Recorder
 from rocmbuild.host.view import Disk, Node
 
 # File name -> how the lines to keep begin. KFD's properties also hold the GPU's serial number.
@@ -76,8 +75,8 @@ def _tree(recorder: Recorder, names: Anonymiser) -> dict[Path, str | None]:
     tree: dict[Path, str | None] = {}
     for path in sorted(recorder.present | {p for p, text in recorder.texts.items() if text}):
         text = recorder.texts.get(path, "")
-        on_bus = path.is_relative_to(driver.PCI_DEVICES)
-        if on_bus and recorder.texts.get(path.parent / "vendor") != driver.AMD_VENDOR:
+        on_bus = path.is_relative_to(gpus.PCI_DEVICES)
+        if on_bus and recorder.texts.get(path.parent / "vendor") != gpus.AMD_VENDOR:
             continue
         place = groups[path.parent] / path.name if path.parent in groups else names.hide_path(path)
         is_folder = recorder.at(path).is_dir()

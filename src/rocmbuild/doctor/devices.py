@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rocmbuild.checks import Check, Verdict
-from rocmbuild.doctor.advice import remark
-from rocmbuild.doctor.knowledge import known
-from rocmbuild.host import driver, system
+from rocmbuild.doctor.advice import known, remark
+from rocmbuild.errors import ShellCommand
+from rocmbuild.host import gpus, system
 from rocmbuild.host.gpus import Gpu, selections, visible
 from rocmbuild.host.view import HostView, Node
-from rocmbuild.stacks.choice import Choice
-from rocmbuild.words import ShellCommand
+from rocmbuild.stacks.choice import StackChoice
 
 _KFD = Path("/dev/kfd")
 # With lingering, the user's services keep their old groups across a new login.
@@ -24,7 +23,7 @@ def absent(view: HostView) -> Check:
     """Return a check that says why KFD lists no GPU. A machine with no GPU can still build."""
     if system.wsl_sign(view):
         return Check("gpu", "skip", "WSL2 doesn't show its GPU in sysfs.")
-    if ids := driver.amd_pci_devices(view, known().pci_ids):
+    if ids := gpus.amd_pci_devices(view, known().pci_ids):
         return Check(
             "gpu",
             "fail",
@@ -52,7 +51,7 @@ def present(gpus: Sequence[Gpu]) -> Check:
     return Check("gpu", "ok", f"{', '.join(names)}.")
 
 
-def targeted(gpus: Sequence[Gpu], choice: Choice, supported: Sequence[str]) -> Check:
+def targeted(gpus: Sequence[Gpu], choice: StackChoice, supported: Sequence[str]) -> Check:
     """Check that the build targets these GPUs. Other code gives 'invalid device function'."""
     id, targets = "gpu-target", ", ".join(choice.archs)
     others = sorted({gpu.arch for gpu in gpus} - set(choice.archs))
@@ -75,7 +74,7 @@ def targeted(gpus: Sequence[Gpu], choice: Choice, supported: Sequence[str]) -> C
     return Check(id, "fail", detail, f"Serve on one of {', '.join(supported)}.")
 
 
-def access(gpus: Sequence[Gpu], choice: Choice, view: HostView) -> Iterator[Check]:
+def access(gpus: Sequence[Gpu], choice: StackChoice, view: HostView) -> Iterator[Check]:
     yield _reach("kfd-access", {_KFD: True}, view)
     yield _reach("render-access", {g.render_node: g.arch in choice.archs for g in gpus}, view)
 
@@ -99,7 +98,7 @@ def override(gpus: Sequence[Gpu]) -> Check:
     )
 
 
-def stack(gpus: Sequence[Gpu], choice: Choice) -> Check:
+def stack(gpus: Sequence[Gpu], choice: StackChoice) -> Check:
     here = [gpu.arch for gpu in gpus]
     crashing = [arch for arch in choice.archs if arch in choice.stack.crashes]
     if not crashing:

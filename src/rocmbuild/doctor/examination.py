@@ -1,26 +1,75 @@
-"""Run all the checks, and decide whether the machine can build and whether it can serve."""
+"""Run the host's checks, and decide whether the machine can build and whether it can serve."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rocmbuild.checks import Check, passed
-from rocmbuild.doctor import machine
-from rocmbuild.doctor.building import build_checks
-from rocmbuild.doctor.serving import serve_checks
+from rocmbuild.doctor import devices, driver, machine, rocm
+from rocmbuild.doctor.advice import Advice
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import HostError, UsageError
 from rocmbuild.host.gpus import Gpu, find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.settings import Settings
 from rocmbuild.sources import naming
-from rocmbuild.sources.git import Pins
+from rocmbuild.sources.git import PinnedRefs
 from rocmbuild.stacks import catalogue
-from rocmbuild.stacks.catalogue import Catalogue
-from rocmbuild.stacks.choice import Choice, choose
-from rocmbuild.stacks.releases import Facts
+from rocmbuild.stacks.catalogue import Catalogue, Facts
+from rocmbuild.stacks.choice import StackChoice, choose
+
+
+def build_checks(
+    settings: Settings, choice: StackChoice, view: HostView, largest_gib: float = 0
+) -> list[Check]:
+    """`largest_gib` is the memory that the compiler takes for vLLM's largest source."""
+    advice = Advice(view)
+    return [
+        machine.platform(view),
+        *rocm.checks(settings, choice, view, advice),
+        machine.host_compiler(view, advice),
+        machine.libstdcxx(view, advice),
+        machine.program("git", ("git",), "Patches are applied with it", view, advice),
+        machine.python_headers(settings, view, advice),
+        machine.memory(settings, view, largest_gib),
+    ]
+
+
+def serve_checks(settings: Settings, choice: StackChoice, view: HostView) -> list[Check]:
+    gpus = find_gpus(view)
+    if not gpus:
+        return [
+            devices.absent(view),
+            *devices.wsl(view),
+            devices.override(gpus),
+            devices.stack(gpus, choice),
+        ]
+    advice = Advice(view)
+    checks = [
+        devices.present(gpus),
+        *devices.wsl(view),
+        devices.targeted(gpus, choice, catalogue.load_catalogue(settings).pins.targets),
+        *devices.access(gpus, choice, view),
+        driver.kernel(gpus, view, advice),
+        driver.firmware(gpus, view, advice),
+        driver.module(gpus, view, advice),
+        devices.override(gpus),
+        devices.stack(gpus, choice),
+    ]
+    if apu := next((gpu for gpu in gpus if gpu.is_apu and gpu.arch in choice.archs), None):
+        checks += driver.memory_checks(apu, gpus, view, advice)
+    why = "Triton compiles its launchers with it while serving"
+    headers = machine.python_headers(settings, view, advice)
+    if headers.status in ("warn", "fail"):
+        headers = replace(headers, detail=f"{headers.detail} Triton needs Python.h while serving.")
+    return [
+        *checks,
+        machine.program("triton-compiler", ("gcc", "clang"), why, view, advice),
+        replace(headers, id="triton-headers"),
+    ]
 
 
 class Examination(Struct, frozen=True):
-    choice: Choice
+    choice: StackChoice
     gpus: list[Gpu]
     build: list[Check]
     serve: list[Check]
@@ -36,8 +85,8 @@ class Examination(Struct, frozen=True):
 
 
 def examine(settings: Settings, view: HostView) -> Examination:
-    gpus, known = find_gpus(view), catalogue.load(settings)
-    pins = Pins(Workspace(settings.work_dir).git_pins)
+    gpus, known = find_gpus(view), catalogue.load_catalogue(settings)
+    pins = PinnedRefs(Workspace(settings.work_dir).git_pins)
     source = naming.origin(settings, known).as_pinned(pins)
     guess = naming.guess(source, known)
     # A source that hasn't been fetched is only guessed at, and a guess must not refuse a ROCm.
@@ -53,7 +102,7 @@ def examine(settings: Settings, view: HostView) -> Examination:
 
 def _choose(
     settings: Settings, known: Catalogue, gpus: list[Gpu], view: HostView, vllm: Facts | None
-) -> Choice:
+) -> StackChoice:
     try:
         return choose(settings, known, view, vllm)
     except UsageError as error:
@@ -62,7 +111,7 @@ def _choose(
         # No stack fits the GPUs that were detected. Report a finding, not a usage error.
         archs = tuple(sorted({gpu.arch for gpu in gpus} & set(known.pins.targets)))
         stack = next(stack for stack in known.stacks.values() if stack.default)
-        return Choice(archs, stack, problems=[HostError(error.message, error.fix)])
+        return StackChoice(archs, stack, problems=[HostError(error.message, error.fix)])
 
 
 # Scripts may still use the former name.

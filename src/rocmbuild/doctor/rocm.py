@@ -8,15 +8,14 @@ from pathlib import Path
 
 from rocmbuild.checks import Check
 from rocmbuild.doctor.advice import Advice, remark
-from rocmbuild.errors import HostError
+from rocmbuild.errors import HostError, ShellCommand
 from rocmbuild.host import system
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import layouts
-from rocmbuild.stacks.choice import Choice
+from rocmbuild.stacks.choice import StackChoice
 from rocmbuild.stacks.layouts import Rocm
-from rocmbuild.words import ShellCommand
 
 ASKS_FOR_LIBDRM = re.compile(
     r"^[ \t]*pkg_(?:check_modules|search_module)\s*\((?=[^)]*\bREQUIRED\b)[^)]*\blibdrm[^)]*\)",
@@ -28,7 +27,9 @@ _SDK_LIBRARIES = {"libatomic": "libatomic.so.1", "libquadmath": "libquadmath.so.
 _OR_THE_SDK = "or leave out --rocm to use AMD's pip SDK"
 
 
-def checks(settings: Settings, choice: Choice, view: HostView, advice: Advice) -> Iterator[Check]:
+def checks(
+    settings: Settings, choice: StackChoice, view: HostView, advice: Advice
+) -> Iterator[Check]:
     problems = _stack_problems(settings, choice, view)
     if rocm := choice.rocm:
         yield from _installed(rocm, problems, view, advice)
@@ -46,7 +47,7 @@ def checks(settings: Settings, choice: Choice, view: HostView, advice: Advice) -
         yield _rocm_path(named, view)
 
 
-def _stack_problems(settings: Settings, choice: Choice, view: HostView) -> list[HostError]:
+def _stack_problems(settings: Settings, choice: StackChoice, view: HostView) -> list[HostError]:
     """Return the stack's problems, without the one about a missing GPU target.
 
     That problem comes first in the list, and is not a fault of the machine.
@@ -78,7 +79,7 @@ def _installed(
     yield _libdrm(rocm, view, advice)
 
 
-def _sdk(choice: Choice, advice: Advice) -> Check:
+def _sdk(choice: StackChoice, advice: Advice) -> Check:
     using = f"Using AMD's pip SDK {choice.stack.rocm}, inside the build environment."
     notes = [one.note for one in choice.passed_over]
     if not (warnings := [note.text for note in notes if note.warning]):

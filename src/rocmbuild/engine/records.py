@@ -16,7 +16,7 @@ FORMAT = 1
 _DIGEST = re.compile("[0-9a-f]{10,}")
 
 
-class Record(Struct, frozen=True):
+class StageRecord(Struct, frozen=True):
     format: int
     inputs: dict[str, object]
     outcome: dict[str, object]
@@ -45,7 +45,7 @@ def file_for(folder: Path, key: object) -> Path:
 
 def save(file: Path, key: object, outcome: Outcome, seconds: float, watched: Snapshot) -> None:
     made, read = dict(Snapshot.of(outcome.files).stamps), dict(watched.stamps)
-    record = Record(FORMAT, plain(key), plain(outcome), made, round(seconds, 2), read)
+    record = StageRecord(FORMAT, plain(key), plain(outcome), made, round(seconds, 2), read)
     files.write_json(file, record)
     mark_latest(file)
 
@@ -55,17 +55,17 @@ def mark_latest(file: Path) -> None:
         files.point(link, file)
 
 
-def latest(folder: Path) -> Record | None:
+def latest(folder: Path) -> StageRecord | None:
     return read(folder / "latest")
 
 
-def every(folder: Path) -> list[Record]:
+def every(folder: Path) -> list[StageRecord]:
     return [record for file in folder.glob("*.json") if (record := read(file))]
 
 
-def read(file: Path) -> Record | None:
+def read(file: Path) -> StageRecord | None:
     """Return the record in `file`, or None if it is missing or damaged. Its stage then reruns."""
-    return stored.recall(file, Record, FORMAT)
+    return stored.recall(file, StageRecord, FORMAT)
 
 
 class InputChange(Struct, frozen=True):

@@ -10,10 +10,10 @@ import msgspec
 from msgspec import Struct
 
 from rocmbuild.engine.workspace import Workspace
-from rocmbuild.host.disk import DiskNeeds
-from rocmbuild.packages.fetcher import Supply
+from rocmbuild.host.resources import DiskNeeds
+from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.process import Task
-from rocmbuild.sources.git import Git, Pins
+from rocmbuild.sources.git import Git, PinnedRefs
 
 T = TypeVar("T")
 
@@ -93,7 +93,7 @@ class Outcomes:
         return cast(R, self._by_type[kind])
 
 
-class Means(Struct, frozen=True):
+class RunContext(Struct, frozen=True):
     """The folders, job count and package sources for stages. None of these alters a result."""
 
     workspace: Workspace
@@ -102,18 +102,18 @@ class Means(Struct, frozen=True):
     upgrade: bool
     """Whether a git ref that a stage uses is resolved to a commit again."""
     jobs: Callable[[], int]
-    supply: Callable[[Task, Path], Supply]
+    fetcher: Callable[[Task, Path], Fetcher]
     disk: DiskNeeds
 
     def git(self, task: Task) -> Git:
-        return Git(task, self.cache, Pins(self.workspace.git_pins), self.offline)
+        return Git(task, self.cache, PinnedRefs(self.workspace.git_pins), self.offline)
 
 
 class Job(Struct, frozen=True):
     """One run of a stage."""
 
     task: Task
-    means: Means
+    context: RunContext
     digest: str
     """The digest of the inputs."""
     out: Path
@@ -125,8 +125,8 @@ class Job(Struct, frozen=True):
     """Registers host files and folders that the stage read. If one changes, the stage reruns."""
 
     @property
-    def supply(self) -> Supply:
-        return self.means.supply(self.task, self.scratch)
+    def fetcher(self) -> Fetcher:
+        return self.context.fetcher(self.task, self.scratch)
 
 
 class Stage(ABC, Generic[In, R]):

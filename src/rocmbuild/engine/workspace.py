@@ -1,4 +1,4 @@
-"""The work folder: its layout, its lock, and which environment is current."""
+"""The work folder and the cache: their layout, their lock, and which environment is current."""
 
 import contextlib
 import fcntl
@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from rocmbuild import files, owned, process
 from rocmbuild.errors import BusyError, UsageError
+from rocmbuild.owned import Ledger
 
 FORMAT = 1
 _FOLDERS = ("builds", "envs", "logs", "out", "records", "scratch", "trees")
@@ -234,3 +235,25 @@ def user_of(venv: Path) -> str | None:
         except BlockingIOError:
             return "A Python process"
     return None
+
+
+_FILLED_BY_OTHERS = ("ccache", "downloads/by-address", "triton/.triton", "triton/checks", "uv")
+
+
+def kernels_of(cache: Path, venv: Path | None) -> Path:
+    """Return Triton's cache for the servers that run from `venv`."""
+    return cache / "triton" / f"serve-{files.digest(venv and venv.resolve())}"
+
+
+def claim_cache(cache: Path, *more: Path) -> None:
+    """Record the folders that other programs will fill. One that exists already is only used."""
+    for folder in (*(cache / name for name in _FILLED_BY_OTHERS), *more):
+        Ledger(cache, "cache").take(folder)
+
+
+def kernels_in_use() -> set[Path]:
+    """Return the Triton caches of the running processes."""
+    import psutil  # Imported late, for a quick start.
+
+    variables = (one.info["environ"] or {} for one in psutil.process_iter(["environ"]))
+    return {Path(found) for one in variables if (found := one.get("TRITON_CACHE_DIR"))}

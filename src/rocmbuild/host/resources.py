@@ -1,4 +1,4 @@
-"""Cores, memory and disk that this process may really use."""
+"""The cores, memory and disk that this process may use, and the disk that a build needs."""
 
 import math
 import os
@@ -6,8 +6,15 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated
 
+import msgspec
+from msgspec import Meta, Struct
+
+from rocmbuild import shipped
+from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
+from rocmbuild.settings import Settings
 
 GIB = 1 << 30
 BYTES_PER_JOB = int(2.5 * GIB)
@@ -119,3 +126,33 @@ def _cgroups(view: HostView, controller: str) -> Iterator[Path]:
 def _number(text: str, key: str) -> int:
     match = re.search(rf"^{key}\s*(\d+)", text, re.MULTILINE)
     return int(match[1]) if match else 0
+
+
+_Gib = Annotated[float, Meta(ge=0, le=1_000_000)]
+
+
+class DiskNeeds(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
+    """The sizes of build/catalogue/disk.toml, in bytes."""
+
+    source: int
+    resolve: int
+    unpack_sdk: int
+    build_triton: int
+    compile: int
+    compile_with_debug: int
+    install: int
+    wheelhouse: int
+    bundled_wheelhouse: int
+
+
+def disk_needs(settings: Settings) -> DiskNeeds:
+    """Return the catalogue's sizes, with those of the user's [disk-gib] table in their place."""
+    built_in = shipped.catalogue("disk")
+    try:
+        sizes = msgspec.convert({**built_in, **settings.disk_gib}, dict[str, _Gib])
+        return msgspec.convert({step: int(gib * GIB) for step, gib in sizes.items()}, DiskNeeds)
+    except msgspec.ValidationError as error:
+        raise UsageError(
+            f"The [disk-gib] table in the settings file is wrong: {error}.",
+            f"Give a number of GiB for any of these: {', '.join(built_in)}.",
+        ) from None

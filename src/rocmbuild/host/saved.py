@@ -1,13 +1,119 @@
-"""A saved host: the files that were read, and a manifest of what files can't show."""
+"""A saved host: record what is read from a machine, without personal names, and replay it."""
 
+import contextlib
+import getpass
+import os
+import re
+import socket
 from pathlib import Path
 
 from msgspec import Struct
 
 from rocmbuild import stored
 from rocmbuild.errors import UsageError
-from rocmbuild.host.anonymous import Anonymiser
+from rocmbuild.host.gpus import COMMAND_LINE
 from rocmbuild.host.view import Disk, HostView, Node
+
+_HOME = "/home/_me_"
+# Nobody's name is here, though a user or host may well be called rocm, amd or root.
+_SYSTEM = re.compile(r"/(usr|sys|proc|dev|etc|bin|lib|lib64|var/lib|opt/rh|opt/rocm[-\d.]*)(/|$)")
+_OTHER_HOME = re.compile(r"^(/home|/var/home|/mnt/\w/Users)/[^/]+")
+
+
+class Anonymiser:
+    """Replaces the caller's names with placeholders, and placeholders with the caller's names."""
+
+    def __init__(self) -> None:
+        self._home = Path.home()
+        names = {"_host_": socket.gethostname().partition(".")[0]}
+        with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
+            names["_user_"] = getpass.getuser()
+        names["_sudoer_"] = os.environ.get("SUDO_USER", "")
+        self._names = {mark: name for mark, name in names.items() if re.search(r"[^\W\d]", name)}
+
+    def hide(self, text: str) -> str:
+        if not self._names:
+            return text
+        marks = {name: mark for mark, name in self._names.items()}
+        words = "|".join(map(re.escape, sorted(marks, key=len, reverse=True)))
+        # Placeholders match first and stay, since a user may be called "user".
+        pattern = rf"{'|'.join(self._names)}|(?<![^\W_])(?:{words})(?![^\W_])"
+        return re.sub(pattern, lambda match: marks.get(match[0], match[0]), text)
+
+    def reveal(self, text: str) -> str:
+        for mark, name in self._names.items():
+            text = text.replace(mark, name)
+        return text.replace(_HOME, str(self._home))
+
+    def hide_path(self, path: Path) -> Path:
+        if self._home != self._home.parent and path.is_relative_to(self._home):
+            return Path(_HOME, self.hide(str(path.relative_to(self._home))))
+        if _SYSTEM.match(str(path)) or path.is_relative_to(_HOME):
+            return path
+        hidden = self.hide(str(path))
+        return Path(_OTHER_HOME.sub(lambda m: m[0] if "/_" in m[0] else f"{m[1]}/_other_", hidden))
+
+    def reveal_path(self, path: str) -> Path:
+        return Path(self.reveal(path))
+
+
+_MODULES = ("amdgpu.", "ttm.", "amdttm.")
+
+
+class Recorder(HostView):
+    def __init__(self, view: HostView) -> None:
+        super().__init__(view.root)
+        self.complete = view.complete
+        self._view = view
+        self.texts: dict[Path, str] = {}
+        self.present: set[Path] = set()
+        self.links: dict[Path, Path] = {}
+        self.programs: dict[str, Path] = {}
+        self.nodes: dict[Path, Node] = {}
+        self.disks: dict[str, Disk] = {}
+
+    def at(self, path: Path | str) -> Path:
+        return self._view.at(path)
+
+    def read(self, path: Path | str) -> str:
+        # Read once: free memory changes from one read to the next, and a replay has one value.
+        file = Path(path)
+        if file not in self.texts:
+            self.texts[file] = self._view.read(file)
+            if file == COMMAND_LINE:  # Its other words name the machine's disks and addresses.
+                words = self.texts[file].replace('"', "").split()
+                self.texts[file] = " ".join(word for word in words if word.startswith(_MODULES))
+        return self.texts[file]
+
+    def exists(self, path: Path | str) -> bool:
+        if found := self._view.exists(path):
+            self.present.add(Path(path))
+        return found
+
+    def resolve(self, path: Path) -> Path:
+        if (real := self._view.resolve(path)) != path:
+            self.links[path] = real
+        return real
+
+    def which(self, program: str) -> Path | None:
+        if found := self._view.which(program):
+            self.programs[program] = found
+        return found
+
+    def node(self, path: Path) -> Node | None:
+        if found := self._view.node(path):
+            self.nodes[path] = found
+            self.present.add(path)
+        return found
+
+    def disk(self, role: str, folder: Path) -> Disk | None:
+        if found := self._view.disk(role, folder):
+            self.disks[role] = found
+        return found
+
+    def platform(self) -> str:
+        return self._view.platform()
+
 
 FORMAT = 1
 MANIFEST = "rocmbuild-host.json"

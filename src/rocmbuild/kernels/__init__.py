@@ -1,1 +1,1 @@
-"""TODO."""
+"""Which of vLLM's kernels a build compiles, and which it leaves out."""

@@ -14,7 +14,7 @@ from rocmbuild import shipped
 from rocmbuild.checks import Verdict
 from rocmbuild.errors import UsageError, suggest
 from rocmbuild.settings import Tables, arch_names
-from rocmbuild.stacks.releases import OLDEST, is_among
+from rocmbuild.stacks.catalogue import OLDEST, is_among
 
 FlagName = Annotated[str, Meta(pattern=r"^[A-Za-z][\w.-]*\Z")]
 VariableName = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")]
@@ -159,7 +159,7 @@ def for_another_model(recipe: Recipe) -> Recipe:
     return replace(cleared(recipe), on=on, candidate=candidates)
 
 
-def knowledge() -> ServingCatalogue:
+def serving_catalogue() -> ServingCatalogue:
     return msgspec.convert(shipped.catalogue("serving"), ServingCatalogue)
 
 

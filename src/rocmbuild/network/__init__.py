@@ -18,7 +18,7 @@ T = TypeVar("T")
 _worker = threading.local()
 
 
-class Request(Struct, frozen=True):
+class HttpRequest(Struct, frozen=True):
     url: str
     seconds: float
     """The time for the whole answer, or with `Session.open` for its head and for each 64 KiB."""

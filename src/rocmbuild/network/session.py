@@ -12,7 +12,7 @@ import urllib3
 from requests.adapters import HTTPAdapter
 
 from rocmbuild import credentials, network
-from rocmbuild.network import BadStatus, Deadline, Request, RequestFailed, TimedOut, TooLarge
+from rocmbuild.network import BadStatus, Deadline, HttpRequest, RequestFailed, TimedOut, TooLarge
 
 T = TypeVar("T")
 RETRIES = 4
@@ -87,7 +87,7 @@ class Session:
         """Send an API key with each request to the server at `url`, even in clear."""
         self._headers[network.origin_of(url)] = f"Bearer {key}"
 
-    def read(self, request: Request, most: int, more_seconds: float = 0) -> tuple[str, bytes]:
+    def read(self, request: HttpRequest, most: int, more_seconds: float = 0) -> tuple[str, bytes]:
         """Return the final URL and the whole answer, which may have up to `most` bytes.
 
         Once the answer has begun, it gets `more_seconds`.
@@ -109,11 +109,11 @@ class Session:
 
         return self._in_time(request, work)
 
-    def open(self, request: Request) -> requests.Response:
+    def open(self, request: HttpRequest) -> requests.Response:
         """Return an answer of which only the head has been read. `blocks` gives the rest."""
         return self._in_time(request, lambda: self._follow(request))
 
-    def blocks(self, request: Request, response: requests.Response) -> Iterator[bytes]:
+    def blocks(self, request: HttpRequest, response: requests.Response) -> Iterator[bytes]:
         """Yield the body as it arrives. Raise an error if the body ends early, or only drips."""
         since, count = time.monotonic(), 0
         while True:
@@ -127,11 +127,11 @@ class Session:
             if (count := count + len(block)) >= BLOCK:
                 since, count = time.monotonic(), 0
 
-    def _in_time(self, request: Request, work: Callable[[], T]) -> T:
+    def _in_time(self, request: HttpRequest, work: Callable[[], T]) -> T:
         with self._named_failures(request):
             return network.within(request.seconds, work)
 
-    def _follow(self, request: Request) -> requests.Response:
+    def _follow(self, request: HttpRequest) -> requests.Response:
         """Follow redirects here, because requests would add a netrc login to each of them."""
         url, body, came_in_clear = request.url, request.json, False
         for _ in range(_MOST_REDIRECTS):
@@ -154,7 +154,7 @@ class Session:
             body = None if response.next.method == "GET" else body
         raise RequestFailed(request.url, "it redirects in a circle", "Check the address.")
 
-    def _send(self, url: str, request: Request, body: object) -> requests.Response:
+    def _send(self, url: str, request: HttpRequest, body: object) -> requests.Response:
         origin = network.origin_of(url)
         header, url = self._headers.get(origin), credentials.without_credentials(url)
         if self._session.trust_env and not (header or network.is_in_clear(url)):
@@ -179,7 +179,7 @@ class Session:
             hooks={"response": _close_redirect},
         )
 
-    def _refusal(self, request: Request, response: requests.Response) -> BadStatus:
+    def _refusal(self, request: HttpRequest, response: requests.Response) -> BadStatus:
         status = response.status_code
         error = BadStatus(request.url, f"it answered {status} {response.reason}".strip())
         error.status = status
@@ -196,7 +196,7 @@ class Session:
         return error
 
     @contextlib.contextmanager
-    def _named_failures(self, request: Request) -> Iterator[None]:
+    def _named_failures(self, request: HttpRequest) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:

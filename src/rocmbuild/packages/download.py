@@ -18,7 +18,7 @@ from rocmbuild.credentials import link_for, without_credentials
 from rocmbuild.errors import FetchError, HostError
 from rocmbuild.events import Progress
 from rocmbuild.host.resources import GIB, free_disk
-from rocmbuild.network import BadStatus, Request, RequestFailed, TooLarge
+from rocmbuild.network import BadStatus, HttpRequest, RequestFailed, TooLarge
 from rocmbuild.packages import uv_settings
 from rocmbuild.packages.pins import Pin, filename_of
 from rocmbuild.process import Task
@@ -79,7 +79,7 @@ class Downloads:
 
     @functools.cached_property
     def _own_servers(self) -> list[str]:
-        return [*uv_settings.addresses(self._folder), *self._indexes]
+        return [*uv_settings.uv_addresses(self._folder), *self._indexes]
 
     @functools.cached_property
     def session(self) -> "Session":
@@ -304,9 +304,9 @@ class _Transfer:
                 self.downloads.task.emit(Progress(name, done, total, "bytes"))
 
 
-def _request(url: str, headers: dict[str, str], may_be_in_clear: bool) -> Request:
+def _request(url: str, headers: dict[str, str], may_be_in_clear: bool) -> HttpRequest:
     headers = {"Accept-Encoding": "identity"} | headers
-    return Request(link_for(url), _SECONDS, headers, None, may_be_in_clear)
+    return HttpRequest(link_for(url), _SECONDS, headers, None, may_be_in_clear)
 
 
 def _version_of(response: "requests.Response") -> str:

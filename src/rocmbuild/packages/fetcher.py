@@ -17,7 +17,7 @@ from rocmbuild.process import Task
 from rocmbuild.settings import Settings
 
 
-class Supply:
+class Fetcher:
     """Fetches and builds pinned packages.
 
     `family` is the GPU family for AMD's `rocm` sdist, which would otherwise guess one.

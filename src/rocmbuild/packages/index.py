@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote, urldefrag, urljoin, urlsplit
 
@@ -12,9 +13,31 @@ from packaging.version import Version
 from rocmbuild import files, network, owned
 from rocmbuild.credentials import STARS, storable, without_credentials
 from rocmbuild.errors import FetchError
-from rocmbuild.network import BadStatus, Request, RequestFailed
+from rocmbuild.network import BadStatus, HttpRequest, RequestFailed
 from rocmbuild.packages.download import TAR, Downloads, NotCached, WrongContent
 from rocmbuild.packages.pins import Pin, best_wheel, filename_of
+
+
+class Page(HTMLParser):
+    """`targets` has the target of each link, except those of yanked files."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.targets: list[str] = []
+        self.asks_for_password = False
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        found = dict(attrs)
+        if tag == "a" and (target := found.get("href")) and "data-yanked" not in found:
+            self.targets.append(target)
+        self.asks_for_password |= tag == "input" and (found.get("type") or "").lower() == "password"
+
+
+def read(page: str) -> Page:
+    found = Page()
+    found.feed(page)
+    return found
+
 
 # The time for an answer to begin is short, so that a dead index is reported quickly.
 _SECONDS = 10
@@ -78,7 +101,9 @@ class Index(Struct, frozen=True):
         """Return the page's final URL and its text."""
         network.refuse_login_in_clear(self.url)
         # A page gives the hashes, so only an index that the user named as http may come in clear.
-        request = Request(url, _SECONDS, {"Accept": "text/html"}, None, network.is_in_clear(url))
+        request = HttpRequest(
+            url, _SECONDS, {"Accept": "text/html"}, None, network.is_in_clear(url)
+        )
         try:
             final, content = self.downloads.session.read(request, _MOST_BYTES, _PAGE_SECONDS)
         except RequestFailed as error:
@@ -93,7 +118,7 @@ class Index(Struct, frozen=True):
 
 def _links_in(url: str, text: str) -> list[str]:
     # Imported late: a run with nothing to do doesn't need an HTML parser.
-    from rocmbuild.packages import pages
+    from rocmbuild.packages import index as pages
 
     page, links = pages.read(text), []
     for target in page.targets:

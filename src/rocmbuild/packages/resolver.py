@@ -1,4 +1,4 @@
-"""Resolve and pin the public packages, given a set of packages from the vendor's index."""
+"""Resolve and pin the public packages, given the vendor's packages or a finished build's."""
 
 import functools
 import re
@@ -11,11 +11,11 @@ from packaging.utils import canonicalize_name
 
 from rocmbuild import files
 from rocmbuild.errors import FetchError
-from rocmbuild.packages import pins, vendor
-from rocmbuild.packages.fetcher import Supply
+from rocmbuild.packages import pins, torch
+from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.packages.pins import Pin
-from rocmbuild.packages.uv import Unresolvable
-from rocmbuild.packages.vendor import Closure
+from rocmbuild.packages.torch import Closure
+from rocmbuild.packages.uv import Python, Unresolvable
 from rocmbuild.wheels import write
 
 # What a CUDA torch brings. Pure-Python tools such as nvidia-ml-py are harmless.
@@ -62,7 +62,7 @@ class Resolver(Struct, dict=True):
 
     @functools.cached_property
     def _vendor_names(self) -> set[str]:
-        return {*vendor.KNOWN_NAMES, *filter(self.closure.owns, self.closure.index.projects())}
+        return {*torch.KNOWN_NAMES, *filter(self.closure.owns, self.closure.index.projects())}
 
     def resolve(self, requirements: Sequence[str], undated: Sequence[str] = ()) -> list[Pin]:
         """Return the pins for `requirements` and `undated`. `as_of` doesn't apply to `undated`."""
@@ -72,16 +72,16 @@ class Resolver(Struct, dict=True):
             if closure.owns(requirement.name) and requirement.name not in self.ours:
                 closure.add(requirement)
             # Vendor packages too, so that uv checks each version and follows each extra.
-            public.append(closure.supply.checked(str(requirement)))
+            public.append(closure.fetcher.checked(str(requirement)))
         while True:
             found = self._compile(public, undated)
             reached = {pin.name for pin in found if closure.owns(pin.name)}
-            if not (missing := reached - {*self.ours, *vendor.TRITONS}):
+            if not (missing := reached - {*self.ours, *torch.TRITONS}):
                 break
             for name in sorted(missing):
                 closure.add(Requirement(name))
         refuse_cuda(found)
-        chosen = [hashed(pin, closure.supply) for pin in found if pin.name not in reached]
+        chosen = [hashed(pin, closure.fetcher) for pin in found if pin.name not in reached]
         return sorted([*chosen, *(t.pin for t in closure.taken.values())], key=lambda p: p.name)
 
     def resolve_available(
@@ -124,7 +124,7 @@ class Resolver(Struct, dict=True):
         return True
 
     def _compile(self, public: list[str], undated: Sequence[str]) -> list[Pin]:
-        closure, uv = self.closure, self.closure.supply.uv
+        closure, uv = self.closure, self.closure.fetcher.uv
         barred = self._vendor_names - closure.taken.keys()
         # An empty wheel overrides each vendor name that we don't have yet. If one turns up in the
         # result it is needed, and uv never got to ask the public index for it.
@@ -155,17 +155,48 @@ class Resolver(Struct, dict=True):
 
 def _offer_without(error: Unresolvable) -> None:
     """Suggest --without in the error's fix, if the index lacks one particular package."""
-    if (name := error.package) and name != "transformers" and not vendor.is_vendors(name):
+    if (name := error.package) and name != "transformers" and not torch.is_vendors(name):
         error.fix = (
             f"If you don't need {name}, pass --without {name}, or put"
             f' without = ["{name}"] in rocmbuild.toml. {error.fix}'
         )
 
 
-def hashed(pin: Pin, supply: Supply) -> Pin:
+def hashed(pin: Pin, fetcher: Fetcher) -> Pin:
     """Return `pin` with an address and a hash, which an index or a local file may have lacked."""
     if pin.path:
         file = pin.path.resolve()
-        url = supply.sources.get(file) or file.as_uri()
+        url = fetcher.sources.get(file) or file.as_uri()
         return replace(pin, url=url, path=None, sha256=files.sha256(file))
-    return pin if pin.sha256 else replace(pin, sha256=supply.downloads.fetch(pin.url).parent.name)
+    return pin if pin.sha256 else replace(pin, sha256=fetcher.downloads.fetch(pin.url).parent.name)
+
+
+def resolve_extras(
+    fetcher: Fetcher, python: Python, have: Sequence[Pin], requirements: Sequence[str]
+) -> list[Pin]:
+    """Return the packages that `requirements` need besides those in `have`."""
+    scratch, names = fetcher.uv.scratch, {pin.name for pin in have}
+
+    def empty(name: str, version: str) -> str:
+        # An empty wheel replaces a vendor package, so that uv never asks the public index for it.
+        return write.make(scratch / "empty", name, version).as_uri()
+
+    def held(pin: Pin) -> str:
+        if pin.vendor:
+            return f"{pin.name} @ {empty(pin.name, pin.version)}"
+        (pin,) = fetcher.installable([pin], python)
+        return f"{pin.name} @ {pin.path.as_uri() if pin.path else pin.url}"
+
+    absent = sorted(set(torch.KNOWN_NAMES) - names)
+    (scratch / "held.txt").write_text("".join(f"{held(pin)}\n" for pin in have))
+    (scratch / "absent.txt").write_text("".join(f"{n} @ {empty(n, '0')}\n" for n in absent))
+    options = ["--constraints", scratch / "held.txt", "--overrides", scratch / "absent.txt"]
+    lock = fetcher.uv.resolve(python, map(fetcher.checked, requirements), list(map(str, options)))
+    found = pins.from_pylock(lock, python.version, ignore=names)
+    refuse_cuda(found)
+    if vendors := [pin.name for pin in found if torch.is_vendors(pin.name)]:
+        raise FetchError(
+            f"--with needs {', '.join(vendors)}, which only the vendor's index may give.",
+            "Give the same --with to rocmbuild all, and install that build.",
+        )
+    return [hashed(pin, fetcher) for pin in found]

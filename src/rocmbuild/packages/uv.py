@@ -13,7 +13,7 @@ from uv import find_uv_bin
 
 from rocmbuild import credentials, files, network, owned
 from rocmbuild.errors import CompileError, FetchError, HostError, RocmbuildError
-from rocmbuild.host import toolchain
+from rocmbuild.host import system
 from rocmbuild.host.view import HostView
 from rocmbuild.packages import integrity, pins, uv_settings
 from rocmbuild.packages.pins import Pin
@@ -84,7 +84,7 @@ class Uv(Struct, frozen=True):
             settings.setdefault("UV_CACHE_DIR", str(self.cache))
         if self.offline:
             settings["UV_OFFLINE"] = "1"
-        with uv_settings.limited(self.scratch) as limited:
+        with uv_settings.limited_settings(self.scratch) as limited:
             return self.task.run(
                 [find_uv_bin(), *argv],
                 env=settings | limited | dict(env or {}),
@@ -118,8 +118,8 @@ class Uv(Struct, frozen=True):
             return [found.stdout] if found.ok else []
 
         yield from find(request)
-        if version := toolchain.python_series(request):  # uv sees only pyenv's active version.
-            for one in toolchain.pythons(HostView(), version):
+        if version := system.python_series(request):  # uv sees only pyenv's active version.
+            for one in system.pythons(HostView(), version):
                 if request.endswith(version) or f"/{request}/" in str(one.program):
                     yield from find(str(one.program))
         if not request.startswith("/"):

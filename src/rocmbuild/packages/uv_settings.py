@@ -24,7 +24,7 @@ _OTHERS = re.compile(
 )
 
 
-def addresses(folder: Path) -> list[str]:
+def uv_addresses(folder: Path) -> list[str]:
     """Return the URL of each index and mirror that uv is set to use when it runs in `folder`."""
     return [url for _, url in _named_addresses(folder)]
 
@@ -61,7 +61,7 @@ def _named_addresses(folder: Path) -> Iterator[tuple[str, str]]:
 
 
 @contextlib.contextmanager
-def limited(folder: Path) -> Iterator[dict[str, str]]:
+def limited_settings(folder: Path) -> Iterator[dict[str, str]]:
     """Yield the variables with which a uv that runs in `folder` learns only where packages are.
 
     Other settings, such as `resolution` or `override-dependencies`, would change the packages.

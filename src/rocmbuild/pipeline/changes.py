@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 from packaging.version import Version
 
 from rocmbuild.builds import kept_source
-from rocmbuild.builds.record import Record
+from rocmbuild.builds.record import BuildRecord
 from rocmbuild.credentials import storable
-from rocmbuild.host.toolchain import python_series
-from rocmbuild.packages import vendor
+from rocmbuild.host.system import python_series
+from rocmbuild.packages.torch import night_of
 from rocmbuild.pipeline.request import Request
 from rocmbuild.sources import naming, patches
 from rocmbuild.sources.origins import Folder, Repository
-from rocmbuild.wheels.label import Label
+from rocmbuild.wheels.metadata import Label
 
 # For each setting that is on or off: what turning it on does, and what turning it off does.
 _SWITCHES = {
@@ -34,7 +34,7 @@ _LISTS = {
 }
 
 
-def from_build(old: Record, request: Request) -> list[str]:
+def from_build(old: BuildRecord, request: Request) -> list[str]:
     """Return a sentence for each way in which the build of `request` will differ from `old`."""
     found = [*_source(old, request), *_stack(old, request)]
     if not old.settings:  # Only its packages are known.
@@ -46,7 +46,7 @@ def from_build(old: Record, request: Request) -> list[str]:
     return [f"{sentence}." for sentence in found]
 
 
-def _source(old: Record, request: Request) -> Iterator[str]:
+def _source(old: BuildRecord, request: Request) -> Iterator[str]:
     origin, named = request.origin, kept_source.source_name(old)
     before, label = Version(Version(old.vllm).public), Label.of(old.vllm)
     if named.startswith("/"):
@@ -74,7 +74,7 @@ def _source(old: Record, request: Request) -> Iterator[str]:
         yield f"vLLM changes from {old_text} to {new_text}" + ", which is older" * (after < before)
 
 
-def _stack(old: Record, request: Request) -> Iterator[str]:
+def _stack(old: BuildRecord, request: Request) -> Iterator[str]:
     settings, torch = request.settings, request.torch
     yield from _change("The GPU target", ", ".join(old.arch), ", ".join(request.archs))
     yield from _change("Python", old.settings.get("python"), python_series(settings.python))
@@ -87,11 +87,11 @@ def _stack(old: Record, request: Request) -> Iterator[str]:
     if exact and old.torch != exact and not old.torch.startswith(f"{exact}+"):
         yield from _change("torch", old.torch, exact)
     elif not exact and old.torch and request.origin.facts:
-        was = f"{_series(old.torch)}{' nightly' * bool(vendor.night_of(old.torch))}"
+        was = f"{_series(old.torch)}{' nightly' * bool(night_of(old.torch))}"
         yield from _change("torch", was, f"{torch.torch}{' nightly' * (torch.which == 'nightly')}")
 
 
-def _patches(old: Record, request: Request) -> Iterator[str]:
+def _patches(old: BuildRecord, request: Request) -> Iterator[str]:
     new = {patch.name: patch for patch in request.user_patches}
     for name in old.own_patches:
         if name not in new:
@@ -111,7 +111,7 @@ def _patches(old: Record, request: Request) -> Iterator[str]:
             yield f"rocmbuild has new or revised fixes for this release: {', '.join(names)}"
 
 
-def _options(old: Record, request: Request) -> Iterator[str]:
+def _options(old: BuildRecord, request: Request) -> Iterator[str]:
     settings = request.settings
     for name, (turned_on, turned_off) in _SWITCHES.items():
         is_on = getattr(settings, name.replace("-", "_"))
@@ -137,7 +137,7 @@ def _options(old: Record, request: Request) -> Iterator[str]:
     )
 
 
-def _pins(old: Record, request: Request) -> Iterator[str]:
+def _pins(old: BuildRecord, request: Request) -> Iterator[str]:
     settings = request.settings
     # Only a build that this rocmbuild's `all` made here records how its packages were chosen.
     is_known = "lock" in old.settings
@@ -160,7 +160,7 @@ def _pins(old: Record, request: Request) -> Iterator[str]:
             )
 
 
-def _items(record: Record, name: str) -> list[str]:
+def _items(record: BuildRecord, name: str) -> list[str]:
     return sorted(value) if isinstance(value := record.settings.get(name), list) else []
 
 

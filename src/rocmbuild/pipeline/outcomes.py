@@ -5,13 +5,13 @@ from pathlib import Path
 from rocmbuild import stored
 from rocmbuild.checks import Check
 from rocmbuild.engine.stage import Outcome
+from rocmbuild.kernels.families import Kernels
 from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.uv import Python
 from rocmbuild.sources.trees import Hashes
 from rocmbuild.stacks.layouts import Rocm
 from rocmbuild.wheelhouse.lock import Lock
 from rocmbuild.wheelhouse.manifest import Manifest
-from rocmbuild.wheels.kernels import Kernels
 
 
 class SourceTree(Outcome, frozen=True):
@@ -92,11 +92,11 @@ class Environment(Outcome, frozen=True):
     build_id: str
 
 
-class Proof(Outcome, frozen=True):
+class CheckResults(Outcome, frozen=True):
     checks: tuple[Check, ...]
 
 
-class Sealed(Outcome, frozen=True):
+class Published(Outcome, frozen=True):
     manifest: Manifest
     wheel: Path | None
     """None for an editable build, which has no wheel that works on another machine."""

@@ -1,30 +1,50 @@
-"""`build(request)`: run the stages, record the result, and make it current or give it its name."""
+"""Run the stages in order, record the build, and make it current or give it its name."""
 
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from rocmbuild import files
 from rocmbuild.builds import environment, kept_source, migrate, verdict
-from rocmbuild.builds.record import LOGS, Record, Value, read, write
-from rocmbuild.builds.store import Build, Store
-from rocmbuild.checks import Check, passed
+from rocmbuild.builds.record import LOGS, BuildRecord, Value, read_record, write_record
+from rocmbuild.builds.store import Build, BuildStore
+from rocmbuild.checks import Check, passed, standing_checks, updated_checks
 from rocmbuild.credentials import redact, storable
-from rocmbuild.engine.cache import claim_cache
-from rocmbuild.engine.plan import up_to
-from rocmbuild.engine.runner import Runner
+from rocmbuild.engine.runner import Runner, up_to
 from rocmbuild.engine.stage import Outcomes
+from rocmbuild.engine.workspace import claim_cache
 from rocmbuild.events import Listener, Note
-from rocmbuild.pipeline import flow
-from rocmbuild.pipeline.outcomes import Environment, Proof, Sealed
-from rocmbuild.pipeline.request import Request
-from rocmbuild.pipeline.stages.wheelhouse import Seal
+from rocmbuild.pipeline.outcomes import CheckResults, Environment, Published
+from rocmbuild.pipeline.request import BuildStage, Request
+from rocmbuild.pipeline.stages.amdsmi import Amdsmi
+from rocmbuild.pipeline.stages.canary import Canary
+from rocmbuild.pipeline.stages.flash_attn import FlashAttn
+from rocmbuild.pipeline.stages.install import Install
+from rocmbuild.pipeline.stages.resolve import Resolve
+from rocmbuild.pipeline.stages.source import Source
+from rocmbuild.pipeline.stages.torch import Torch
+from rocmbuild.pipeline.stages.triton import Triton
+from rocmbuild.pipeline.stages.venv import Venv
+from rocmbuild.pipeline.stages.verify import Verify
+from rocmbuild.pipeline.stages.vllm import Vllm
+from rocmbuild.pipeline.stages.wheelhouse import Publish
 from rocmbuild.settings import options
-from rocmbuild.verify.run import LadderFailed
-from rocmbuild.wheelhouse import history
+from rocmbuild.verify.run import ChecksFailed
+
+STAGES = (
+    *(Source, Resolve, Venv, Torch, Triton, Amdsmi),
+    *(Canary, FlashAttn, Vllm, Install, Verify, Publish),
+)
+STAGE_NAMES = tuple(stage.name for stage in STAGES)
+
+
+def stages_of(request: Request, made: Outcomes) -> list[BuildStage[Any, Any]]:
+    return [stage(request, made) for stage in STAGES]
+
 
 _FOR_ONE_RUN = ("upgrade", "upgrade-source", "offline", "jobs", "keep-vllm")
 
@@ -54,32 +74,32 @@ def pin(request: Request, emit: Listener) -> Request:
 
 
 def build(
-    request: Request, emit: Listener, *, last: str = flow.NAMES[-1], force: bool = False
+    request: Request, emit: Listener, *, last: str = STAGE_NAMES[-1], force: bool = False
 ) -> Result:
     """Run the stage `last` and its dependencies. With `force`, always rerun `last`.
 
     A build that fails a check is kept and returned. The result's `checks` show the failure.
     """
     settings, made = request.settings, Outcomes()
-    if settings.venv and last == flow.NAMES[-1]:
+    if settings.venv and last == STAGE_NAMES[-1]:
         environment.require_free_for_link(settings.venv)
     request = pin(request, emit)
     if settings.upgrade_source and not request.is_pinned:
         emit(Note("--upgrade-source has no effect: --vllm is not a git ref.", warning=True))
     with holding(request, emit) as runner:
-        stages = up_to(flow.stages_of(request, made), last)
+        stages = up_to(stages_of(request, made), last)
         try:
-            runner.run(stages, made, request.means, [last] if force else [])
-        except LadderFailed as failure:  # Such a build isn't published.
-            made.add(Proof(summary="", checks=tuple(failure.checks)))
-        if Proof not in made:
+            runner.run(stages, made, request.context, [last] if force else [])
+        except ChecksFailed as failure:  # Such a build isn't published.
+            made.add(CheckResults(summary="", checks=tuple(failure.checks)))
+        if CheckResults not in made:
             return Result()
-        if last == flow.NAMES[-1]:
+        if last == STAGE_NAMES[-1]:
             result = _finish(request, made, [stage.name for stage in stages if not stage.off()])
             if not passed(result.checks):  # An earlier run may have published the build.
                 verdict.tell_wheelhouses(made[Environment].venv, result.checks, emit)
             return result
-        venv, checks = made[Environment].venv, made[Proof].checks
+        venv, checks = made[Environment].venv, made[CheckResults].checks
         if request.tolerated is None and verdict.record_of(venv):
             verdict.remember(venv, checks)
             verdict.tell_wheelhouses(venv, checks, emit)
@@ -99,11 +119,11 @@ def holding(request: Request, emit: Listener) -> Iterator[Runner]:
 
 
 def _finish(request: Request, made: Outcomes, stages: list[str]) -> Result:
-    store, venv = Store(request.workspace), made[Environment].venv
-    if Sealed in made:
-        manifest, wheel = made[Sealed].manifest, made[Sealed].wheel
+    store, venv = BuildStore(request.workspace), made[Environment].venv
+    if Published in made:
+        manifest, wheel = made[Published].manifest, made[Published].wheel
     else:
-        manifest, wheel = Seal(request, made).inputs().manifest.value, None
+        manifest, wheel = Publish(request, made).inputs().manifest.value, None
         stages = [stage for stage in stages if stage not in ("verify", "wheelhouse")]
         files.copy(request.workspace.log("verify"), venv / LOGS / "verify.log")
     before = verdict.stored(venv)
@@ -116,14 +136,17 @@ def _finish(request: Request, made: Outcomes, stages: list[str]) -> Result:
             copy.parent.mkdir(exist_ok=True)
             copy.unlink(missing_ok=True)
             files.link_or_copy(log, copy)
-    record, checks = Record.of_manifest(manifest), history.standing(before, made[Proof].checks)
+    record, checks = (
+        BuildRecord.of_manifest(manifest),
+        standing_checks(before, made[CheckResults].checks),
+    )
     record = replace(
         record, settings=record.settings | _as_typed(request, record), flags=_flags(request)
     )
     is_accepted, replaced = passed(checks) or request.force, None
     if not is_accepted:  # The flags of a run that failed don't replace those that made the build.
-        record = read(venv) or record
-    write(venv, replace(record, checks=history.updated(before, checks)))
+        record = read_record(venv) or record
+    write_record(venv, replace(record, checks=updated_checks(before, checks)))
     with store.switching():
         if is_accepted and request.settings.venv:
             store.link(venv, request.settings.venv)
@@ -134,7 +157,7 @@ def _finish(request: Request, made: Outcomes, stages: list[str]) -> Result:
     return Result(venv, checks, wheel, store.at(venv), replaced)
 
 
-def _as_typed(request: Request, record: Record) -> dict[str, Value]:
+def _as_typed(request: Request, record: BuildRecord) -> dict[str, Value]:
     """Return the settings that a wheelhouse leaves out or pins, as the user gave them."""
     settings = request.settings
     return {

@@ -17,14 +17,14 @@ from rocmbuild.errors import CheckError, UsageError
 from rocmbuild.models import hub, revisions
 from rocmbuild.process import Task
 from rocmbuild.serving import command, guard
-from rocmbuild.serving.client import Client, Model, NoAnswer
+from rocmbuild.serving.client import Client, NoAnswer, ServedModel
 
 FORMAT = 1
 _START_SECONDS = 60
 Figure = Annotated[float, Meta(ge=0)]
 
 
-class Load(Struct, frozen=True):
+class BenchLoad(Struct, frozen=True):
     input_len: int
     output_len: int
     prompts: int | None
@@ -48,7 +48,7 @@ class BenchResult(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     model: str
     date: str
-    load: Load
+    load: BenchLoad
     runs: Annotated[tuple[Run, ...], Meta(min_length=1)]
 
 
@@ -77,7 +77,9 @@ class _Result(Struct, frozen=True):
     output_throughput: float
 
 
-def arguments(url: str, model: Model, load: Load, concurrency: int, result: Path) -> list[str]:
+def arguments(
+    url: str, model: ServedModel, load: BenchLoad, concurrency: int, result: Path
+) -> list[str]:
     flags = {
         "base-url": url,
         "model": model.root or model.id,
@@ -98,11 +100,11 @@ def arguments(url: str, model: Model, load: Load, concurrency: int, result: Path
     return ["bench", "serve", *(f"--{n}={v}" for n, v in flags.items()), *switches, *load.extra]
 
 
-def _prompts(load: Load, concurrency: int) -> int:
+def _prompts(load: BenchLoad, concurrency: int) -> int:
     return load.prompts or max(16, 4 * concurrency)
 
 
-def warm_up(client: Client, model: Model, load: Load) -> None:
+def warm_up(client: Client, model: ServedModel, load: BenchLoad) -> None:
     """Send one untimed prompt, since the first prompt of each length tunes kernels.
 
     That tuning would otherwise count against the first concurrency level.
@@ -112,7 +114,9 @@ def warm_up(client: Client, model: Model, load: Load) -> None:
     client.ask("completions", dict, body)
 
 
-def measure(venv: Path, client: Client, model: Model, load: Load, concurrency: int) -> Run:
+def measure(
+    venv: Path, client: Client, model: ServedModel, load: BenchLoad, concurrency: int
+) -> Run:
     hub.refuse_token_in_clear(None)
     env = network.with_loopback_direct(
         process.inherited(*command.HUB, *command.NETWORK, *process.GPU)
@@ -153,7 +157,7 @@ def measure(venv: Path, client: Client, model: Model, load: Load, concurrency: i
     )
 
 
-def report(model: Model, load: Load, runs: Sequence[Run]) -> BenchResult:
+def report(model: ServedModel, load: BenchLoad, runs: Sequence[Run]) -> BenchResult:
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     # The user's own flags may hold a header with a key, so only their names are kept.
     names = tuple(word.partition("=")[0] for word in load.extra if word.startswith("--"))

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from rocmbuild import network
 from rocmbuild.errors import CheckError, UsageError, suggest
-from rocmbuild.network import BadStatus, Request, RequestFailed, TimedOut, TooLarge
+from rocmbuild.network import BadStatus, HttpRequest, RequestFailed, TimedOut, TooLarge
 from rocmbuild.network.session import Session
 from rocmbuild.process import safe
 
@@ -30,14 +30,14 @@ class Refused(CheckError):
     said = ""
 
 
-class Model(Struct, frozen=True):
+class ServedModel(Struct, frozen=True):
     id: str
     root: str | None = None
     max_model_len: int | None = None
 
 
 class _Models(Struct, frozen=True):
-    data: list[Model]
+    data: list[ServedModel]
 
 
 class Client:
@@ -70,7 +70,7 @@ class Client:
         if self.key:
             self._session.send_key(self.url, self.key)
 
-    def model(self, name: str | None) -> Model:
+    def model(self, name: str | None) -> ServedModel:
         """Return the served model called `name`, or the first model if `name` is None."""
         models = {model.id: model for model in self.ask("models", _Models).data}
         if not models:
@@ -105,7 +105,7 @@ class Client:
         url = f"{self.url}/v1/{route}"
         # vLLM drops a connection just after refusing a request, which would fail the next one.
         headers = {"Connection": "close"}
-        request = Request(url, self.timeout, headers, body, network.is_in_clear(url))
+        request = HttpRequest(url, self.timeout, headers, body, network.is_in_clear(url))
         try:
             return self._session.read(request, _MOST_BYTES)[1]
         except TimedOut:

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from rocmbuild import credentials, process
-from rocmbuild.engine.cache import kernels_of
+from rocmbuild.engine.workspace import kernels_of
 from rocmbuild.errors import UsageError
 from rocmbuild.serving import guard
 from rocmbuild.serving.flags import Flag

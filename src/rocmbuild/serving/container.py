@@ -16,8 +16,7 @@ from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.models import checkpoints
 from rocmbuild.models.recipes import Image
-from rocmbuild.serving import command, guard, verdict
-from rocmbuild.serving import flags as flag
+from rocmbuild.serving import command, flags, guard, verdict
 from rocmbuild.serving.command import Command
 from rocmbuild.serving.flags import Flag
 from rocmbuild.serving.plan import Plan
@@ -110,7 +109,7 @@ def run(plan: Plan, engine: str, reference: str, view: HostView) -> Command:
         *(Flag(("--env", n), "") for n in sorted(passed.keys() - plan.env.keys())),
         Flag(("--entrypoint", f"{_GUARD}/vllm-serve", reference), "runs vllm serve with the guard"),
     ]
-    inside = flag.make("host", "0.0.0.0", "inside the container; --publish says who can connect")
+    inside = flags.make("host", "0.0.0.0", "inside the container; --publish says who can connect")
     parts += [Flag((plan.recipe.model,), ""), *(plan.flags | {"host": inside}).values()]
     kill = (engine, "rm", "--force", name)
     return Command(tuple(parts), {}, passed, process.inherited(*CLIENT), kill)

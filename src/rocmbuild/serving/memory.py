@@ -1,17 +1,95 @@
-"""Estimate how much memory a model needs, and choose vLLM's share of the GPU's memory."""
+"""The GPUs that a server will run on, and how much of their memory a model needs."""
 
 import math
 import re
+from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from rocmbuild.errors import UsageError
+from rocmbuild.host import gpus, resources
+from rocmbuild.host.gpus import Gpu
 from rocmbuild.host.resources import GIB
+from rocmbuild.host.view import HostView
 from rocmbuild.models.checkpoints import Checkpoint
-from rocmbuild.serving import flags as flag
-from rocmbuild.serving import formats
-from rocmbuild.serving.device import Device
-from rocmbuild.serving.flags import Flags
-from rocmbuild.stacks.releases import is_among
+from rocmbuild.serving import preflight
+from rocmbuild.serving.flags import Flags, is_on, number
+from rocmbuild.stacks.catalogue import is_among
+
+
+class ServerGpus(Struct, frozen=True):
+    arch: str | None
+    is_apu: bool = False
+    count: int = 0
+    """The number of GPUs of this kind on the machine, which may be 0."""
+    memory: int = 0
+    """The bytes that vLLM sees in each GPU, to which it applies its share; 0 if unknown."""
+    select: str = ""
+    """The indices of these GPUs, if GPUs of another kind have to be hidden."""
+    usable: int = 0
+    """The bytes that each GPU can really have. An APU's driver may report far more."""
+    unused: int = 0
+    """What other programs now leave of `usable`."""
+    shares_ram: bool = False
+    """Whether the GPU takes its memory from the system's, and not from VRAM or a carve-out."""
+    spare_ram: int = 0
+    """The bytes of the system's memory that a server may ever take; 0 if unknown."""
+    unused_ram: int = 0
+
+
+def choose_gpus(wanted: Sequence[str], targets: Sequence[str], view: HostView) -> ServerGpus:
+    """Return the kind of GPU with the most memory, among the kinds that `wanted` allows."""
+    every = gpus.find_gpus(view)
+    visible = gpus.visible(every)
+    usable = [gpu for gpu in visible if gpu.arch in (wanted or targets)]
+    if not usable:
+        if len(wanted) > 1:
+            raise UsageError(
+                f"This machine has none of {', '.join(wanted)}.", "Name one GPU with --arch."
+            )
+        arch = wanted[0] if wanted else None
+        return ServerGpus(arch, arch is not None and Gpu(arch, view.root, {}).is_apu)
+    devices = [_device(gpu, every, view) for gpu in usable]
+    best = max(devices, key=lambda one: one.usable)
+    same = [one for one in devices if one.arch == best.arch]
+    mixed = len(same) < len(visible) and not gpus.selections()
+    return replace(
+        min(same, key=lambda one: one.usable),
+        count=len(same),
+        unused=same[0].unused,  # vLLM always takes the first, and the others only if it is told to.
+        select=",".join(str(n) for n, gpu in enumerate(every) if mixed and gpu.arch == best.arch),
+    )
+
+
+def _device(gpu: Gpu, every: Sequence[Gpu], view: HostView) -> ServerGpus:
+    """Describe one GPU.
+
+    The driver gives an APU either its BIOS carve-out or, if that is larger, GTT. For GTT it reports
+    ttm's limit, even where that is more than GTT or than the machine has.
+    """
+    folder, ram = gpus.device_folder(view, gpu, every), resources.meminfo(view, "MemTotal")
+
+    def amount(name: str) -> int:
+        return (gpus.sysfs_number(view, folder / f"mem_info_{name}") or 0) if folder else 0
+
+    own, shared = amount("vram_total"), gpus.shared_memory(view, folder)
+    takes_gtt = gpu.is_apu and (amount("gtt_total") or shared) > own
+    expected = (gpus.ttm_pages(view) or 0) * gpus.PAGE or shared if takes_gtt else own
+    seen = gpus.reported_memory(gpu, view) or expected
+    shares_ram = takes_gtt or (gpu.is_apu and seen > own)
+    usable = min(filter(None, (seen, shared, ram))) if shares_ram else seen
+    return ServerGpus(
+        gpu.arch,
+        gpu.is_apu,
+        memory=seen,
+        usable=usable,
+        unused=max(0, usable - amount("gtt_used" if shares_ram else "vram_used")),
+        shares_ram=shares_ram,
+        spare_ram=resources.spare_memory(ram),
+        unused_ram=resources.unused_memory(view, amount("gtt_used")),
+    )
+
 
 SHARE = "gpu-memory-utilization"
 MOST_SHARE = 0.9
@@ -80,7 +158,7 @@ class Need(Struct, frozen=True, kw_only=True):
 
 def need(checkpoint: Checkpoint, flags: Flags, vllm: str) -> Need:
     tensor, pipeline, machines = (
-        max(1, int(flag.number(flags, name)))
+        max(1, int(number(flags, name)))
         for name in ("tensor-parallel-size", "pipeline-parallel-size", "nnodes")
     )
     gpus, cache = tensor * pipeline, checkpoint.cache
@@ -88,11 +166,11 @@ def need(checkpoint: Checkpoint, flags: Flags, vllm: str) -> Need:
     # Tensor parallelism splits the KV heads, and then copies them. Latent attention has only one.
     is_latent = "latent-attention" in checkpoint.features
     heads = [1] if is_latent else [max(1, kv) for *_, kv in checkpoint.heads] or [tensor]
-    scale = _size(formats.cache_dtype(checkpoint, flags)) / pipeline
-    keeps_all = flag.is_on(flags, "disable-hybrid-kv-cache-manager") and cache.per_token
-    is_async = "async-scheduling" not in flags or flag.is_on(flags, "async-scheduling")
+    scale = _size(preflight.cache_dtype(checkpoint, flags)) / pipeline
+    keeps_all = is_on(flags, "disable-hybrid-kv-cache-manager") and cache.per_token
+    is_async = "async-scheduling" not in flags or is_on(flags, "async-scheduling")
     # With auto, vLLM shortens the length until it fits.
-    length = max(0, int(flag.number(flags, "max-model-len") or checkpoint.length))
+    length = max(0, int(number(flags, "max-model-len") or checkpoint.length))
     return Need(
         gpus=gpus,
         weights=weights,
@@ -102,14 +180,14 @@ def need(checkpoint: Checkpoint, flags: Flags, vllm: str) -> Need:
         window_per_token=cache.window_per_token * scale / min(tensor, heads[0]),
         state=cache.state / gpus,
         steps=pipeline + is_async if is_among(vllm, ">=0.26") else 1,
-        step=max(0, int(flag.number(flags, "max-num-batched-tokens"))),
+        step=max(0, int(number(flags, "max-num-batched-tokens"))),
         length=length,
-        sequences=max(0, int(flag.number(flags, "max-num-seqs"))) or _USUAL_SEQUENCES,
-        fixed_kv=max(0, flag.number(flags, "kv-cache-memory-bytes")),
+        sequences=max(0, int(number(flags, "max-num-seqs"))) or _USUAL_SEQUENCES,
+        fixed_kv=max(0, number(flags, "kv-cache-memory-bytes")),
     )
 
 
-def largest_share(need: Need, device: Device) -> float:
+def largest_share(need: Need, device: ServerGpus) -> float:
     """Return the most that the default share may be, on an otherwise idle machine."""
     if not device.is_apu:
         return VLLMS_SHARE
@@ -118,14 +196,14 @@ def largest_share(need: Need, device: Device) -> float:
     return _fraction(min(device.usable * MOST_SHARE, spare), device)
 
 
-def unused(need: Need, device: Device, *, with_margin: bool = False) -> float:
+def unused(need: Need, device: ServerGpus, *, with_margin: bool = False) -> float:
     """Return the bytes that other programs now leave for vLLM's share."""
     in_ram = device.unused_ram - need.beside - _PROCESSES * with_margin
     on_gpu = device.unused - _CONTEXT * with_margin
     return max(0, min(on_gpu, in_ram) if device.shares_ram and device.spare_ram else on_gpu)
 
 
-def default_share(need: Need, device: Device) -> tuple[float, str] | None:
+def default_share(need: Need, device: ServerGpus) -> tuple[float, str] | None:
     """Return the fraction of `device.memory` to ask for and the reason, or None for vLLM's own.
 
     vLLM fills all the memory that it is given, so an APU gives no more than the model can use.
@@ -146,7 +224,7 @@ def default_share(need: Need, device: Device) -> tuple[float, str] | None:
     return limits[why], why
 
 
-def _fraction(size: float, device: Device, *, up: bool = False) -> float:
+def _fraction(size: float, device: ServerGpus, *, up: bool = False) -> float:
     """Return `size` as a share of the memory that vLLM sees, from 0.001 to 1."""
     thousandths = round(min(size / device.memory, 1) * 1000, 9)
     return max(1, math.ceil(thousandths) if up else math.floor(thousandths)) / 1000
@@ -154,7 +232,7 @@ def _fraction(size: float, device: Device, *, up: bool = False) -> float:
 
 def _size(dtype: str) -> float:
     """Return a format's size as a multiple of 16 bits, or the least that it may be."""
-    if not formats.is_quantized(dtype):
+    if not preflight.is_quantized(dtype):
         return 2 if dtype == "float32" else 1
     return 0.5 if dtype.startswith(("fp8", "int8")) else 0.25
 
@@ -167,11 +245,11 @@ def _weights(
     rest = float(checkpoint.weights - table)
     if not checkpoint.quantization and checkpoint.dtype:
         stored = 2 if checkpoint.dtype == "float32" else 1
-        rest *= _size(formats.dtype(checkpoint, flags)) / stored
-    offloaded = min(rest / gpus, max(0, flag.number(flags, "cpu-offload-gb")) * GIB)
+        rest *= _size(preflight.dtype(checkpoint, flags)) / stored
+    offloaded = min(rest / gpus, max(0, number(flags, "cpu-offload-gb")) * GIB)
     weights, beside = rest / gpus - offloaded, offloaded * here
     # The n-gram table belongs to an early layer, so the GPUs of the first stage divide it.
-    holders = min(here, max(0, tensor - flag.number(flags, "node-rank") * here))
+    holders = min(here, max(0, tensor - number(flags, "node-rank") * here))
     engram = " ".join(word for name in flags if "engram" in name for word in flags[name].words)
     if re.search(r"(?i)disk.offload\W*true", engram):
         return weights, beside

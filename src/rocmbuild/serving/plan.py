@@ -14,11 +14,11 @@ from rocmbuild.models import checkpoints, recipes
 from rocmbuild.models.checkpoints import Checkpoint
 from rocmbuild.models.recipes import FlagValue, Layer, Recipe, ServingCatalogue, Target
 from rocmbuild.serving import flags as flag
-from rocmbuild.serving import formats, memory
+from rocmbuild.serving import memory, preflight
 from rocmbuild.serving.access import ANY, CLOSED, Access
 from rocmbuild.serving.client import KEY_VARIABLE
-from rocmbuild.serving.device import Device
 from rocmbuild.serving.flags import Flag
+from rocmbuild.serving.memory import ServerGpus
 
 YOURS = "given by you"
 _MEDIA = "allowed-media-domains"
@@ -32,7 +32,7 @@ class Variable(Struct, frozen=True):
 
 class Plan(Struct, frozen=True):
     recipe: Recipe
-    device: Device
+    device: ServerGpus
     flags: dict[str, Flag]
     env: dict[str, Variable]
     secrets: dict[str, str]
@@ -81,7 +81,7 @@ class Plan(Struct, frozen=True):
 
 def make(
     recipe: Recipe,
-    device: Device,
+    device: ServerGpus,
     known: ServingCatalogue,
     given: Sequence[str] = (),
     target: Target | None = None,
@@ -142,7 +142,9 @@ def sized(plan: Plan, checkpoint: Checkpoint | None) -> Plan:
     if checkpoint and not checkpoint.weights and estimate.weights:
         checkpoint = replace(checkpoint, weights=estimate.weights, source=estimate.source)
     checkpoint = checkpoint or estimate
-    cache = formats.cache_flags(checkpoint, plan.all_flags, plan.target, recipes.knowledge())
+    cache = preflight.cache_flags(
+        checkpoint, plan.all_flags, plan.target, recipes.serving_catalogue()
+    )
     plan = replace(plan, checkpoint=checkpoint, flags=plan.flags | cache)
     default = memory.default_share(plan.need, plan.device)
     if not default or memory.SHARE in plan.all_flags:

@@ -15,9 +15,9 @@ from rocmbuild.models import checkpoints, hub, lookup, recipes
 from rocmbuild.models.checkpoints import Checkpoint
 from rocmbuild.models.recipes import Layer, Recipe, ServingCatalogue, Target
 from rocmbuild.models.revisions import Revisions
-from rocmbuild.serving import device, flags, kernels, plan, preflight, trust
+from rocmbuild.serving import flags, memory, plan, preflight, trust
 from rocmbuild.serving.access import Access
-from rocmbuild.serving.device import Device
+from rocmbuild.serving.memory import ServerGpus
 from rocmbuild.serving.plan import Plan
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
@@ -28,7 +28,7 @@ class Setup(Struct, frozen=True):
     name: str
     """The recipe's name, or the model's if the recipe is for another model."""
     recipe: Recipe
-    device: Device
+    device: ServerGpus
     known: ServingCatalogue
     given: tuple[str, ...]
     """The user's own flags for vLLM."""
@@ -49,7 +49,7 @@ class Setup(Struct, frozen=True):
         """Return the checks of the GPU and the build that need no import of vLLM."""
         checks = preflight.fit(plan, self.known)
         if self.venv:
-            checks += kernels.checks(plan, self.venv, self.name)
+            checks += preflight.kernel_checks(plan, self.venv, self.name)
         return checks
 
     def checks(self, plan: Plan) -> list[Check]:
@@ -67,16 +67,16 @@ def installed(venv: Path | None, package: str) -> str | None:
     return None
 
 
-def choose_gpu(settings: Settings, view: HostView) -> Device:
-    stacks = catalogue.load(settings)
+def choose_gpu(settings: Settings, view: HostView) -> ServerGpus:
+    stacks = catalogue.load_catalogue(settings)
     require_known_targets(settings.arch, stacks)
-    return device.choose(settings.arch, stacks.pins.targets, view)
+    return memory.choose_gpus(settings.arch, stacks.pins.targets, view)
 
 
 def by_recipe(
     recipe: Recipe,
     listed: Mapping[str, Recipe],
-    gpu: Device,
+    gpu: ServerGpus,
     venv: Path | None,
     given: Sequence[str] = (),
     vllm: str | None = None,
@@ -87,7 +87,7 @@ def by_recipe(
     versions = vllm or installed(venv, "vllm") or oldest, installed(venv, "torch") or usual.torch
     target = Target(gpu.arch, *versions)
     name = lookup.name_of(recipe, listed)
-    return Setup(name, recipe, gpu, recipes.knowledge(), tuple(given), venv, target)
+    return Setup(name, recipe, gpu, recipes.serving_catalogue(), tuple(given), venv, target)
 
 
 def with_checkpoint(setup: Setup, *, offline: bool, dry_run: bool, update: bool = False) -> Setup:

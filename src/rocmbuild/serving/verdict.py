@@ -8,20 +8,19 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from rocmbuild.builds import environment, verdict
-from rocmbuild.checks import Check, failures, known_faults
-from rocmbuild.host import identity
+from rocmbuild.builds import verdict
+from rocmbuild.checks import Check, failures, known_faults, models_of
+from rocmbuild.host import gpus
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.kernels import families
-from rocmbuild.serving import flags, formats
+from rocmbuild.serving import flags, preflight
 from rocmbuild.serving.plan import Plan
 from rocmbuild.serving.setup import installed
-from rocmbuild.verify import devices, faults, gpu, twins
+from rocmbuild.verify import answer, faults, gpu
 from rocmbuild.verify.faults import Fault
 from rocmbuild.verify.run import ON_THE_GPU
-from rocmbuild.wheelhouse import history
-from rocmbuild.wheels.label import Label
+from rocmbuild.wheels.metadata import Label, is_without_fixes
 
 
 class Due(Struct, frozen=True):
@@ -66,21 +65,21 @@ def due(
         skip |= {test for check in on_gpu for test in check.skipped} & {*gpu.TESTS, "answer"}
     archs = (plan.device.arch,) if plan.device.arch else ()
     label = Label.of(installed(venv, "vllm") or "")
-    obstacle = devices.obstacle(view, archs)
+    obstacle = gpu.obstacle(view, archs)
     if not obstacle and label and {*archs}.isdisjoint(label.archs):
         obstacle = "the GPU is not a target"
-    models, here = _models(plan, venv, stored), identity.describe(view, archs)
+    models, here = _models(plan, venv, stored), gpus.describe_gpus(view, archs)
 
     def lacks(name: str, wanted: Iterable[str] = ()) -> bool:
         check = by_name.get(name)
         if not check or (name in ON_THE_GPU and here not in check.hosts):
             return True
-        return not {*wanted} <= {*check.models, *history.models_of([check])}
+        return not {*wanted} <= {*check.models, *models_of([check])}
 
     names = [one.id for one in stored if one.lacked_memory and one.id not in ON_THE_GPU]
     if not obstacle:
         names += ["gpu"] * (lacks("gpu") and not gpu.TESTS.keys() <= skip)
-        if "answer" not in skip and (with_twins := twins.load().keys() & models):
+        if "answer" not in skip and (with_twins := answer.load_twins().keys() & models):
             names += ["answer"] * lacks("answer", with_twins)
             names += ["model"] * ("answer" in names and lacks("model", with_twins))
     if not obstacle and {*gpu.TESTS, "answer"} <= skip and lacks("gpu"):
@@ -136,13 +135,13 @@ def _verdict(stored: Sequence[Check], left: Due) -> Check:
 
 def _models(plan: Plan, venv: Path, stored: Sequence[Check]) -> tuple[str, ...]:
     """Return the build's own models, and the served model if it may show a known fault."""
-    own, record = history.models_of(stored), verdict.record_of(venv)
+    own, record = models_of(stored), verdict.record_of(venv)
     vllm = installed(venv, "vllm")
     possible: list[Fault] = []
-    if vllm and environment.is_without_fixes(vllm, record.settings if record else {}):
+    if vllm and is_without_fixes(vllm, record.settings if record else {}):
         possible = spoiled_by(plan, faults.of_release(vllm))
     tests = [pattern for fault in possible for pattern in fault.shows]
-    served = [name for name in plan.checkpoint.architectures if name in twins.load()]
+    served = [name for name in plan.checkpoint.architectures if name in answer.load_twins()]
     more = [name for name in served if not own or _matches([name], tests)]
     return tuple(dict.fromkeys((*own, *more)))
 
@@ -166,7 +165,7 @@ def _avoids(plan: Plan, fault: Fault) -> bool:
         if name.isupper():
             return plan.env[name].value if name in plan.env else os.environ.get(name)
         if name == "dtype":
-            return formats.dtype(plan.checkpoint, plan.all_flags)
+            return preflight.dtype(plan.checkpoint, plan.all_flags)
         return flags.text(plan.all_flags, name) or flags.is_on(plan.all_flags, name)
 
     return any(value(name) in values for name, values in fault.unless.items())

@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from rocmbuild import files, stored
 from rocmbuild.errors import UsageError
-from rocmbuild.stacks.releases import Facts
+from rocmbuild.stacks.catalogue import Facts
 
 Reader = Callable[[str], str]
 """A function that returns the text of a source file, or an empty string if it is missing."""

@@ -1,9 +1,10 @@
-"""Source trees from git, through a bare copy in the cache."""
+"""Source trees from git, through a bare copy in the cache, and the user's own checkout."""
 
 import contextlib
 import os
 import posixpath
 import re
+import shlex
 from collections.abc import Callable, Iterator
 from datetime import date
 from pathlib import Path
@@ -17,7 +18,7 @@ from rocmbuild.credentials import login_of, storable, without_credentials
 from rocmbuild.errors import FetchError, UsageError
 from rocmbuild.process import DOWNLOAD_SECONDS, GIT, Completed, Task, inherited
 from rocmbuild.sources import trees
-from rocmbuild.stacks.releases import Facts
+from rocmbuild.stacks.catalogue import Facts
 
 LAST_CHANGE = ("log", "-1", "--no-show-signature", "--format=%cs")
 # With these variables, git reads no settings, attributes or templates of the user's or the
@@ -59,7 +60,7 @@ class Commit(Struct, frozen=True):
     """None in a pin that an earlier rocmbuild wrote, and for a repository that isn't vLLM's."""
 
 
-class Pins(Struct, frozen=True):
+class PinnedRefs(Struct, frozen=True):
     """The commit to which each git ref is pinned in a work folder, until it is upgraded."""
 
     folder: Path
@@ -80,7 +81,7 @@ class Pins(Struct, frozen=True):
 class Git(Struct, frozen=True):
     task: Task
     cache: Path
-    pins: Pins
+    pins: PinnedRefs
     offline: bool
 
     def commit(self, source: GitRef, *, newest: bool = False) -> Commit:
@@ -313,3 +314,46 @@ def version_in(described: str) -> str | None:
         return f"{str(version).rpartition('.dev')[0]}.dev{version.dev + later}"
     post = 0 if version.post is None else version.post + 1
     return f"{str(version).partition('.post')[0]}.post{post}.dev{later}"
+
+
+def checkout_version(task: Task, folder: Path) -> str | None:
+    if not (folder / ".git").exists():
+        return None
+    describe = ["git", "--git-dir", str(folder / ".git"), "describe", "--tags", "--long"]
+    return version_in(
+        task.run([*describe, "--match=v[0-9]*"], env=NO_SETTINGS, capture=True).stdout
+    )
+
+
+def requirements_date(task: Task, folder: Path) -> date | None:
+    """Return the day on which a checkout's requirements last changed, unless that is unknown."""
+    if not (folder / ".git").exists():
+        return None
+    git = [
+        "git",
+        "--no-optional-locks",
+        "--git-dir",
+        str(folder / ".git"),
+        "--work-tree",
+        str(folder),
+    ]
+
+    def ask(*words: str) -> str:
+        return task.run([*git, *words, "--", "requirements"], cwd=folder, capture=True).stdout
+
+    return (
+        None
+        if ask("status", "--porcelain", "--untracked-files=normal")
+        else date_in(ask(*LAST_CHANGE))
+    )
+
+
+def require_trusted(task: Task, folder: Path) -> None:
+    """Raise if git distrusts the checkout's owner, since setuptools-scm would fail the build."""
+    ask = ["git", "-C", str(folder), "rev-parse"]
+    if (folder / ".git").exists() and "safe.directory" in task.run(ask).tail:
+        raise UsageError(
+            f"{folder} is another user's, so git refuses to work in it.",
+            "Leave out --editable. Or, if you trust the folder, run:"
+            f" git config --global --add safe.directory {shlex.quote(str(folder))}",
+        )

@@ -9,9 +9,8 @@ from rocmbuild.errors import UsageError, suggest
 from rocmbuild.settings import FILE_NAME, Settings
 from rocmbuild.sources.git import GitRef
 from rocmbuild.sources.origins import Folder, Origin, Repository
-from rocmbuild.sources.releases import Published, Unlisted
-from rocmbuild.stacks.catalogue import Catalogue
-from rocmbuild.stacks.releases import OLDEST, Facts
+from rocmbuild.sources.releases import ListedRelease, UnlistedRelease
+from rocmbuild.stacks.catalogue import OLDEST, Catalogue, Facts
 
 UPSTREAM = "https://github.com/vllm-project/vllm.git"
 _PULL_REQUEST = re.compile(r"(?:(https?://[^/]+/[^\s@#]+?)/pull/|pr/)(\d+)(?:[/#?]\S*)?")
@@ -36,7 +35,7 @@ def origin(settings: Settings, catalogue: Catalogue) -> Origin:
     if ref := git_ref(named):
         return Repository(ref)
     if named == "latest":
-        return Unlisted(None, catalogue)
+        return UnlistedRelease(None, catalogue)
     try:
         version = Version(named)
     except InvalidVersion:
@@ -50,7 +49,7 @@ def origin(settings: Settings, catalogue: Catalogue) -> Origin:
             f"--vllm {named} is not a release.", f"For a pull request, write pr/{named}."
         )
     if row := catalogue.matching(named):
-        return Published(row)
+        return ListedRelease(row)
     if version.is_prerelease or version.is_devrelease:  # vLLM tags these, and doesn't publish them.
         return Repository(GitRef(UPSTREAM, f"v{named}"))
     if version < Version(OLDEST):
@@ -58,7 +57,7 @@ def origin(settings: Settings, catalogue: Catalogue) -> Origin:
             f"vLLM {named} is older than {OLDEST}, the first release that rocmbuild supports.",
             f"Use {OLDEST} or later, or try its tag: --vllm {UPSTREAM}@v{version}",
         )
-    return Unlisted(version.public, catalogue)
+    return UnlistedRelease(version.public, catalogue)
 
 
 def is_source(folder: Path) -> bool:

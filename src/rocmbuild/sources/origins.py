@@ -11,17 +11,17 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from rocmbuild.packages.fetcher import Supply
+from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.process import Task
-from rocmbuild.sources import checkouts, facts, requirements, trees
-from rocmbuild.sources.git import Commit, Git, GitRef, Pins
-from rocmbuild.stacks.releases import Facts, Release
+from rocmbuild.sources import facts, git, requirements, trees
+from rocmbuild.sources.git import Commit, Git, GitRef, PinnedRefs
+from rocmbuild.stacks.catalogue import Facts, Release
 
 
 class Fetching(Struct, frozen=True):
     """The clients and options that fetching a source needs."""
 
-    supply: Supply
+    fetcher: Fetcher
     git: Git
     python: str
     """The Python that uv needs to query an index. Any interpreter finds the same files."""
@@ -31,10 +31,10 @@ class Fetching(Struct, frozen=True):
     upgrade: bool
 
     def published(self, release: Release, sha256: str, kind: str) -> Path:
-        if cached := self.supply.downloads.cached(sha256):
+        if cached := self.fetcher.downloads.cached(sha256):
             return cached
-        python = self.supply.uv.find_python(self.python)
-        return self.supply.published(python, "vllm", release.version, sha256, kind)
+        python = self.fetcher.uv.find_python(self.python)
+        return self.fetcher.published(python, "vllm", release.version, sha256, kind)
 
 
 class Fetched(Struct, frozen=True):
@@ -87,14 +87,14 @@ class Origin(ABC):
         """The value of --vllm that gives the same source on another machine, if there is one."""
 
     @abstractmethod
-    def fetch(self, means: Fetching, tree: Path) -> Fetched:
+    def fetch(self, context: Fetching, tree: Path) -> Fetched:
         """Put the source in the new folder `tree`, unless it is built in place."""
 
-    def as_pinned(self, pins: Pins) -> "Origin":
+    def as_pinned(self, pins: PinnedRefs) -> "Origin":
         """Return this source at the commit that the work folder has pinned. Uses no network."""
         return self
 
-    def pin(self, client: Git, supply: Supply, *, newest: bool) -> "Origin":
+    def pin(self, client: Git, fetcher: Fetcher, *, newest: bool) -> "Origin":
         """Return this source at one commit, which is fetched if none is pinned yet."""
         return self
 
@@ -133,10 +133,10 @@ class Repository(Origin):
     def address(self) -> str:
         return str(GitRef(self.ref.url, self.pinned_commit or self.ref.ref))
 
-    def as_pinned(self, pins: Pins) -> "Repository":
+    def as_pinned(self, pins: PinnedRefs) -> "Repository":
         return replace(self, commit=pins.get(self.ref))
 
-    def pin(self, client: Git, supply: Supply, *, newest: bool) -> "Repository":
+    def pin(self, client: Git, fetcher: Fetcher, *, newest: bool) -> "Repository":
         commit = client.commit(self.ref, newest=newest)
         if not commit.facts:
             with client.reading(self.ref.url, commit.hash) as (text_of, changed):
@@ -145,9 +145,9 @@ class Repository(Origin):
             client.pins.set(self.ref, commit := Commit(commit.hash, commit.version, found))
         return replace(self, commit=commit)
 
-    def fetch(self, means: Fetching, tree: Path) -> Fetched:
+    def fetch(self, context: Fetching, tree: Path) -> Fetched:
         assert self.commit
-        means.git.export(self.ref.url, self.commit.hash, tree)
+        context.git.export(self.ref.url, self.commit.hash, tree)
         version = requirements.version(facts.in_folder(tree), self.commit.version)
         return Fetched(version, self.commit.hash, self.commit.hash)
 
@@ -161,7 +161,7 @@ class Folder(Origin):
 
     @functools.cached_property
     def facts(self) -> Facts:
-        changed = checkouts.requirements_date(Task(), self.path)
+        changed = git.requirements_date(Task(), self.path)
         return facts.read(facts.in_folder(self.path), self._version, changed)
 
     @property
@@ -183,9 +183,9 @@ class Folder(Origin):
     def gave(self, identity: str) -> bool:
         return identity == self._contents
 
-    def fetch(self, means: Fetching, tree: Path) -> Fetched:
+    def fetch(self, context: Fetching, tree: Path) -> Fetched:
         if self.editable:
-            checkouts.require_trusted(means.git.task, self.path)
+            git.require_trusted(context.git.task, self.path)
             return Fetched(self._version, self._contents)
         trees.copy(self.path, tree, trees.sources_in(self.path, self.skip))
         # The copy is hashed, because the user may save a file at any moment.
@@ -201,5 +201,5 @@ class Folder(Origin):
     @functools.cached_property
     def _version(self) -> str:
         return requirements.version(
-            facts.in_folder(self.path), checkouts.version(Task(), self.path)
+            facts.in_folder(self.path), git.checkout_version(Task(), self.path)
         )

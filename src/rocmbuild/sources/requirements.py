@@ -1,8 +1,8 @@
-"""Read a vLLM source tree's version and requirements. Its sdist's metadata lists CUDA's."""
+"""Read a vLLM source's version and requirements, and take out those that --without names."""
 
 import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from rocmbuild import files, stored
 from rocmbuild.errors import CheckError, UsageError
-from rocmbuild.packages import vendor
+from rocmbuild.packages import torch
 from rocmbuild.sources.facts import Reader
 
 REQUIREMENTS = "requirements/rocm.txt"
@@ -40,7 +40,7 @@ def read(tree: Path) -> Project:
         build += [requirement for requirement in _listed(narrower) if requirement.name in names]
     return Project(
         _texts([r for r in runtime if r.name not in ("torch", "torchvision")]),
-        _texts([r for r in build if not vendor.is_vendors(r.name)]),
+        _texts([r for r in build if not torch.is_vendors(r.name)]),
     )
 
 
@@ -92,3 +92,30 @@ def _requirement(file: Path, text: str) -> Requirement:
         return Requirement(text)
     except InvalidRequirement:
         raise UsageError(f"{file}: {text} is not a requirement.", "Correct it.") from None
+
+
+def narrowed(requirement: Requirement, without: Collection[str]) -> Requirement | None:
+    """Return `requirement` without the packages `without`, or None if it is one of them.
+
+    An extra counts as the package that bears its name: `streamer[azure]` is `streamer-azure`.
+    """
+    if canonicalize_name(requirement.name) in without:
+        return None
+    kept = Requirement(str(requirement))
+    kept.extras = {e for e in kept.extras if canonicalize_name(f"{kept.name}-{e}") not in without}
+    return kept
+
+
+def leave_out(tree: Path, without: Collection[str]) -> None:
+    """Rewrite the lines of ROCm's requirements files that name one of those packages."""
+    for file, line, requirement in list(lines(tree / REQUIREMENTS)):
+        if (kept := narrowed(requirement, without)) != requirement:
+            text = files.read_text(file, "requirements file")
+            new = "" if kept is None else f"{kept}\n"
+            files.write(file, re.sub(rf"(?m)^{re.escape(line)}$\n?", lambda _: new, text))  # noqa: B023
+
+
+def unknown(requirements: Collection[str], without: Collection[str]) -> list[str]:
+    """Return the names in `without` that change none of `requirements`."""
+    parsed = list(map(Requirement, requirements))
+    return [name for name in without if all(narrowed(one, [name]) == one for one in parsed)]

@@ -12,7 +12,7 @@ from rocmbuild.errors import FetchError, UsageError
 from rocmbuild.sources import facts, trees
 from rocmbuild.sources.git import GitRef
 from rocmbuild.sources.origins import Fetching
-from rocmbuild.stacks.releases import Release
+from rocmbuild.stacks.catalogue import Release
 
 _IN_WHEEL = "vllm/third_party/triton_kernels/"
 _IN_GIT = "python/triton_kernels/triton_kernels"
@@ -35,7 +35,7 @@ def users_copy() -> Path | None:
 
 
 def fetch(
-    means: Fetching, release: Release | None, own: Path | None, tree: Path, target: Path
+    context: Fetching, release: Release | None, own: Path | None, tree: Path, target: Path
 ) -> Copy | None:
     """Put the package in `target`. `own` is the user's copy.
 
@@ -48,24 +48,24 @@ def fetch(
         return Copy(f"TRITON_KERNELS_SRC_DIR ({trees.fingerprint(target)})")
     named = facts.triton_kernels(files.read_text(tree / facts.TRITON_KERNELS, "file"))
     # The published wheel is CUDA's, so it has the right copy only if ROCm has no pin of its own.
-    if len(named) <= 1 and (origin := _from_wheel(means, release, target)):
+    if len(named) <= 1 and (origin := _from_wheel(context, release, target)):
         return Copy(f"{origin}, in place of {next(iter(named), None)}")
     if not named:
         raise UsageError(f"Can't tell where {facts.TRITON_KERNELS} takes its package from.", _FIX)
     try:
-        commit = means.git.export_folder(GitRef.parse(named[0]), _IN_GIT, target, means.upgrade)
+        commit = context.git.export_folder(GitRef.parse(named[0]), _IN_GIT, target, context.upgrade)
     except FetchError:
-        if origin := _from_wheel(means, release, target):
+        if origin := _from_wheel(context, release, target):
             return Copy(f"{origin}, in place of {named[0]}", is_substitute=True)
         raise
     return Copy(f"{named[0]} ({commit})")
 
 
-def _from_wheel(means: Fetching, release: Release | None, target: Path) -> str | None:
+def _from_wheel(context: Fetching, release: Release | None, target: Path) -> str | None:
     if not (release and release.wheel_sha256):
         return None
-    unpacked = means.supply.uv.scratch / "wheel"
-    with zipfile.ZipFile(means.published(release, release.wheel_sha256, "wheel")) as archive:
+    unpacked = context.fetcher.uv.scratch / "wheel"
+    with zipfile.ZipFile(context.published(release, release.wheel_sha256, "wheel")) as archive:
         archive.extractall(unpacked, [n for n in archive.namelist() if n.startswith(_IN_WHEEL)])
     shutil.move(unpacked / _IN_WHEEL, target)
     return f"vLLM {release.version}'s published wheel"

@@ -1,23 +1,80 @@
 """The catalogue of stacks, vLLM releases and pins. The user's entries override built-in ones."""
 
 from collections.abc import Sequence
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 from msgspec.structs import force_setattr
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from rocmbuild import shipped
 from rocmbuild.errors import UsageError
 from rocmbuild.settings import Settings, Tables, arch_names
-from rocmbuild.stacks.releases import OLDEST, Entry, Facts, Release, Series, Sha256, is_among
+
+Series = Annotated[str, Meta(pattern=r"^\d+\.\d+$")]
+Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}$")]
+OLDEST = "0.22.0"
+
+
+class CatalogueEntry(
+    Struct, frozen=True, rename="kebab", forbid_unknown_fields=True, omit_defaults=True
+):
+    """A table of the catalogue, or of the user's settings file."""
+
+
+class Facts(CatalogueEntry, frozen=True, kw_only=True):
+    """What a vLLM source says that it needs and builds on ROCm. sources/facts.py reads these."""
+
+    version: str
+    torch: Series
+    torchvision: Series
+    triton: Series | None = None
+    triton_git: str | None = None
+    rocm: Series | None = None
+    """The ROCm of vLLM's own images."""
+    python: str = ""
+    """The Python versions that the source supports, as a specifier."""
+    hip_modules: tuple[str, ...] = ()
+    host_modules: tuple[str, ...] = ()
+    optional_modules: tuple[str, ...] = ()
+    """The HIP modules that CMake builds for some targets only."""
+    triton_kernels: str | None = None
+    """Where ROCm's `triton_kernels` is, as URL@REF."""
+    official_index: str | None = None
+    exclude_newer: str | None = None
+
+
+class Release(Facts, frozen=True, kw_only=True):
+    version: Annotated[str, Meta(pattern=r"^\d+(\.\d+)+(\.post\d+|rc\d+)?$")]
+    sdist_sha256: Sha256
+    wheel_sha256: Sha256 | None = None
+    largest_compile_gib: float = 0
+    heavy_objects: dict[str, int] = field(default_factory=dict)
+    transformers: str = ""
+    """The versions of transformers that the release works with, if it allows more than those."""
+
+    def __post_init__(self) -> None:
+        SpecifierSet(self.transformers)
+
+    def transformers_limit(self, extras: Sequence[str]) -> str:
+        """Return the versions to resolve among. Any will do if `extras` name transformers."""
+        named = {canonicalize_name(Requirement(text).name) for text in extras}
+        return "" if "transformers" in named else self.transformers
+
+
+def is_among(version: str, versions: str) -> bool:
+    """Return whether `version` is in `versions`. A release candidate counts as its release."""
+    return SpecifierSet(versions).contains(Version(version).base_version)
+
 
 T = TypeVar("T")
 
 
-class Stack(Entry, frozen=True):
+class Stack(CatalogueEntry, frozen=True):
     rocm: Series
     compiler: Literal["system", "sdk"]
     archs: tuple[str, ...]
@@ -67,12 +124,12 @@ class Stack(Entry, frozen=True):
         return next(iter([*on_gpu, *with_vllm]), None)
 
 
-class Sdist(Entry, frozen=True):
+class Sdist(CatalogueEntry, frozen=True):
     version: str
     sdist_sha256: Sha256
 
 
-class Pins(Entry, frozen=True):
+class CataloguePins(CatalogueEntry, frozen=True):
     targets: tuple[str, ...]
     matrix_targets: tuple[str, ...]
     transformers: str
@@ -84,7 +141,7 @@ class Pins(Entry, frozen=True):
 class Catalogue(Struct, frozen=True):
     stacks: dict[str, Stack]
     releases: dict[str, Release]
-    pins: Pins
+    pins: CataloguePins
 
     @property
     def newest(self) -> Release:
@@ -128,13 +185,13 @@ class Catalogue(Struct, frozen=True):
         return next((row for row in rows if Version(row.version) == public), None)
 
 
-def load(settings: Settings) -> Catalogue:
+def load_catalogue(settings: Settings) -> Catalogue:
     stacks = _entries(Stack, (*shipped.tables("stacks", "stack"), *settings.stack))
     releases = _entries(Release, (*shipped.tables("releases", "release"), *settings.release))
     return Catalogue(
         {stack.rocm: stack for stack in sorted(stacks, key=lambda s: Version(s.rocm))},
         {release.version: release for release in releases},
-        msgspec.convert(shipped.catalogue("pins"), Pins),
+        msgspec.convert(shipped.catalogue("pins"), CataloguePins),
     )
 
 

@@ -1,9 +1,10 @@
-"""Choose one stack from the settings and the machine."""
+"""Choose the stack that suits a vLLM source, the settings and the machine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from rocmbuild.errors import HostError, UsageError, suggest
@@ -12,10 +13,78 @@ from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import layouts
-from rocmbuild.stacks.catalogue import Catalogue, Stack
+from rocmbuild.stacks.catalogue import Catalogue, Facts, Stack, is_among
 from rocmbuild.stacks.layouts import Rocm
-from rocmbuild.stacks.query import StackQuery
-from rocmbuild.stacks.releases import Facts
+
+
+class StackQuery(Struct, frozen=True):
+    archs: tuple[str, ...]
+    vllm: Facts | None
+    catalogue: Catalogue
+
+    @property
+    def version(self) -> str | None:
+        """The vLLM version that is compared with the catalogue's version ranges."""
+        return self.catalogue.likeness(self.vllm)[0] if self.vllm else None
+
+    @property
+    def torch(self) -> str:
+        return self.vllm.torch if self.vllm else ""
+
+    def lack(self, stack: Stack) -> str | None:
+        """Return why a build with `stack` is impossible, as in "has no torch for gfx906"."""
+        if not stack.covers(self.archs):
+            return f"has no torch for {' with '.join(self.archs)}"
+        if self.vllm and not stack.has_torch(self.vllm.torch):
+            return f"has no torch {self.vllm.torch}, which vLLM {self.vllm.version} needs"
+        return None
+
+    def objection(self, stack: Stack) -> str | None:
+        """Return why `stack` is impossible, or is known to fail."""
+        lack = self.lack(stack)
+        return f"it {lack}" if lack else stack.failure(self.archs, self.version)
+
+    def workable(self) -> list[Stack]:
+        return [stack for stack in self.catalogue.stacks.values() if not self.objection(stack)]
+
+    def alternatives(self) -> str:
+        """Return the fix for an impossible request."""
+        if names := [stack.rocm for stack in self.workable()]:
+            return f"Use --rocm {' or '.join(names)}."
+        if not any(stack.covers(self.archs) for stack in self.catalogue.stacks.values()):
+            return "Build each target alone."
+        return (
+            "Upgrade rocmbuild, or name a ROCm with --rocm and an index that has that torch with"
+            " --torch-index."
+        )
+
+    def default(self) -> Stack:
+        """Return the pip SDK to take: the source's own, a preferred one, or else the oldest."""
+
+        def rank(stack: Stack) -> tuple[bool, bool]:
+            if not (vllm := self.vllm):
+                return False, False
+            preferred = stack.preferred_for and is_among(self.version or "0", stack.preferred_for)
+            return stack.rocm != vllm.rocm, not preferred
+
+        workable = self.workable()
+        if defaults := [stack for stack in workable if stack.default]:
+            return min(defaults, key=rank)
+        wanted = f"torch {self.vllm.torch}" if self.vllm else "torch"
+        wanted += f" for {' with '.join(self.archs)}"
+        for stack in () if workable else reversed(self.catalogue.stacks.values()):
+            if not self.lack(stack):
+                raise UsageError(
+                    f"Only ROCm {stack.rocm} has a {wanted}, and {self.objection(stack)}.",
+                    f"To build with it anyway, pass --rocm {stack.rocm}.",
+                )
+        if not workable:
+            raise UsageError(f"No stack has a {wanted}.", self.alternatives())
+        raise UsageError(
+            f"AMD's pip SDK has no {wanted}.",
+            f"Install ROCm {workable[-1].rocm}, and pass --rocm {workable[-1].rocm}.",
+        )
+
 
 _ASSUMED_ARCH = "gfx1151"
 
@@ -31,7 +100,7 @@ class PassedOver:
 
 
 @dataclass
-class Choice:
+class StackChoice:
     """The chosen stack. `problems` say why `all` can't go on.
 
     A stack is chosen even then, so that `plan` can print it.
@@ -58,7 +127,9 @@ def require_known_targets(archs: Sequence[str], catalogue: Catalogue) -> None:
             raise UsageError(f"vLLM has no target {arch}.", suggest(arch, catalogue.pins.targets))
 
 
-def choose(settings: Settings, catalogue: Catalogue, view: HostView, vllm: Facts | None) -> Choice:
+def choose(
+    settings: Settings, catalogue: Catalogue, view: HostView, vllm: Facts | None
+) -> StackChoice:
     """Return the stack, GPU targets and ROCm to build with.
 
     `vllm` is None for a source that hasn't been fetched yet, whose needs then play no part.
@@ -88,7 +159,7 @@ def choose(settings: Settings, catalogue: Catalogue, view: HostView, vllm: Facts
     return choice
 
 
-def _named(settings: Settings, query: StackQuery, view: HostView) -> Choice:
+def _named(settings: Settings, query: StackQuery, view: HostView) -> StackChoice:
     wanted, stacks = settings.rocm, query.catalogue.stacks
     if wanted.startswith("/"):
         rocm = layouts.read(view, Path(wanted), torch=query.torch)
@@ -96,7 +167,7 @@ def _named(settings: Settings, query: StackQuery, view: HostView) -> Choice:
             found = f"ROCm {rocm.version} is not in the catalogue" if rocm else "There is no ROCm"
             fix = f"Point --rocm at one of {', '.join(stacks)}, or leave it out."
             problem = HostError(f"{found} at {wanted}.", fix)
-            return Choice(query.archs, query.default(), problems=[problem])
+            return StackChoice(query.archs, query.default(), problems=[problem])
         wanted, found_here = rocm.series, [rocm]
     elif wanted in stacks:
         found_here = [
@@ -114,7 +185,7 @@ def _named(settings: Settings, query: StackQuery, view: HostView) -> Choice:
     )
 
 
-def _automatic(query: StackQuery, view: HostView) -> Choice:
+def _automatic(query: StackQuery, view: HostView) -> StackChoice:
     passed_over: list[PassedOver] = []
     for rocm in layouts.installed(view, query.torch):
         stack, warning, is_incomplete = query.catalogue.stacks.get(rocm.series), True, False
@@ -135,14 +206,14 @@ def _automatic(query: StackQuery, view: HostView) -> Choice:
     else:
         stack, why = query.default(), "" if passed_over else "No ROCm is installed. "
         note = Note(f"{why}Using AMD's pip SDK {stack.rocm}, inside the build environment.")
-        choice = Choice(query.archs, stack, notes=[note], why_sdk=note)
+        choice = StackChoice(query.archs, stack, notes=[note], why_sdk=note)
     choice.passed_over = passed_over
     choice.notes[:0] = [one.note for one in passed_over]
     return choice
 
 
-def _with(stack: Stack, rocm: Rocm | None, archs: tuple[str, ...]) -> Choice:
-    choice = Choice(archs, stack)
+def _with(stack: Stack, rocm: Rocm | None, archs: tuple[str, ...]) -> StackChoice:
+    choice = StackChoice(archs, stack)
     if stack.compiler == "sdk":
         if rocm:
             choice.why_sdk = Note(

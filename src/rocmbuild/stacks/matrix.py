@@ -7,10 +7,8 @@ from itertools import product
 from msgspec import Struct
 
 from rocmbuild.errors import UsageError, suggest
-from rocmbuild.stacks.catalogue import Catalogue, Stack
-from rocmbuild.stacks.choice import require_known_targets
-from rocmbuild.stacks.query import StackQuery
-from rocmbuild.stacks.releases import Facts
+from rocmbuild.stacks.catalogue import Catalogue, Facts, Stack
+from rocmbuild.stacks.choice import StackQuery, require_known_targets
 
 
 class Cell(Struct, frozen=True):
@@ -31,7 +29,7 @@ class LeftOut(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Source:
+class MatrixSource:
     name: str
     """What the names of its jobs say: a release or main, and nothing for the settings' source."""
     facts: Facts | None
@@ -42,7 +40,7 @@ class Source:
 
 def cells(
     catalogue: Catalogue,
-    sources: Sequence[Source],
+    sources: Sequence[MatrixSource],
     rocm: str = "auto",
     archs: Sequence[str] = (),
     *,

@@ -39,7 +39,7 @@ _STRETCH = 24
 _SIGNS = ("repeats itself", "is unsure of every token", "has tokens that don't belong to the text")
 
 
-class Reference:
+class Baseline:
     """The answers of two untuned starts, and the limits that follow from their noise.
 
     `tolerance`, if given, replaces the limits for the log-probabilities.

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from rocmbuild.errors import CheckError
 from rocmbuild.serving.client import Client
 from rocmbuild.serving.smoke import shows_nan
-from rocmbuild.tuning.results import LIKELIEST, Answer, Load, Measurement, Token
+from rocmbuild.tuning.results import LIKELIEST, Answer, Measurement, Token, TuningLoad
 
 # Speculative decoding gains only on text that can be predicted, so the prompts are real text.
 _NOTES = (
@@ -54,7 +54,7 @@ class _Chat(Struct):
     usage: _Usage
 
 
-def measure(client: Client, load: Load) -> Measurement:
+def measure(client: Client, load: TuningLoad) -> Measurement:
     """Time the load, and return the speeds with the answers to those very requests."""
     model = client.model(None).id
     speeds: list[float] = []
@@ -71,7 +71,7 @@ def measure(client: Client, load: Load) -> Measurement:
     return Measurement(tuple(speeds[1:]), tuple(answers))
 
 
-def _request(model: str, load: Load, number: int) -> dict[str, object]:
+def _request(model: str, load: TuningLoad, number: int) -> dict[str, object]:
     # The prompts differ throughout, so that none comes from the prefix cache, and so that a request
     # which reads another's cache gives another answer.
     words, start = itertools.cycle(_NOTES.split()), 11 * number % len(_NOTES.split())

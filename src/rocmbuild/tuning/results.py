@@ -23,7 +23,7 @@ LIKELIEST = 10
 """The number of likeliest tokens that a server lists at each place in an answer."""
 
 
-class Load(Struct, frozen=True):
+class TuningLoad(Struct, frozen=True):
     input_len: int
     output_len: int
     concurrency: int
@@ -64,7 +64,7 @@ class Row(Struct, frozen=True):
         return statistics.median(self.speeds) if self.speeds else 0
 
 
-class Choice(Struct, frozen=True):
+class TuningChoice(Struct, frozen=True):
     date: str
     winners: tuple[Candidate, ...]
     rows: tuple[Row, ...]
@@ -78,7 +78,7 @@ class Results(Struct, frozen=True, kw_only=True):
     torch: str | None
     weights: str | None = None
     """The model's commit, or a digest of its local files. None if that wasn't known."""
-    choice: Choice | None = None
+    choice: TuningChoice | None = None
     """The choice of the last finished run. It stays in use while a later run is under way."""
     measured: dict[str, Measurement] = {}
     """Measurements by a hash of the server's settings and the load, so that a run can resume.
@@ -92,7 +92,7 @@ class _Answers(Struct, frozen=True):
     answers: tuple[Answer, ...]
 
 
-class Store:
+class TuningStore:
     """The stored results for one GPU, build and model. Each change is written at once."""
 
     def __init__(self, work: Path, setup: Setup) -> None:
@@ -121,7 +121,7 @@ class Store:
         self._save(measured={})
         files.remove(self._folder)
 
-    def choose(self, choice: Choice) -> None:
+    def choose(self, choice: TuningChoice) -> None:
         self._save(choice=choice)
 
     def _save(self, **changes: object) -> None:

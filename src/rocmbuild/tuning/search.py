@@ -8,7 +8,7 @@ from rocmbuild.models.recipes import Candidate
 from rocmbuild.serving import flags
 from rocmbuild.serving.plan import Plan
 from rocmbuild.serving.setup import Setup
-from rocmbuild.tuning.comparison import Reference
+from rocmbuild.tuning.comparison import Baseline
 from rocmbuild.tuning.results import Measurement, Row
 
 BASELINE = "untuned"
@@ -42,7 +42,7 @@ def run(
     """Measure the candidates. Return the winners, and rows for the baseline and each candidate."""
     # Two untuned starts, since both speed and answers vary more between starts than repeats.
     first, second = (measure(name, setup.plan()) for name in (BASELINE, f"{BASELINE}, again"))
-    reference = Reference(first.answers, second.answers, tolerance)
+    reference = Baseline(first.answers, second.answers, tolerance)
     best = Row(BASELINE, first.speeds + second.speeds, "what serve uses without tuning")
     winners: list[Candidate] = []
     rows = {BASELINE: best}
@@ -71,7 +71,7 @@ def _changing(
             yield one, plan
 
 
-def _judged(name: str, got: Measurement, reference: Reference, best: Row) -> Row:
+def _judged(name: str, got: Measurement, reference: Baseline, best: Row) -> Row:
     if got.failure:
         return Row(name, (), f"dropped: {got.failure}")
     if fault := reference.fault_in(got.answers):

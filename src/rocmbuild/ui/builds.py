@@ -1,17 +1,83 @@
-"""The final summary of a build or install: what was made, how to use it, and what was checked."""
+"""Show builds: one in a list, what a new one will change, and the summary at the end."""
 
 import shlex
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 
+from rocmbuild.builds.record import BuildRecord
 from rocmbuild.builds.store import Build
-from rocmbuild.checks import Check, passed
+from rocmbuild.checks import Check, known_faults, passed, verdict_of
 from rocmbuild.engine.workspace import Workspace
+from rocmbuild.errors import ShellCommand
+from rocmbuild.ui import messages
 from rocmbuild.ui.messages import Printer, say, show_checks
-from rocmbuild.words import ShellCommand
 
 
-def show_proof(checks: Sequence[Check], out: Printer = say) -> None:
+def facts(record: BuildRecord) -> dict[str, object]:
+    keys = ("id", "date", "vllm", "commit", "rocm", "torch", "arch", "settings", "checks", "size")
+    more: dict[str, object] = {"patches": list(record.patches), "passed": passed(record.checks)}
+    more |= {"verdict": verdict_of(record.checks), "faults": known_faults(record.checks)}
+    return {key: getattr(record, key) for key in keys} | more
+
+
+def build_as_json(build: Build) -> dict[str, object]:
+    return facts(build.record) | {
+        "name": next(iter(build.names), build.record.id),
+        "names": build.names,
+        "current": build.current,
+        "previous": build.previous,
+        "links": build.links,
+        "venv": build.venv,
+    }
+
+
+def show_build(
+    record: BuildRecord, names: Sequence[str], notes: Sequence[str], size: str, star: bool
+) -> None:
+    date = datetime.fromisoformat(record.date).astimezone().strftime("%Y-%m-%d %H:%M")
+    if (verdict := verdict_of(record.checks)) != "passed":
+        notes = [*notes, verdict.replace("-", " ")]
+    title = f"{'*' if star else ' '} {'  '.join([record.id, *names])}  "
+    messages.show(f"{date}  {size}  {', '.join(notes)}".rstrip(), title)
+    own, ours = record.own_patches, len(record.patches) - len(record.own_patches)
+    patches = ", ".join([*[f"{ours} of rocmbuild's"] * bool(ours), *own]) or "none"
+    for line in (
+        f"vLLM {record.release} for {', '.join(record.arch) or 'its own targets'}",
+        f"ROCm {record.rocm or 'not recorded'}, torch {record.torch}",
+        f"patches: {patches}; checks: {_checks(record)}",
+    ):
+        messages.show(line, "    ", "")
+
+
+def _checks(record: BuildRecord) -> str:
+    if not record.checks:
+        return "not recorded"
+    parts = [f"{sum(check.status == 'ok' for check in record.checks)} of {len(record.checks)} ok"]
+    for status, verb in (("fail", "failed"), ("warn", "warned"), ("skip", "skipped")):
+        if named := [check.id for check in record.checks if check.status == status]:
+            parts.append(f"{' and '.join(named)} {verb}")
+    if left_out := {test for one in record.checks if one.status != "skip" for test in one.skipped}:
+        parts.append(f"{len(left_out)} of the GPU tests left out")
+    if outdated := [check.id for check in record.checks if check.outdated]:
+        parts.append(f"{' and '.join(outdated)} by an earlier rocmbuild's weaker tests")
+    faults = ", ".join(known_faults(record.checks))
+    return ", ".join(parts) + (f"; known faults: {faults}" if faults else "")
+
+
+def show_changes(
+    current: BuildRecord, changes: Sequence[str], kept: str, out: Printer = say
+) -> None:
+    """`kept` is the source that was taken from the build `current`, or else empty."""
+    if kept:
+        out(f"No setting names a vLLM, so the current build's source is kept: {kept}.")
+    if changes:
+        out(label=f"Compared with the current build, {current.id}:")
+    for change in changes:
+        out(change, "  ")
+
+
+def show_build_checks(checks: Sequence[Check], out: Printer = say) -> None:
     for title, group in (
         ("Proven:", [c for c in checks if c.status == "ok"]),
         ("Warnings:", [c for c in checks if c.status == "warn" and not c.faults]),
@@ -32,7 +98,7 @@ def show_result(
     forced: bool = False,
 ) -> None:
     say()
-    show_proof(checks)
+    show_build_checks(checks)
     say()
     if build:
         say(f"{build.title}, with vLLM {build.record.release}", "Build:     ")

@@ -1,9 +1,10 @@
-"""All that rocmbuild prints. No secret and no foreign control character gets through."""
+"""Errors, notes, checks and tables, as text that is wrapped for the terminal."""
 
 import os
 import re
 import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Protocol, TextIO
 
@@ -12,11 +13,43 @@ import msgspec
 
 from rocmbuild import credentials, files
 from rocmbuild.checks import Check
-from rocmbuild.errors import RocmbuildError
+from rocmbuild.errors import Lines, RocmbuildError, ShellCommand
 from rocmbuild.events import Note
 from rocmbuild.process import safe
-from rocmbuild.ui.wrapping import NARROWEST, wrapped
-from rocmbuild.words import Lines, ShellCommand
+
+_SHELL_WORD = re.compile(r"""#.*|(?:'[^']*'|"[^"]*"|\S)+""")
+_WORD = re.compile(r"(?:`[^`]{0,200}`|\S)+")
+NARROWEST = 30
+
+
+def wrapped(text: str, indent: int, width: int, *, is_command: bool = False) -> str:
+    """Wrap `text` for a line that starts at column `indent`, and indent later lines to match."""
+    room = max(NARROWEST, width - indent)
+    lines = (part for line in text.split("\n") for part in _parts(line, room, is_command))
+    return f"\n{' ' * indent}".join(lines)
+
+
+def _parts(line: str, room: int, is_command: bool) -> list[str]:
+    if len(line) <= room:
+        return [line]
+    margin = " " * (len(line) - len(line.lstrip()))
+    words = (_SHELL_WORD if is_command else _WORD).findall(line)
+    comment = words.pop() if is_command and words[-1].startswith("#") else ""
+    remark = textwrap.wrap(comment, room, subsequent_indent="# ", break_on_hyphens=False)
+    ending = " \\" if is_command else ""
+    parts: list[str] = []
+    # Text in backticks stays on one line if it can.
+    for word in (bit for one in words for bit in _bits(one, room, is_command)):
+        if parts and len(f"{parts[-1]} {word}{ending}") <= room:
+            parts[-1] += f" {word}"
+        else:
+            parts.append(margin + word)
+    return [*(part + ending for part in parts[:-1]), *parts[-1:], *remark]
+
+
+def _bits(word: str, room: int, is_command: bool) -> list[str]:
+    return [word] if is_command or len(word) <= room else word.split()
+
 
 STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
 _stdout_is_for_json = False

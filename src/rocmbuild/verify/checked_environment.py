@@ -6,12 +6,11 @@ from pathlib import Path
 from msgspec import Struct
 
 from rocmbuild.checks import Check, Verdict
-from rocmbuild.stacks.releases import Release
+from rocmbuild.stacks.catalogue import Release
 from rocmbuild.verify import faults
 from rocmbuild.verify.prober import Prober
-from rocmbuild.wheels import modules
-from rocmbuild.wheels.label import Label
-from rocmbuild.wheels.modules import Modules
+from rocmbuild.wheels import metadata
+from rocmbuild.wheels.metadata import Label, Modules
 
 REBUILD = "Build again with rocmbuild all, which replaces what is damaged."
 _FREE_MEMORY = "Stop what holds the memory, and run rocmbuild verify."
@@ -33,7 +32,7 @@ class TorchBuild(Struct, frozen=True):
     vision_error: str | None
 
 
-class Subject(Struct, frozen=True):
+class CheckedEnvironment(Struct, frozen=True):
     prober: Prober
     installed: Installed
     package: Path
@@ -48,7 +47,7 @@ class Subject(Struct, frozen=True):
 
     @property
     def listed_modules(self) -> Modules | None:
-        return modules.installed(self.installed.vllm_info or self.package)
+        return metadata.installed_modules(self.installed.vllm_info or self.package)
 
 
 def required_modules(
@@ -59,7 +58,7 @@ def required_modules(
         return listed
     if release and release.hip_modules:
         return Modules(release.hip_modules, release.host_modules if ours else ())
-    return modules.of_any_version(present)
+    return metadata.of_any_version(present)
 
 
 class Findings:

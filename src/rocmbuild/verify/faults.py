@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 import msgspec
 
 from rocmbuild.shipped import catalogue
-from rocmbuild.stacks.releases import Entry, is_among
+from rocmbuild.stacks.catalogue import CatalogueEntry, is_among
 
 
-class Models(Entry, frozen=True):
+class Models(CatalogueEntry, frozen=True):
     """The models that meet every condition. A condition that is left out always holds."""
 
     architectures: tuple[str, ...] = ()
@@ -20,7 +20,7 @@ class Models(Entry, frozen=True):
     hidden_size: tuple[int, int] | None = None
 
 
-class Fault(Entry, frozen=True):
+class Fault(CatalogueEntry, frozen=True):
     name: str
     vllm: str
     patches: tuple[str, ...]
@@ -36,7 +36,7 @@ class Fault(Entry, frozen=True):
         return any(re.search(sign, detail) for sign in signs)
 
 
-class _Catalogue(Entry, frozen=True):
+class _Catalogue(CatalogueEntry, frozen=True):
     lack_of_memory: tuple[str, ...]
     too_much_memory: tuple[str, ...]
     fault: tuple[Fault, ...]

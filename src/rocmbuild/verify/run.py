@@ -10,36 +10,35 @@ from threading import Lock, Semaphore
 from msgspec.structs import replace
 
 from rocmbuild.checks import Check, Verdict
-from rocmbuild.engine.background import Background
-from rocmbuild.engine.cache import claim_cache
+from rocmbuild.engine.workspace import claim_cache
 from rocmbuild.errors import CheckError, UsageError
-from rocmbuild.host import identity, resources
+from rocmbuild.host import gpus, resources
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
-from rocmbuild.process import Task, inherited
+from rocmbuild.kernels import families
+from rocmbuild.process import Background, Task, inherited
 from rocmbuild.settings import Settings
 from rocmbuild.stacks.catalogue import Catalogue
-from rocmbuild.verify import answer, devices, environment, extensions, faults, gpu, wheel
-from rocmbuild.verify.checked_environment import REBUILD, Findings, Installed, Subject
-from rocmbuild.verify.devices import Device, NoDevice
-from rocmbuild.verify.models import climb_model, climb_registry
+from rocmbuild.verify import answer, faults, gpu, imports, wheel
+from rocmbuild.verify.checked_environment import REBUILD, CheckedEnvironment, Findings, Installed
+from rocmbuild.verify.gpu import CheckedGpu, NoGpu
+from rocmbuild.verify.imports import check_model, check_registry
 from rocmbuild.verify.prober import ProbeFailed, Prober
-from rocmbuild.wheels import kernels
-from rocmbuild.wheels.label import Label
+from rocmbuild.wheels.metadata import Label
 
-_WITHOUT_A_GPU: dict[str, Callable[[Subject], Check]] = {
-    "wheel": wheel.climb,
-    "environment": environment.climb,
-    "extensions": extensions.climb,
-    "registry": climb_registry,
-    "model": climb_model,
+_WITHOUT_A_GPU: dict[str, Callable[[CheckedEnvironment], Check]] = {
+    "wheel": wheel.check_wheel,
+    "environment": imports.check_environment,
+    "extensions": imports.check_extensions,
+    "registry": check_registry,
+    "model": check_model,
 }
 ON_THE_GPU = ("gpu", "answer")
 _OF_MODELS = ("registry", "model", "answer")
 NAMES = (*_WITHOUT_A_GPU, *ON_THE_GPU)
 
 
-class LadderFailed(CheckError):
+class ChecksFailed(CheckError):
     def __init__(self, checks: Sequence[Check], consequence: str) -> None:
         failed = [check for check in checks if check.status == "fail"]
         said = " ".join(f"The {check.id} check failed: {check.detail}." for check in failed)
@@ -55,7 +54,7 @@ def is_usable(checks: Sequence[Check]) -> bool:
     return all(check.status != "fail" or check.id in ON_THE_GPU for check in checks)
 
 
-def climb(
+def run_checks(
     task: Task,
     venv: Path,
     catalogue: Catalogue,
@@ -96,11 +95,13 @@ def climb(
             env |= inherited("LD_LIBRARY_PATH", "ROCM_*", "FLASH_ATTENTION_*")
         here = sorted({found.arch for found in find_gpus(view)} & set(catalogue.pins.targets))
         if not models and installed.vllm_info and "check-model" not in settings.given:
-            models = kernels.architectures(kernels.installed(installed.vllm_info).only_for)
+            models = families.architectures(
+                families.installed_kernels(installed.vllm_info).only_for
+            )
         if tolerated is None:
             is_tolerant = stock or _is_without_fixes(installed, label)
             tolerated = faults.of_release(version) if is_tolerant else ()
-        subject = Subject(
+        checked = CheckedEnvironment(
             prober=Prober(task, venv, env),
             installed=installed,
             package=installed.vllm_folder,
@@ -111,19 +112,21 @@ def climb(
             models=models or settings.check_model,
             tolerated=frozenset(tolerated),
         )
-        functions = _WITHOUT_A_GPU | _on_the_gpu(subject, view, skip, settings.cache_dir)
+        functions = _WITHOUT_A_GPU | _on_the_gpu(checked, view, skip, settings.cache_dir)
         chosen = {name: functions[name] for name in NAMES if name in (only or NAMES)}
-        checks = _side_by_side(chosen, subject, resources.job_count(view))
-        if _blames_unloadable_model(checks, subject, "check-model" in settings.given):
+        checks = _side_by_side(chosen, checked, resources.job_count(view))
+        if _blames_unloadable_model(checks, checked, "check-model" in settings.given):
             checks = [replace(one, failed=()) if one.id == "answer" else one for one in checks]
-    host = identity.describe(view, subject.archs)
-    checks = [_with_scope(check, subject.models, skip, host) for check in checks]
+    host = gpus.describe_gpus(view, checked.archs)
+    checks = [_with_scope(check, checked.models, skip, host) for check in checks]
     for check in checks:
         task.log(f"# {check.id}: {check.status}: {check.detail}")
     return checks
 
 
-def _blames_unloadable_model(checks: Sequence[Check], subject: Subject, is_asked: bool) -> bool:
+def _blames_unloadable_model(
+    checks: Sequence[Check], checked: CheckedEnvironment, is_asked: bool
+) -> bool:
     """Return whether `answer` failed with a model that vLLM can't load, which is no wrong answer.
 
     `is_asked` says that the user named the models, which may then be any.
@@ -131,7 +134,7 @@ def _blames_unloadable_model(checks: Sequence[Check], subject: Subject, is_asked
     by_name = {check.id: check for check in checks}
     if "answer" not in by_name or not by_name["answer"].failed:
         return False
-    model = by_name.get("model") or (_guarded("model", climb_model, subject) if is_asked else None)
+    model = by_name.get("model") or (_guarded("model", check_model, checked) if is_asked else None)
     return bool(model and model.status == "fail" and not model.failed)
 
 
@@ -154,18 +157,20 @@ def _is_without_fixes(installed: Installed, label: Label | None) -> bool:
 
 
 def _side_by_side(
-    functions: Mapping[str, Callable[[Subject], Check]], subject: Subject, at_once: int
+    functions: Mapping[str, Callable[[CheckedEnvironment], Check]],
+    checked: CheckedEnvironment,
+    at_once: int,
 ) -> list[Check]:
     """Run the checks that need the GPU one after another, and the others beside them."""
-    background, task, found = Background(), subject.prober.task, dict[str, Check]()
+    background, task, found = Background(), checked.prober.task, dict[str, Check]()
     turns, logging = Semaphore(max(1, at_once - 1)), Lock()
 
     def run_when_free(name: str) -> None:
         log = io.StringIO()  # So that each check's lines stay together.
-        prober = replace(subject.prober, task=Task(log, task.emit, background.stop))
+        prober = replace(checked.prober, task=Task(log, task.emit, background.stop))
         try:
             with turns:
-                found[name] = _guarded(name, functions[name], replace(subject, prober=prober))
+                found[name] = _guarded(name, functions[name], replace(checked, prober=prober))
         finally:
             with logging:
                 task.log(log.getvalue().rstrip("\n"))
@@ -175,7 +180,7 @@ def _side_by_side(
         for name in reversed([name for name in functions if name not in ON_THE_GPU]):
             background.start(functools.partial(run_when_free, name))
         for name in filter(functions.__contains__, ON_THE_GPU):
-            found[name] = _guarded(name, functions[name], subject)
+            found[name] = _guarded(name, functions[name], checked)
         if at_once > 1:
             turns.release()
         background.wait()
@@ -183,34 +188,36 @@ def _side_by_side(
 
 
 def _on_the_gpu(
-    subject: Subject, view: HostView, skip: Collection[str], cache: Path
-) -> dict[str, Callable[[Subject], Check]]:
+    checked: CheckedEnvironment, view: HostView, skip: Collection[str], cache: Path
+) -> dict[str, Callable[[CheckedEnvironment], Check]]:
     """Return the two checks that need a GPU. They look for the GPU only once."""
 
     @functools.cache
-    def found() -> list[Device] | NoDevice:
-        return devices.find(
-            subject.prober, view, subject.archs, gpu.SECONDS, subject.installed.versions
+    def found() -> list[CheckedGpu] | NoGpu:
+        return gpu.find_gpus_to_check(
+            checked.prober, view, checked.archs, gpu.SECONDS, checked.installed.versions
         )
 
-    def climb_gpu(_: Subject) -> Check:
+    def climb_gpu(_: CheckedEnvironment) -> Check:
         if gpu.TESTS.keys() <= set(skip):
             return Check("gpu", "skip", "no kernel was run: --skip-gpu-test names every test")
-        if isinstance(usable := found(), NoDevice):
+        if isinstance(usable := found(), NoGpu):
             prefix = "no kernel was run: " if usable.status == "skip" else ""
             return _only_problem("gpu", usable.status, prefix + usable.detail, usable.fix)
-        prober = _with_shared_kernels(subject.prober, cache)
-        return gpu.climb(prober, usable, Findings("gpu", subject.tolerated), skip=skip)
+        prober = _with_shared_kernels(checked.prober, cache)
+        return gpu.check_gpu(prober, usable, Findings("gpu", checked.tolerated), skip=skip)
 
-    def climb_answer(_: Subject) -> Check:
+    def climb_answer(_: CheckedEnvironment) -> Check:
         if "answer" in skip:
             return Check("answer", "skip", "no model was run, because of the setting skip-gpu-test")
-        if isinstance(usable := found(), NoDevice):
+        if isinstance(usable := found(), NoGpu):
             detail = f"no model was run: {usable.detail}"
             return _only_problem("answer", usable.status, detail, usable.fix)
-        prober = _with_shared_kernels(subject.prober, cache)
-        findings = Findings("answer", subject.tolerated)
-        return answer.climb(prober, usable, findings, subject.models, graphs="graph" not in skip)
+        prober = _with_shared_kernels(checked.prober, cache)
+        findings = Findings("answer", checked.tolerated)
+        return answer.check_answer(
+            prober, usable, findings, checked.models, graphs="graph" not in skip
+        )
 
     return {"gpu": climb_gpu, "answer": climb_answer}
 
@@ -230,9 +237,11 @@ def _with_shared_kernels(prober: Prober, cache: Path) -> Prober:
     return prober.with_env({"TRITON_CACHE_DIR": str(folder)})
 
 
-def _guarded(name: str, function: Callable[[Subject], Check], subject: Subject) -> Check:
+def _guarded(
+    name: str, function: Callable[[CheckedEnvironment], Check], checked: CheckedEnvironment
+) -> Check:
     try:
-        return function(subject)
+        return function(checked)
     except (ProbeFailed, UsageError) as failure:
         return _only_problem(name, "fail", str(failure), REBUILD)
 

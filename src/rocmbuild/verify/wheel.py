@@ -4,11 +4,16 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from rocmbuild.checks import Check
-from rocmbuild.stacks.releases import Release
-from rocmbuild.verify.checked_environment import REBUILD, Findings, Subject, required_modules
+from rocmbuild.stacks.catalogue import Release
+from rocmbuild.verify.checked_environment import (
+    REBUILD,
+    CheckedEnvironment,
+    Findings,
+    required_modules,
+)
 from rocmbuild.wheels import contents
 from rocmbuild.wheels.contents import Contents
-from rocmbuild.wheels.label import Label
+from rocmbuild.wheels.metadata import Label
 
 
 def module_of(path: str) -> str | None:
@@ -19,17 +24,17 @@ def module_of(path: str) -> str | None:
     )
 
 
-def climb(subject: Subject) -> Check:
-    if subject.wheel:
-        found = contents.of_wheel(subject.wheel)
+def check_wheel(checked: CheckedEnvironment) -> Check:
+    if checked.wheel:
+        found = contents.of_wheel(checked.wheel)
     else:
-        info = subject.installed.vllm_info or subject.package
-        version = subject.installed.versions.get("vllm", "0")
-        found = contents.of_installed("vllm", version, info, subject.package)
-    return judge(found, subject.archs, subject.release)
+        info = checked.installed.vllm_info or checked.package
+        version = checked.installed.versions.get("vllm", "0")
+        found = contents.of_installed("vllm", version, info, checked.package)
+    return judge_contents(found, checked.archs, checked.release)
 
 
-def judge(found: Contents, archs: Sequence[str], release: Release | None) -> Check:
+def judge_contents(found: Contents, archs: Sequence[str], release: Release | None) -> Check:
     findings = Findings("wheel")
     label = Label.of(found.version)
     rebuild_for = f"Build with rocmbuild all --arch {','.join(archs) or 'GFX'}."

@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 
 from rocmbuild import files, owned
 from rocmbuild.packages import pins
-from rocmbuild.packages.fetcher import Supply
+from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.packages.resolver import hashed
 from rocmbuild.packages.uv import Python
 from rocmbuild.shipped import shipped
@@ -38,7 +38,7 @@ def identity() -> str:
     return files.digest([metadata.version("rocmbuild"), list(contents.values())])
 
 
-def wheels(supply: Supply, python: Python, cache: Path) -> list[Path]:
+def wheels(fetcher: Fetcher, python: Python, cache: Path) -> list[Path]:
     """Return wheels for `python` of rocmbuild and its dependencies, at the running versions.
 
     They are packed from the installed files. Only what was compiled for another Python is fetched.
@@ -55,9 +55,9 @@ def wheels(supply: Supply, python: Python, cache: Path) -> list[Path]:
         else:
             to_fetch.append(f"{name}=={one.version}" if one else name)
     if to_fetch:
-        lock = supply.uv.resolve(python, to_fetch, ["--no-deps"])
+        lock = fetcher.uv.resolve(python, to_fetch, ["--no-deps"])
         fetched = pins.from_pylock(lock, python.version)
-        found += [supply.wheel(hashed(pin, supply), python) for pin in fetched]
+        found += [fetcher.wheel(hashed(pin, fetcher), python) for pin in fetched]
     return found
 
 

@@ -1,19 +1,71 @@
-"""Change a wheelhouse's builds and default, keeping it consistent at every moment."""
+"""Change a wheelhouse's builds, default and index, keeping it consistent at every moment."""
 
 import codecs
 import contextlib
 import hashlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+import html
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from urllib.parse import quote
 
 from msgspec.structs import replace
+from packaging.utils import canonicalize_name
 
 from rocmbuild import files, owned, stored
-from rocmbuild.checks import Check, failures, passed, verdict_of
+from rocmbuild.checks import Check, failures, passed, updated_checks, verdict_of
 from rocmbuild.errors import CheckError, RocmbuildError, UsageError
-from rocmbuild.wheelhouse import history, simple_index
-from rocmbuild.wheelhouse.manifest import SETUP_SCRIPT, TOOL, Choices, Entry, Manifest, Wheelhouse
+from rocmbuild.wheelhouse.manifest import (
+    SETUP_SCRIPT,
+    TOOL,
+    Choices,
+    ListedBuild,
+    Manifest,
+    Wheelhouse,
+)
+
+_TOP = "<!DOCTYPE html>\n<html><body>\n"
+_YANKED = ' data-yanked="This file is not of the default build."'
+
+
+def index_pages(
+    hashes: Mapping[str, str], preferred: Collection[str] = (), withheld: Collection[str] = ()
+) -> dict[str, str]:
+    """Return the text of each page. All paths are relative to the folder that holds `simple/`.
+
+    Where a project has a file in `preferred`, its other files are marked as yanked (PEP 592), and
+    so are the files `withheld`. An installer takes those only when asked for their exact version.
+    """
+    projects: dict[str, dict[str, str]] = defaultdict(dict)
+    for path in sorted(hashes, key=lambda path: path in preferred):
+        name = PurePosixPath(path).name
+        if name.endswith((".whl", ".tar.gz")):
+            projects[canonicalize_name(name.split("-")[0])][name] = path
+
+    def anchors(paths: Mapping[str, str]) -> Iterator[str]:
+        has_preferred = any(path in preferred for path in paths.values())
+        for name, path in sorted(paths.items()):
+            is_yanked = path in withheld or (has_preferred and path not in preferred)
+            yanked = _YANKED if is_yanked else ""
+            yield _anchor(name, f"../../{quote(path)}#sha256={hashes[path]}", yanked)
+
+    return {
+        "simple/index.html": _page(_anchor(name, f"{quote(name)}/") for name in sorted(projects)),
+        **{f"simple/{name}/index.html": _page(anchors(paths)) for name, paths in projects.items()},
+    }
+
+
+def is_page(file: Path) -> bool:
+    return file.is_file() and file.read_bytes().startswith(f'{_TOP}<a href="'.encode())
+
+
+def _anchor(text: str, target: str, more: str = "") -> str:
+    return f'<a href="{html.escape(target)}"{more}>{html.escape(text)}</a><br>\n'
+
+
+def _page(anchors: Iterable[str]) -> str:
+    return f"{_TOP}{''.join(anchors)}</body></html>\n"
 
 
 @dataclass
@@ -63,7 +115,7 @@ def _once_listed(house: Wheelhouse) -> set[str]:
             pairs = zip(house.documents(build.name), house.documents(), strict=True)
             found.update(b for a, b in pairs if a.is_file() and holds(b, files.sha256(a)))
     if found:
-        found.update(filter(simple_index.is_page, house.root.glob("simple/**/index.html")))
+        found.update(filter(is_page, house.root.glob("simple/**/index.html")))
         found.update(house.root.glob(f"{TOOL}/*/*/*.whl"), [house.root / SETUP_SCRIPT])
         found.update([house.sums_file] if files.stamp(house.sums_file).startswith("0:") else [])
     return {str(file.relative_to(house.root)) for file in found}
@@ -108,7 +160,7 @@ def _publish(house: Wheelhouse, draft: Draft, before: Collection[str]) -> None:
             sums[files.copy(document, plain).name] = sums[document.name]
     packages = {name: sha256 for name, sha256 in sums.items() if not name.startswith(f"{TOOL}/")}
     preferred = house.files_of("") if _is_intact(house, "", sums) else ()
-    texts = simple_index.pages(packages, preferred, _only_in(house, entries, barred))
+    texts = index_pages(packages, preferred, _only_in(house, entries, barred))
     texts[house.choices_file.name] = files.to_json(draft.choices).decode() + "\n"
     for name in [name for name in sums if name.startswith("simple/")]:
         del sums[name]
@@ -128,7 +180,7 @@ def _publish(house: Wheelhouse, draft: Draft, before: Collection[str]) -> None:
     files.write(house.sums_file, "".join(f"{sums[name]}  {name}\n" for name in sorted(sums)))
 
 
-def _only_in(house: Wheelhouse, entries: list[Entry], names: Collection[str]) -> set[str]:
+def _only_in(house: Wheelhouse, entries: list[ListedBuild], names: Collection[str]) -> set[str]:
     """Return the files that the builds `names` have, and no other build."""
     held = {one.name: house.files_of(one.name) for one in entries if names and one.manifest}
     theirs = {file for name in names for file in held.get(name, ())}
@@ -158,7 +210,7 @@ def _delete(house: Wheelhouse, file: Path) -> None:
             folder.rmdir()
 
 
-def fault_of(house: Wheelhouse, entry: Entry) -> RocmbuildError | None:
+def fault_of(house: Wheelhouse, entry: ListedBuild) -> RocmbuildError | None:
     """Return a build's fault, or None. Its wheels are checked for existence but not hashed."""
     if entry.fault:
         return entry.fault
@@ -203,17 +255,17 @@ def record_failure(house: Wheelhouse, build_id: str, found: Sequence[Check]) -> 
     def failing(checks: Sequence[Check]) -> dict[str, set[str]]:
         return {check.id: {*check.failed} for check in checks if check.status == "fail"}
 
-    if not (before := listed()) or failing(before) == failing(history.updated(before, found)):
+    if not (before := listed()) or failing(before) == failing(updated_checks(before, found)):
         return False
     with changing(house) as draft:
-        after = history.updated(listed(), [replace(check, hosts=()) for check in found])
+        after = updated_checks(listed(), [replace(check, hosts=()) for check in found])
         draft.choices.rechecked[build_id] = after
         entries = house.entries_in(draft.sums, draft.choices)
         draft.default = draft.default or _newest(house, entries, draft.choices)
     return passed(before) != passed(after)
 
 
-def superseded(house: Wheelhouse, keep: int) -> list[Entry]:
+def superseded(house: Wheelhouse, keep: int) -> list[ListedBuild]:
     """Return the damaged builds, and all but the `keep` newest for each GPU and Python.
 
     The default, the named builds and the newest that passed its checks are always kept. A failed
@@ -268,7 +320,7 @@ def _require_something_whole(house: Wheelhouse, sums: dict[str, str]) -> None:
         )
 
 
-def _records_failure(entry: Entry) -> bool:
+def _records_failure(entry: ListedBuild) -> bool:
     return bool(entry.manifest and failures(entry.manifest.judged_checks))
 
 
@@ -302,7 +354,7 @@ def remove(house: Wheelhouse, choose: Callable[[], Collection[str]]) -> None:
             draft.default, choices.marked = _newest(house, kept, choices), None
 
 
-def _newest(house: Wheelhouse, entries: list[Entry], choices: Choices) -> str | None:
+def _newest(house: Wheelhouse, entries: list[ListedBuild], choices: Choices) -> str | None:
     places = {name: place for place, name in enumerate(choices.order)}
     good = (e for e in entries if e.name not in choices.aside and not e.failed)
     usable = [e for e in good if not fault_of(house, e)]

@@ -9,13 +9,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rocmbuild import files, stored
-from rocmbuild.builds import environment
-from rocmbuild.checks import Check, passed
+from rocmbuild.checks import Check, migrated_checks, passed, updated_checks
 from rocmbuild.errors import CheckError, RocmbuildError, UsageError, suggest
 from rocmbuild.network import BadStatus
 from rocmbuild.packages.download import NotCached
-from rocmbuild.wheelhouse import history
 from rocmbuild.wheelhouse.lock import LockedSettings
+from rocmbuild.wheels.metadata import is_without_fixes
 
 T = TypeVar("T")
 FORMAT = 1
@@ -60,8 +59,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     @property
     def judged_checks(self) -> tuple[Check, ...]:
         """Return the checks as they are judged today, whichever rocmbuild wrote them."""
-        without_fixes = environment.is_without_fixes(self.vllm, self.inputs)
-        return history.migrated(self.checks, without_fixes=without_fixes)
+        without_fixes = is_without_fixes(self.vllm, self.inputs)
+        return migrated_checks(self.checks, without_fixes=without_fixes)
 
 
 class Choices(Struct):
@@ -80,7 +79,7 @@ class Choices(Struct):
     """By build id, the results that replace a manifest's, because a later run changed them."""
 
 
-class Entry(Struct, frozen=True):
+class ListedBuild(Struct, frozen=True):
     """One build of a wheelhouse. A damaged or withheld one has a fault and no manifest."""
 
     name: str
@@ -166,7 +165,7 @@ class Wheelhouse(Struct, frozen=True):
         plain = sums.get(self.manifest().name)
         return next((n for n in _names(sums) if sums[self.manifest(n).name] == plain), None)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[ListedBuild]:
         """Return the builds: the default, then the others from the newest to the oldest.
 
         A build that isn't in SHA256SUMS never finished.
@@ -178,32 +177,32 @@ class Wheelhouse(Struct, frozen=True):
             )
         return found
 
-    def entries_in(self, sums: Mapping[str, str], choices: Choices) -> list[Entry]:
+    def entries_in(self, sums: Mapping[str, str], choices: Choices) -> list[ListedBuild]:
         """Return the builds as `entries` does, by checksums that may not be written yet."""
         default, places = self.default(sums), {name: n for n, name in enumerate(choices.order)}
 
-        def entry(name: str) -> Entry:
+        def entry(name: str) -> ListedBuild:
             names = [given for given, full in choices.names.items() if full == name]
             try:
                 file = self.require_unchanged(self.manifest(name).name, sums)
                 manifest = stored.read(file, Manifest, FORMAT)
                 self.require_unchanged(self.pylock(name).name, sums)
             except (CheckError, UsageError, BadStatus, NotCached) as fault:
-                return Entry(name, None, fault, names)
-            return Entry(name, manifest, None, names)
+                return ListedBuild(name, None, fault, names)
+            return ListedBuild(name, manifest, None, names)
 
-        def age(one: Entry) -> tuple[int, str]:
+        def age(one: ListedBuild) -> tuple[int, str]:
             return places.get(one.name, -1), one.manifest.sealed if one.manifest else ""
 
         found, checks = sorted(map(entry, _names(sums)), key=age), dict[str, tuple[Check, ...]]()
         for one in found:
             own = one.manifest.judged_checks if one.manifest else ()
-            checks[one.id] = history.updated(checks.get(one.id, ()), own)
+            checks[one.id] = updated_checks(checks.get(one.id, ()), own)
         checks |= choices.rechecked
         judged = [replace(one, checks=checks[one.id]) for one in reversed(found)]
         return sorted(judged, key=lambda one: one.name != default)
 
-    def named(self, word: str) -> list[Entry]:
+    def named(self, word: str) -> list[ListedBuild]:
         """Return the entries of the build with that id, given name or full name."""
         every = self.entries()
         found = [one for one in every if word in (one.id, one.name, *one.names)]

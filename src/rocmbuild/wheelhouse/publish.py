@@ -1,25 +1,72 @@
-"""Add one build to a wheelhouse, leaving the others in it as they are."""
+"""Add one build to a wheelhouse, with its bill of materials, and leave the others as they are."""
 
 import itertools
 import re
-from collections.abc import Sequence
+import uuid
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from importlib.metadata import version
 from pathlib import Path
+from urllib.parse import quote
 
 import msgspec
 from msgspec.structs import replace
 from packaging.version import Version
 
-from rocmbuild import files, owned, stored
+from rocmbuild import checks, files, owned, stored
 from rocmbuild.errors import UsageError
 from rocmbuild.packages import pins
 from rocmbuild.packages.download import require_disk
 from rocmbuild.packages.pins import Pin
 from rocmbuild.shipped import shipped
-from rocmbuild.wheelhouse import edit, history, sbom
+from rocmbuild.wheelhouse import edit
 from rocmbuild.wheelhouse.lock import LockedBuild
 from rocmbuild.wheelhouse.manifest import DEPENDENCIES, SETUP_SCRIPT, TOOL, Manifest, Wheelhouse
 from rocmbuild.wheels import contents
+
+
+def bill_of_materials(manifest: Manifest, packages: Iterable[Pin]) -> dict[str, object]:
+    components = {pin.name: _component(pin) for pin in packages}
+    vllm = components.pop("vllm")
+    vllm["pedigree"] = {
+        "patches": [
+            {"type": "unofficial", "diff": {"text": {"content": f"{name} sha256:{sha256}"}}}
+            for name, sha256 in manifest.patches.items()
+        ]
+    }
+    tool = {"type": "application", "name": "rocmbuild", "version": version("rocmbuild")}
+    return {
+        "bomFormat": "CycloneDX",
+        "specVersion": "1.6",
+        "serialNumber": uuid.uuid5(uuid.NAMESPACE_OID, manifest.name).urn,
+        "version": 1,
+        "metadata": {
+            "timestamp": manifest.sealed,
+            "tools": {"components": [tool]},
+            "component": vllm,
+            "properties": [
+                {"name": f"rocmbuild:toolchain:{name}", "value": value}
+                for name, value in manifest.toolchain.items()
+            ],
+        },
+        "components": list(components.values()),
+        "dependencies": [
+            {"ref": vllm["bom-ref"], "dependsOn": [c["bom-ref"] for c in components.values()]}
+        ],
+    }
+
+
+def _component(pin: Pin) -> dict[str, object]:
+    purl = f"pkg:pypi/{pin.name}@{quote(pin.version)}"
+    return {
+        "type": "library",
+        "bom-ref": purl,
+        "name": pin.name,
+        "version": pin.version,
+        "purl": purl,
+        "hashes": [{"alg": "SHA-256", "content": pin.sha256}],
+        "externalReferences": [{"type": "distribution", "url": pin.url}] if pin.url else [],
+    }
 
 
 def require_ours(house: Wheelhouse) -> None:
@@ -43,7 +90,7 @@ def require_ours(house: Wheelhouse) -> None:
             )
 
 
-def seal(
+def publish(
     house: Wheelhouse,
     manifest: Manifest,
     recipe: LockedBuild,
@@ -74,7 +121,7 @@ def seal(
             manifest = replace(manifest, sealed=now, glibc=_glibc_needed(packages))
             table = msgspec.to_builtins(recipe)
             files.write(house.pylock(name), pins.to_pylock(placed, manifest.python, table))
-            files.write_json(house.sbom(name), sbom.describe(manifest, placed))
+            files.write_json(house.sbom(name), bill_of_materials(manifest, placed))
             files.write_json(house.manifest(name), manifest)
         sums |= {document.name: files.sha256(document) for document in house.documents(name)}
         if tool:
@@ -99,7 +146,7 @@ def _choose(
     if is_new or has_others or not given_name:
         choices.order = [*(other for other in choices.order if other != name), name]
     if rechecked := choices.rechecked.get(manifest.id):
-        choices.rechecked[manifest.id] = history.updated(rechecked, manifest.checks)
+        choices.rechecked[manifest.id] = checks.updated_checks(rechecked, manifest.checks)
     failed = {entry.name: entry.failed for entry in house.entries_in(draft.sums, choices)}
     is_barred = failed[name] and not force
     if given_name:

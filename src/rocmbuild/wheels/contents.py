@@ -3,18 +3,85 @@
 import csv
 import hashlib
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO
 
+from elftools.common.exceptions import ELFError
 from msgspec import Struct
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from rocmbuild import files
-from rocmbuild.wheels import libraries, metadata, modules
-from rocmbuild.wheels.libraries import Library
-from rocmbuild.wheels.modules import Modules
+from rocmbuild.wheels import bundles, metadata
+from rocmbuild.wheels.metadata import Modules
 from rocmbuild.wheels.write import record_hash
+
+ELF_MAGIC = b"\x7fELF"
+
+
+class Library(Struct, frozen=True):
+    path: str
+    archs: tuple[str, ...] = ()
+    kernels: int = 0
+    """The number of kernels for the target that has the most."""
+    kernels_by_arch: dict[str, int] = {}
+    needed: tuple[str, ...] = ()
+    runpath: tuple[str, ...] = ()
+    glibc: str | None = None
+    cuda: bool = False
+    external_code: bool = False
+    """Whether the library's GPU code is stored beside it, in AMD's .kpack files."""
+    damage: str | None = None
+
+    def runs_on(self, arch: str) -> bool:
+        return any(bundles.covers(target, arch) for target in self.archs)
+
+
+def read_library(path: str, file: IO[bytes]) -> Library:
+    try:
+        return _read(path, file)
+    except (ELFError, ValueError, OverflowError, OSError) as error:
+        return Library(path, damage=f"it is not a whole ELF file ({error})")
+    except bundles.DamagedBundle as error:
+        return Library(path, damage=f"its GPU code is damaged: {error}")
+
+
+def _read(path: str, file: IO[bytes]) -> Library:
+    # Here, since a run with nothing to do reads no library.
+    from elftools.elf.dynamic import DynamicSection
+    from elftools.elf.elffile import ELFFile
+    from elftools.elf.gnuversions import GNUVerNeedSection
+
+    needed: list[str] = []
+    runpath: list[str] = []
+    versions: list[str] = []
+    kernels: Counter[str] = Counter()
+    sections = list(ELFFile(file).iter_sections())
+    names = {section.name for section in sections}
+    external = ".rocm_kpack_ref" in names
+    for section in sections:
+        if isinstance(section, DynamicSection):
+            for tag in section.iter_tags():
+                needed += [tag.needed] if hasattr(tag, "needed") else []
+                runpath += (getattr(tag, "runpath", "") or getattr(tag, "rpath", "")).split(":")
+        elif isinstance(section, GNUVerNeedSection):
+            versions += [aux.name for _, wanted in section.iter_versions() for aux in wanted]
+        elif section.name == ".hip_fatbin" and not external:
+            kernels = bundles.count_kernels(file, section["sh_offset"], section["sh_size"])
+    glibcs = [name.removeprefix("GLIBC_") for name in versions if name.startswith("GLIBC_2.")]
+    return Library(
+        path,
+        archs=tuple(sorted(kernels)),
+        kernels=max(kernels.values(), default=0),
+        kernels_by_arch=dict(kernels),
+        needed=tuple(needed),
+        runpath=tuple(filter(None, runpath)),
+        glibc=max(glibcs, key=Version, default=None),
+        cuda=".nv_fatbin" in names,
+        external_code=external,
+    )
 
 
 class Contents(Struct, frozen=True):
@@ -37,8 +104,10 @@ def of_wheel(wheel: Path) -> Contents:
         listed = metadata.read_member(archive, record) if record in names else b""
         hashes = _hashes(listed.decode(errors="replace"))
         found, faults = _scan(names, hashes, archive.open)
-        own = f"{metadata.info_folder(archive)}/{modules.LIST_IN_WHEEL}"
-        required = modules.listed(metadata.read_member(archive, own)) if own in names else None
+        own = f"{metadata.info_folder(archive)}/{metadata.LIST_IN_WHEEL}"
+        required = (
+            metadata.listed_modules(metadata.read_member(archive, own)) if own in names else None
+        )
     unlisted = [name for name in names if name not in hashes and not name.startswith(record)]
     faults += [f"{name} is not in RECORD" for name in unlisted]
     unhashed = sum(not value and not name.startswith(record) for name, value in hashes.items())
@@ -59,7 +128,7 @@ def of_installed(name: str, version: str, info: Path, package: Path) -> Contents
     names = {path for path in hashes if (site / path).is_file()}
     names |= {str(path.relative_to(site)) for path in package.rglob("*.so")}
     found, faults = _scan(sorted(names), hashes, lambda path: (site / path).open("rb"))
-    return Contents(name, version, found, tuple(faults), modules=modules.installed(info))
+    return Contents(name, version, found, tuple(faults), modules=metadata.installed_modules(info))
 
 
 def _hashes(record: str) -> dict[str, str]:
@@ -78,14 +147,14 @@ def _scan(
         try:
             with open_member(name) as member:
                 block = member.read(1 << 20)
-                if block.startswith(libraries.ELF_MAGIC) or name.endswith(".so"):
+                if block.startswith(ELF_MAGIC) or name.endswith(".so"):
                     # A zip member can't seek cheaply, so a library goes through a file on disk.
                     with tempfile.TemporaryFile() as copy:
                         while block:
                             digest.update(block)
                             copy.write(block)
                             block = member.read(1 << 20)
-                        found.append(libraries.read(name, copy))
+                        found.append(read_library(name, copy))
                 while block:
                     digest.update(block)
                     block = member.read(1 << 20)

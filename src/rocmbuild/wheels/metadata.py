@@ -1,17 +1,28 @@
-"""Read a wheel's metadata."""
+"""Read what a wheel says of itself: its metadata, its version's label and its compiled modules."""
 
+import re
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from email.message import Message
 from email.parser import BytesHeaderParser
 from pathlib import Path
+from typing import Literal, Self, cast
 
+from msgspec import Struct
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from rocmbuild import stored
 from rocmbuild.errors import UsageError
+
+
+def is_without_fixes(vllm: str, settings: Mapping[str, object]) -> bool:
+    """Return whether the user asked for this vLLM version without the built-in patches."""
+    label = Label.of(vllm)
+    return not label or label.flavour == "stock" or any(map(settings.get, ("stock", "editable")))
+
 
 # RuntimeError is zipfile's for a member that is encrypted, or packed in a way that it doesn't know.
 UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
@@ -90,3 +101,65 @@ def requirements(wheel: Path, python: str, extras: Iterable[str] = ()) -> list[R
 def unpacked_size(wheel: Path) -> int:
     with open_wheel(wheel) as archive:
         return sum(entry.file_size for entry in archive.infolist())
+
+
+Flavour = Literal["", "stock", "custom"]
+_LOCAL = re.compile(r"\+rocm(\d+\.\d+)((?:\.gfx[0-9a-f]+)+)(?:\.(stock|custom))?\.b([0-9a-f]{10})$")
+
+
+class Label(Struct, frozen=True):
+    rocm: str
+    archs: tuple[str, ...]
+    flavour: Flavour
+    """Empty for a release with the built-in patches; custom for a git ref or a folder."""
+    digest: str
+
+    def __str__(self) -> str:
+        parts = [f"rocm{self.rocm}", *self.archs, self.flavour, f"b{self.digest}"]
+        return ".".join(filter(None, parts))
+
+    @classmethod
+    def of(cls, version: str) -> Self | None:
+        """Return the label in `version`, or None for a wheel that rocmbuild didn't build."""
+        if not (match := _LOCAL.search(version)):
+            return None
+        archs = tuple(match[2].split(".")[1:])
+        return cls(match[1], archs, cast(Flavour, match[3] or ""), match[4])
+
+
+# A file in the dist-info folder of our vLLM wheels.
+LIST_IN_WHEEL = "rocmbuild-modules.json"
+# Every vLLM has these kernels, under the first name up to 0.23 and under the second since.
+_FAMILIES = (
+    ("_C", "_C_stable_libtorch"),
+    ("_moe_C", "_moe_C_stable_libtorch"),
+    ("_rocm_C", "_rocm_C"),
+)
+
+
+class Modules(Struct, frozen=True):
+    hip: tuple[str, ...]
+    host: tuple[str, ...] = ()
+    without: tuple[str, ...] = ()
+    """Packages that the user left out, and that the environment may therefore lack."""
+    format: int = 1
+
+
+def listed_modules(text: bytes) -> Modules | None:
+    """Return the modules that the text of a wheel's list names. RECORD's check finds damage."""
+    try:
+        return stored.decode(text, Modules, Path(LIST_IN_WHEEL))
+    except stored.Unreadable:
+        return None
+
+
+def installed_modules(info: Path) -> Modules | None:
+    """Return the modules that an installed wheel lists in its dist-info folder `info`."""
+    return stored.recall(info / LIST_IN_WHEEL, Modules)
+
+
+def of_any_version(present: Collection[str]) -> Modules:
+    """Return what to require of a wheel of an unknown version, which has the modules `present`."""
+    return Modules(
+        tuple(old if old in present and new not in present else new for old, new in _FAMILIES)
+    )

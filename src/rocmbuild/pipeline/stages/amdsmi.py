@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from rocmbuild import files
-from rocmbuild.compile import backend, trial
+from rocmbuild.compile import backend
 from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import CheckError
 from rocmbuild.pipeline.outcomes import AmdsmiWheel, BuildVenv, Compilers
@@ -54,7 +54,7 @@ class Amdsmi(BuildStage[_Inputs, AmdsmiWheel]):
             tag="py3-none-linux_x86_64" if compiled else "py3-none-any",
         )
         try:
-            library = trial.with_wheel(job, inputs.venv.value, wheel).ask("amdsmi_library", str)
+            library = backend.with_wheel(job, inputs.venv.value, wheel).ask("amdsmi_library", str)
         except ProbeFailed as failure:
             raise CheckError(
                 f"ROCm's amdsmi doesn't work: {failure}.", _FIX, output=failure.output

@@ -1,6 +1,6 @@
 """`canary`: build and load a tiny HIP extension, so that a broken toolchain shows in seconds."""
 
-from rocmbuild.compile import backend, headers, trial
+from rocmbuild.compile import backend, trace
 from rocmbuild.compile.toolchain import Toolchain
 from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import CheckError, CompileError
@@ -9,9 +9,9 @@ from rocmbuild.pipeline.outcomes import CanaryResult
 from rocmbuild.pipeline.request import BuildStage
 from rocmbuild.shipped import shipped
 from rocmbuild.sources import trees
-from rocmbuild.verify import devices, gpu
+from rocmbuild.verify import gpu
 from rocmbuild.verify.prober import ProbeFailed, Prober
-from rocmbuild.verify.wheel import judge
+from rocmbuild.verify.wheel import judge_contents
 from rocmbuild.wheels import contents
 
 _SOURCE = shipped("build") / "canary"
@@ -49,20 +49,20 @@ class Canary(BuildStage[_Inputs, CanaryResult]):
         try:
             wheel = backend.build_wheel(job, what, toolchain.venv, project, env)
         except CompileError:
-            headers.require_own(toolchain, project / "build")  # That would be the error's cause.
+            trace.require_own(toolchain, project / "build")  # That would be the error's cause.
             raise
-        headers.require_own(toolchain, project / "build")
-        check = judge(contents.of_wheel(wheel), archs, None)
+        trace.require_own(toolchain, project / "build")
+        check = judge_contents(contents.of_wheel(wheel), archs, None)
         if check.status != "ok":
             raise CheckError(f"The canary compiled, but {check.detail}.", _FIX)
-        prober = trial.with_wheel(job, toolchain.venv, wheel)
+        prober = backend.with_wheel(job, toolchain.venv, wheel)
         try:
             prober.ask("canary_module", list[float], values=[], factor=1)
         except ProbeFailed as failure:
             raise CheckError(
                 f"The canary compiled, but doesn't load: {failure}.", _FIX, output=failure.output
             ) from None
-        ran = not devices.obstacle(inputs.view.value, archs) and _runs(prober)
+        ran = not gpu.obstacle(inputs.view.value, archs) and _runs(prober)
         where = "runs on" if ran else "not run on a"
         return CanaryResult(summary=f"compiles and loads; {where} GPU")
 

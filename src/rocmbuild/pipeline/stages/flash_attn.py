@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from rocmbuild.compile import backend, trial
+from rocmbuild.compile import backend
 from rocmbuild.compile.toolchain import Toolchain
 from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import CheckError
@@ -53,7 +53,7 @@ class FlashAttn(BuildStage[_Inputs, FlashAttnWheel]):
     @staticmethod
     def run(inputs: _Inputs, job: Job) -> FlashAttnWheel:
         pin, toolchain, python = inputs.sdist, inputs.toolchain.value, inputs.python.value
-        sdist = job.supply.published(python, "flash-attn", pin.version, pin.sdist_sha256, "sdist")
+        sdist = job.fetcher.published(python, "flash-attn", pin.version, pin.sdist_sha256, "sdist")
         trees.unpack(sdist, job.scratch / "source")
         env = toolchain.environment(job) | {
             _VARIABLE: "TRUE",
@@ -66,7 +66,7 @@ class FlashAttn(BuildStage[_Inputs, FlashAttnWheel]):
         site = write.unpack(built, job.scratch / "site")
         (site / "rocmbuild_flash_attn.pth").write_text(inputs.switch)
         wheel = write.repack(site, job.scratch, "flash-attn", f"{pin.version}+rocm.b{job.digest}")
-        prober = trial.with_wheel(job, toolchain.venv, wheel)
+        prober = backend.with_wheel(job, toolchain.venv, wheel)
         try:
             seen: object = prober.ask("flash_attn_backend", _Seen)
         except ProbeFailed as failure:

@@ -41,10 +41,10 @@ class Install(BuildStage[_Inputs, Environment]):
 
     @staticmethod
     def run(inputs: _Inputs, job: Job) -> Environment:
-        packages, workspace = inputs.packages.value, job.means.workspace
+        packages, workspace = inputs.packages.value, job.context.workspace
         build_id = environment.id_of(inputs.python.version, packages)
         venv = environment.place(workspace, build_id)
-        marker = environment.make(job.supply, inputs.python, venv, packages, again=job.force)
+        marker = environment.make(job.fetcher, inputs.python, venv, packages, again=job.force)
         if not job.force:
             for other in (workspace.current_link, *workspace.envs.glob("build-*")):
                 environment.share_bytecode(other, venv)

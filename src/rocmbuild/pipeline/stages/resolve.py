@@ -15,19 +15,18 @@ from rocmbuild.credentials import redact, storable
 from rocmbuild.engine import records
 from rocmbuild.engine.stage import Inputs, Job, Keyed, Reason
 from rocmbuild.errors import RocmbuildError, UsageError
-from rocmbuild.packages import pins, vendor
-from rocmbuild.packages.fetcher import Supply
+from rocmbuild.packages import pins
+from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.resolver import Resolver
-from rocmbuild.packages.torch import TorchWanted, choose
+from rocmbuild.packages.torch import TRITONS, Closure, TorchWanted, choose_torch
 from rocmbuild.packages.uv import Python
-from rocmbuild.packages.vendor import Closure
-from rocmbuild.pipeline import requests
+from rocmbuild.pipeline import request
 from rocmbuild.pipeline.outcomes import Resolved, SourceTree
 from rocmbuild.pipeline.request import BuildStage
 from rocmbuild.process import Task
-from rocmbuild.stacks.choice import Choice
-from rocmbuild.stacks.releases import Facts, is_among
+from rocmbuild.stacks.catalogue import Facts, is_among
+from rocmbuild.stacks.choice import StackChoice
 from rocmbuild.wheelhouse.lock import Lock, LockedBuild
 
 # FlashAttention's setup.py would fetch this. Always installed, so --flash-attn rebuilds nothing.
@@ -44,7 +43,7 @@ class _FromLock(Inputs, frozen=True):
 
 
 class _FromIndexes(Inputs, frozen=True):
-    torch: Keyed[tuple[TorchWanted, Choice]]
+    torch: Keyed[tuple[TorchWanted, StackChoice]]
     python: str
     as_of: str | None
     requirements: Keyed[tuple[list[str], tuple[str, ...]]]
@@ -129,25 +128,25 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
         # Where nightlies have ended, an index that is gone is no error.
         needed = not (self.request.locked_build or self.request.torch.nightlies_ended)
         if needed and (self.settings.upgrade or not locked):
-            self.request.supply(task, Path()).index(self.request.torch.index).projects()
+            self.request.fetcher(task, Path()).index(self.request.torch.index).projects()
 
     @staticmethod
     def run(inputs: _FromLock | _FromIndexes, job: Job) -> Resolved:
-        supply = job.supply
-        python = supply.uv.find_python(inputs.python)
+        fetcher = job.fetcher
+        python = fetcher.uv.find_python(inputs.python)
         if isinstance(inputs, _FromIndexes):
-            requests.require_python(inputs.vllm.value, python.version)
-            lock = _resolve(inputs, supply, python)
+            request.require_python(inputs.vllm.value, python.version)
+            lock = _resolve(inputs, fetcher, python)
         elif (locked := inputs.lock.value.settings["python"]) == python.version:
             lock = inputs.lock.value.lock
         else:
             raise UsageError(
                 f"The lock is for Python {locked}, not {python.version}.", "Leave out --python."
             )
-        supply.installable((*lock.build, *lock.runtime), python)
+        fetcher.installable((*lock.build, *lock.runtime), python)
         # A new lock replaces an existing lock only once all its packages are downloaded.
-        if job.means.offline or (job.out / "pylock.toml").exists():
-            _download_public(supply, python, lock)
+        if job.context.offline or (job.out / "pylock.toml").exists():
+            _download_public(fetcher, python, lock)
             for name in (_TO_DOWNLOAD, _FAILED):
                 files.remove(job.out / name)
         else:
@@ -156,7 +155,7 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
         files.write(job.out / "pylock.toml", pins.to_pylock(lock.runtime, python.version))
         torch, from_cache = (
             lock.pin("torch"),
-            job.means.offline and isinstance(inputs, _FromIndexes),
+            job.context.offline and isinstance(inputs, _FromIndexes),
         )
         return Resolved(
             summary=f"{len(lock.runtime)} packages, torch {torch and torch.version}",
@@ -171,7 +170,7 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
 
     def download(self, outcome: Resolved, task: Task, scratch: Path) -> None:
         try:
-            _download_public(self.request.supply(task, scratch), outcome.python, outcome.lock)
+            _download_public(self.request.fetcher(task, scratch), outcome.python, outcome.lock)
         except RocmbuildError:
             _mark(outcome, _TO_DOWNLOAD).rename(_mark(outcome, _FAILED))
             raise
@@ -214,20 +213,20 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
         return sorted(wanted | ({"einops"} if self.settings.flash_attn else set()))
 
 
-def _resolve(inputs: _FromIndexes, supply: Supply, python: Python) -> Lock:
+def _resolve(inputs: _FromIndexes, fetcher: Fetcher, python: Python) -> Lock:
     (wanted, choice), keep = inputs.torch.value, inputs.keep.value
     if torch := keep and keep.pin("torch"):
         wanted = replace(wanted, which=torch.version)
-    pair = choose(wanted, supply, python)
+    pair = choose_torch(wanted, fetcher, python)
     devices = [f"device-{arch}" for arch in choice.archs if choice.stack.device_extras]
 
     def resolver(prefer: Sequence[Pin], without: Sequence[str], *sdk_parts: str) -> Resolver:
-        closure = Closure(pair.index, supply, python, pair.torch)
+        closure = Closure(pair.index, fetcher, python, pair.torch)
         for name, version in (("torch", pair.torch), ("torchvision", pair.torchvision)):
             closure.add(Requirement(f"{name}[{','.join(devices)}]=={version}"))
         if choice.stack.compiler == "sdk":
             closure.add(Requirement(f"rocm[{','.join((*sdk_parts, *devices))}]"))
-        return Resolver(closure, inputs.as_of, ("amdsmi", *vendor.TRITONS), prefer, without)
+        return Resolver(closure, inputs.as_of, ("amdsmi", *TRITONS), prefer, without)
 
     run = resolver(keep.runtime if keep else (), inputs.without, "libraries")
     runtime, lacking = run.resolve_available(
@@ -240,7 +239,7 @@ def _resolve(inputs: _FromIndexes, supply: Supply, python: Python) -> Lock:
     )
     return Lock(
         *_triton_of(run.closure),
-        build=tuple(pin for pin in build if pin.name not in vendor.TRITONS),
+        build=tuple(pin for pin in build if pin.name not in TRITONS),
         runtime=tuple(runtime),
         lacking_extras=tuple(lacking),
     )
@@ -256,12 +255,12 @@ def _mark(outcome: Resolved, name: str) -> Path:
     return outcome.files[0].with_name(name)
 
 
-def _download_public(supply: Supply, python: Python, lock: Lock) -> None:
+def _download_public(fetcher: Fetcher, python: Python, lock: Lock) -> None:
     """Fill uv's cache with the public run-time packages. uv only does so by installing them."""
-    trial = supply.uv.scratch / "trial"
-    supply.uv.make_venv(python, trial)
+    trial = fetcher.uv.scratch / "trial"
+    fetcher.uv.make_venv(python, trial)
     public = (pin for pin in lock.runtime if not pin.vendor)
-    supply.uv.sync_unchecked(python, trial, supply.installable(public, python))
+    fetcher.uv.sync_unchecked(python, trial, fetcher.installable(public, python))
 
 
 @functools.cache

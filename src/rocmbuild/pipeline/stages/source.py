@@ -7,15 +7,14 @@ from rocmbuild.compile.toolchain import own_code
 from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import PatchError, UsageError
 from rocmbuild.kernels import families, omissions, selection
-from rocmbuild.kernels.families import Family
+from rocmbuild.kernels.families import Family, KernelNeeds, Kernels, Shape
 from rocmbuild.kernels.omissions import SpeedUp
 from rocmbuild.pipeline.outcomes import SourceTree
 from rocmbuild.pipeline.request import BuildStage
 from rocmbuild.snapshots import Snapshot
-from rocmbuild.sources import leaving_out, patches, pruning, requirements, trees, triton_kernels
+from rocmbuild.sources import patches, requirements, trees, triton_kernels
 from rocmbuild.sources.origins import Fetched, Fetching, Origin
 from rocmbuild.sources.patches import Patch
-from rocmbuild.wheels.kernels import Kernels, Model, Shape
 
 
 class _Inputs(Inputs, frozen=True):
@@ -31,7 +30,7 @@ class _Inputs(Inputs, frozen=True):
     in_catalogue: Keyed[bool]
     """Not in the cache key: only makes a failing built-in patch an error instead of a warning."""
     without: tuple[str, ...] = ()
-    only_for: Keyed[tuple[Model, ...]] | None = None
+    only_for: Keyed[tuple[KernelNeeds, ...]] | None = None
     unused_families: Keyed[list[Family]] | None = None
     attention_shapes: Keyed[set[Shape]] | None = None
 
@@ -102,7 +101,7 @@ class Source(BuildStage[_Inputs, SourceTree]):
             found.append(f"--without {names}: vLLM itself doesn't require a package of that name.")
         built = outcome.kernels.shapes if outcome.kernels else ()
         for model in self.request.attention_for:
-            if pruning.SHAPES_PATCH in ours and not {*model.shapes} & {*built}:
+            if selection.SHAPES_PATCH in ours and not {*model.shapes} & {*built}:
                 found.append(
                     f"--attention-for {model.name}: vLLM has no such kernels for its heads."
                 )
@@ -113,11 +112,11 @@ class Source(BuildStage[_Inputs, SourceTree]):
 
     @staticmethod
     def run(inputs: _Inputs, job: Job) -> SourceTree:
-        origin, means, draft = inputs.vllm.value, job.means, files.fresh(job.scratch / "source")
+        origin, context, draft = inputs.vllm.value, job.context, files.fresh(job.scratch / "source")
         fetching = Fetching(
-            *(job.supply, means.git(job.task), inputs.python.value, means.workspace.tree),
+            *(job.fetcher, context.git(job.task), inputs.python.value, context.workspace.tree),
             force=job.force,
-            upgrade=means.upgrade,
+            upgrade=context.upgrade,
         )
         tree = origin.in_place or draft / "vllm"
         found = origin.fetch(fetching, tree)
@@ -126,9 +125,9 @@ class Source(BuildStage[_Inputs, SourceTree]):
         applied, faster = _patch(inputs, job, tree, found)
         chosen, left_out = _choose_kernels(inputs, tree, faster)
         listed, own = requirements.read(tree), inputs.triton_kernels.value
-        unknown = leaving_out.unknown(listed.requirements, inputs.without)
+        unknown = requirements.unknown(listed.requirements, inputs.without)
         if inputs.without and not origin.in_place:
-            leaving_out.edit(tree, inputs.without)
+            requirements.leave_out(tree, inputs.without)
             listed = requirements.read(tree)
         if origin.in_place and (direct := {*inputs.without} & listed.names):
             raise UsageError(
@@ -186,10 +185,10 @@ def _choose_kernels(
     """Return the record for the wheel, and the names of the families that --only-for leaves out."""
     built: list[Shape] = []
     missing: list[Shape] = []
-    if inputs.attention_shapes and any(one.patch.name == pruning.SHAPES_PATCH for one in faster):
-        built, missing = pruning.choose_shapes(tree, inputs.attention_shapes.value)
+    if inputs.attention_shapes and any(one.patch.name == selection.SHAPES_PATCH for one in faster):
+        built, missing = selection.choose_shapes(tree, inputs.attention_shapes.value)
     models = inputs.only_for.value if inputs.only_for else ()
-    left_out = pruning.leave_out(
+    left_out = selection.leave_out(
         tree, inputs.unused_families.value if inputs.unused_families else ()
     )
     return Kernels(models, tuple(built), tuple(missing)) if models or missing else None, left_out

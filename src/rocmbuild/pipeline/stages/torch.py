@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from rocmbuild import files
-from rocmbuild.compile import programs
+from rocmbuild.compile import toolchain
 from rocmbuild.compile.toolchain import own_code
 from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import CheckError, HostError
@@ -19,7 +19,7 @@ from rocmbuild.pipeline.request import BuildStage
 from rocmbuild.stacks import layouts
 from rocmbuild.stacks.layouts import Rocm
 from rocmbuild.verify.checked_environment import TorchBuild
-from rocmbuild.verify.environment import torch_faults
+from rocmbuild.verify.imports import torch_faults
 from rocmbuild.verify.prober import ProbeFailed, Prober
 from rocmbuild.wheels import metadata
 
@@ -54,7 +54,7 @@ class Torch(BuildStage[_Inputs, Compilers]):
             targets=self.request.archs,
             rocm=self.request.choice.rocm,
             sdk_family=self.request.sdk_family,
-            host_programs=programs.on_path(),
+            host_programs=toolchain.on_path(),
             rocmbuild=own_code(),
         )
 
@@ -73,7 +73,7 @@ class Torch(BuildStage[_Inputs, Compilers]):
         _install(inputs, job)
         rocm = inputs.rocm or _unpack_sdk(job, venv, env)
         with ThreadPoolExecutor(1) as pool:
-            hashing = pool.submit(programs.fingerprint, job.task, rocm, inputs.host_programs)
+            hashing = pool.submit(toolchain.fingerprint, job.task, rocm, inputs.host_programs)
             try:
                 torch = Prober(job.task, venv, env).ask("torch_build", TorchBuild)
             except ProbeFailed as failure:
@@ -84,7 +84,7 @@ class Torch(BuildStage[_Inputs, Compilers]):
         if faults := [*torch_faults(torch, inputs.targets), *misfits]:
             raise CheckError(f"{'; '.join(faults)}.", _OTHER_TORCH)
         clang, cxx = rocm.clang or Path(), inputs.host_programs["g++"]
-        hip_version, host_version = (programs.version_of(job.task, one) for one in (clang, cxx))
+        hip_version, host_version = (toolchain.version_of(job.task, one) for one in (clang, cxx))
         digest, read = hashing.result()
         job.watch(read)
         return Compilers(
@@ -103,15 +103,15 @@ class Torch(BuildStage[_Inputs, Compilers]):
 
 
 def _install(inputs: _Inputs, job: Job) -> None:
-    venv, supply = inputs.venv.value, job.supply
-    packages = supply.installable(inputs.packages.value, inputs.python)
+    venv, fetcher = inputs.venv.value, job.fetcher
+    packages = fetcher.installable(inputs.packages.value, inputs.python)
     if not any(venv.glob("lib/*/site-packages/torch")):
         size = sum(metadata.unpacked_size(pin.path) for pin in packages if pin.path)
         # From another disk uv can't link, so the run-time environment is a second copy.
-        cache = nearest_existing(supply.uv.cache_folder())
+        cache = nearest_existing(fetcher.uv.cache_folder())
         copies = 1 if cache.stat().st_dev == venv.stat().st_dev else 2
         require_disk(venv, size * copies, "unpacking torch")
-    supply.uv.sync(inputs.python, venv, packages, again=job.force)
+    fetcher.uv.sync(inputs.python, venv, packages, again=job.force)
 
 
 def _unpack_sdk(job: Job, venv: Path, env: dict[str, str]) -> Rocm:
@@ -123,7 +123,7 @@ def _unpack_sdk(job: Job, venv: Path, env: dict[str, str]) -> Rocm:
         return result.stdout.rpartition("\n")[2]
 
     if not any(venv.glob(_UNPACKED_SDK)):
-        require_disk(venv, job.means.disk.unpack_sdk, "unpacking AMD's pip SDK")
+        require_disk(venv, job.context.disk.unpack_sdk, "unpacking AMD's pip SDK")
     sdk("init")
     root, version = Path(sdk("path", "--root")), sdk("version")
     rocm = layouts.read(HostView(), root, version)

@@ -6,11 +6,11 @@ from pathlib import Path
 from msgspec import field
 
 from rocmbuild import files, process
-from rocmbuild.compile import backend, trial
+from rocmbuild.compile import backend
 from rocmbuild.compile.toolchain import find_ccache, without_users_settings
-from rocmbuild.engine.stage import Inputs, Job, Keyed, Means
+from rocmbuild.engine.stage import Inputs, Job, Keyed, RunContext
 from rocmbuild.errors import CheckError, FetchError, HostError
-from rocmbuild.packages import pins, vendor
+from rocmbuild.packages import pins, torch
 from rocmbuild.packages.download import require_disk
 from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.uv import Python
@@ -74,7 +74,7 @@ class Triton(BuildStage[_Inputs, TritonWheels]):
         if inputs.from_source:
             reason: str | None = "it was asked for"
         elif vendors := inputs.vendors.value:
-            reason = _fault(inputs, job, job.supply.wheel(vendors, inputs.python.value))
+            reason = _fault(inputs, job, job.fetcher.wheel(vendors, inputs.python.value))
         else:
             reason = f"the index has no {name} {version}"
         made: list[Pin] = []
@@ -94,7 +94,7 @@ class Triton(BuildStage[_Inputs, TritonWheels]):
                 )
             made.append(backend.keep(job, wheel))
         if name != "triton":
-            made.append(Pin.of_wheel(vendor.triton_alias(job.out, name, version)))
+            made.append(Pin.of_wheel(torch.triton_alias(job.out, name, version)))
         return TritonWheels(
             summary=f"{name} {version}{', built from git,' if reason else ''} compiles for"
             f" {', '.join(inputs.targets)}",
@@ -106,7 +106,7 @@ class Triton(BuildStage[_Inputs, TritonWheels]):
 
 def _fault(inputs: _Inputs, job: Job, wheel: Path) -> str | None:
     env = {"TRITON_CACHE_DIR": str(files.fresh(job.scratch / "cache"))}
-    prober = trial.with_wheel(job, inputs.venv.value, wheel, env)
+    prober = backend.with_wheel(job, inputs.venv.value, wheel, env)
     try:
         machines = prober.ask("triton_compile", dict[str, int], archs=inputs.targets)
     except ProbeFailed as failure:
@@ -118,32 +118,32 @@ def _fault(inputs: _Inputs, job: Job, wheel: Path) -> str | None:
 
 
 def _build(inputs: _Inputs, source: GitRef, job: Job) -> tuple[Path, str]:
-    means, uv, python, url = job.means, job.supply.uv, inputs.python.value, source.url
-    git = means.git(job.task)
-    commit = git.commit(source, newest=means.upgrade).hash
+    context, uv, python, url = job.context, job.fetcher.uv, inputs.python.value, source.url
+    git = context.git(job.task)
+    commit = git.commit(source, newest=context.upgrade).hash
     # Triton builds inside its source tree, so keep that tree for Ninja to resume.
-    home = means.workspace.tree(f"triton-{files.digest([commit, python.version])}")
+    home = context.workspace.tree(f"triton-{files.digest([commit, python.version])}")
     if job.force:
         files.remove(home)
     if not (home / "source").exists():
-        require_disk(home, means.disk.build_triton, "building Triton")
+        require_disk(home, context.disk.build_triton, "building Triton")
         git.export(url, commit, job.scratch / "triton")
         home.mkdir(parents=True, exist_ok=True)
         (job.scratch / "triton").rename(home / "source")
-    _require_its_needs(home / "source", means)
+    _require_its_needs(home / "source", context)
     files.remove(home / "venv")
     uv.make_venv(python, home / "venv")
     lock = uv.resolve(python, [f"-r {home / 'source/python/requirements.txt'}"])
-    tools = job.supply.installable(pins.from_pylock(lock, python.version), python)
+    tools = job.fetcher.installable(pins.from_pylock(lock, python.version), python)
     uv.sync(python, home / "venv", tools)
     # No ROCm variable is set: its CMake must not find ROCm's LLVM in place of its own.
     env = {
         "PATH": f"{home / 'venv/bin'}:{process.search_path()}",
         **without_users_settings(job),
-        "MAX_JOBS": str(means.jobs()),
+        "MAX_JOBS": str(context.jobs()),
         "GIT_CEILING_DIRECTORIES": str(home),
-        "CCACHE_DIR": str(means.cache / "ccache"),
-        "TRITON_HOME": str(means.cache / "triton"),
+        "CCACHE_DIR": str(context.cache / "ccache"),
+        "TRITON_HOME": str(context.cache / "triton"),
         "TRITON_BUILD_PROTON": "OFF",
         "TRITON_APPEND_CMAKE_ARGS": "-DTRITON_BUILD_UT=OFF",
         "TRITON_BUILD_WITH_CCACHE": str(bool(find_ccache())).lower(),
@@ -157,7 +157,7 @@ def _build(inputs: _Inputs, source: GitRef, job: Job) -> tuple[Path, str]:
     return wheel, str(GitRef(url, commit))
 
 
-def _require_its_needs(source: Path, means: Means) -> None:
+def _require_its_needs(source: Path, context: RunContext) -> None:
     """Raise an error if zlib is missing, or if an offline build lacks Triton's LLVM.
 
     Triton's own build would fail only after its download, or at its last link.
@@ -166,6 +166,6 @@ def _require_its_needs(source: Path, means: Means) -> None:
     text = files.read_text(cmake, "file") if cmake.exists() else ""
     if "PRIVATE z)" in text and not Path("/usr/include/zlib.h").exists():
         raise HostError("Building Triton needs zlib.", "Install zlib1g-dev, or zlib-devel.")
-    llvm = os.environ.get("LLVM_SYSPATH") or any(means.cache.glob("triton/*/llvm"))
-    if text and means.offline and not llvm:
+    llvm = os.environ.get("LLVM_SYSPATH") or any(context.cache.glob("triton/*/llvm"))
+    if text and context.offline and not llvm:
         raise FetchError("Triton's LLVM is not in the cache.", "Run once without --offline.")

@@ -30,12 +30,12 @@ class Venv(BuildStage[_Inputs, BuildVenv]):
 
     @staticmethod
     def run(inputs: _Inputs, job: Job) -> BuildVenv:
-        python, packages, uv = inputs.python, inputs.packages.value, job.supply.uv
-        workspace = job.means.workspace
+        python, packages, uv = inputs.python, inputs.packages.value, job.fetcher.uv
+        workspace = job.context.workspace
         venv = workspace.ledger.claim(workspace.envs / f"build-{job.digest}")
         files.remove(venv)
         uv.make_venv(python, venv)
-        public = job.supply.installable((pin for pin in packages if not pin.vendor), python)
+        public = job.fetcher.installable((pin for pin in packages if not pin.vendor), python)
         uv.sync(python, venv, public, again=job.force)
         (venv / "complete").touch()
         tools = [pin for pin in packages if pin.name in ("cmake", "ninja")]

@@ -4,18 +4,18 @@ from importlib.metadata import version
 from pathlib import Path
 
 from rocmbuild import files
+from rocmbuild.builds import record
 from rocmbuild.builds.environment import MARKER
-from rocmbuild.checks import Check, known_faults, passed
+from rocmbuild.checks import Check, known_faults, passed, standing_checks
 from rocmbuild.engine.stage import Inputs, Job, Keyed
-from rocmbuild.host import identity
+from rocmbuild.host import gpus
 from rocmbuild.host.view import HostView
-from rocmbuild.pipeline.outcomes import Environment, Proof, SourceTree, VllmWheel
+from rocmbuild.pipeline.outcomes import CheckResults, Environment, SourceTree, VllmWheel
 from rocmbuild.pipeline.request import BuildStage
 from rocmbuild.settings import Settings
 from rocmbuild.sources import trees
 from rocmbuild.stacks.catalogue import Catalogue
-from rocmbuild.verify import devices, gpu, recorded, run
-from rocmbuild.wheelhouse import history
+from rocmbuild.verify import gpu, run
 
 
 class _Inputs(Inputs, frozen=True):
@@ -37,14 +37,14 @@ class _Inputs(Inputs, frozen=True):
     tolerated: tuple[str, ...] | None = None
 
 
-class Verify(BuildStage[_Inputs, Proof]):
+class Verify(BuildStage[_Inputs, CheckResults]):
     name = "verify"
     needs = ("source", "vllm", "install")
-    outcome = Proof
+    outcome = CheckResults
 
     def inputs(self) -> _Inputs:
         request, venv, wheel = self.request, self.made[Environment].venv, self.made[VllmWheel]
-        folder, obstacle = request.origin.in_place, devices.obstacle(request.view, request.archs)
+        folder, obstacle = request.origin.in_place, gpu.obstacle(request.view, request.archs)
         live = folder and [trees.fingerprint(folder / "vllm"), *map(files.stamp, wheel.files)]
         release = request.catalogue.matching(self.made[SourceTree].version)
         return _Inputs(
@@ -55,7 +55,7 @@ class Verify(BuildStage[_Inputs, Proof]):
             models=request.checked_models,
             skipped=sorted(gpu.skipped(self.settings.skip_gpu_test)),
             stock=self.settings.stock,
-            gpu=Keyed(request.view, obstacle or identity.describe(request.view, request.archs)),
+            gpu=Keyed(request.view, obstacle or gpus.describe_gpus(request.view, request.archs)),
             catalogue=Keyed(request.catalogue, files.digest(release)),
             rocmbuild=version("rocmbuild"),
             earlier=Keyed(self._earlier()),
@@ -63,7 +63,7 @@ class Verify(BuildStage[_Inputs, Proof]):
             tolerated=request.tolerated,
         )
 
-    def stale(self, outcome: Proof) -> str | None:
+    def stale(self, outcome: CheckResults) -> str | None:
         if not passed((*outcome.checks, *self._earlier())):
             return "a check failed last time"
         if {*known_faults(self._earlier())} - {*known_faults(outcome.checks)}:
@@ -73,12 +73,12 @@ class Verify(BuildStage[_Inputs, Proof]):
 
     def _earlier(self) -> tuple[Check, ...]:
         is_bisect = self.request.tolerated is not None
-        return () if is_bisect else recorded.checks_of(self.made[Environment].venv)
+        return () if is_bisect else record.checks_of(self.made[Environment].venv)
 
     @staticmethod
-    def run(inputs: _Inputs, job: Job) -> Proof:
-        skip, cache = tuple(inputs.skipped), job.means.cache
-        found = run.climb(
+    def run(inputs: _Inputs, job: Job) -> CheckResults:
+        skip, cache = tuple(inputs.skipped), job.context.cache
+        found = run.run_checks(
             job.task,
             inputs.environment.value,
             inputs.catalogue.value,
@@ -90,8 +90,8 @@ class Verify(BuildStage[_Inputs, Proof]):
             stock=inputs.stock,
             tolerated=inputs.tolerated,
         )
-        checks = history.standing(inputs.earlier.value, found)
+        checks = standing_checks(inputs.earlier.value, found)
         if not (run.is_usable(checks) or inputs.force.value):
-            raise run.LadderFailed(checks, "")
+            raise run.ChecksFailed(checks, "")
         good = sum(check.status == "ok" for check in checks)
-        return Proof(summary=f"{good} of {len(checks)} checks ok", checks=checks)
+        return CheckResults(summary=f"{good} of {len(checks)} checks ok", checks=checks)

@@ -9,16 +9,16 @@ from rocmbuild.compile.toolchain import Toolchain
 from rocmbuild.compile.tree import CompileTree
 from rocmbuild.compile.vllm import PLACEHOLDER, Compilation
 from rocmbuild.engine.stage import Inputs, Job, Keyed, key_of
+from rocmbuild.kernels import families
+from rocmbuild.kernels.families import Kernels
 from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.resolver import without_extras
 from rocmbuild.pipeline.outcomes import Resolved, SourceTree, VllmWheel
 from rocmbuild.pipeline.request import BuildStage
 from rocmbuild.process import Task
 from rocmbuild.sources import patches, requirements
-from rocmbuild.wheels import kernels, modules
-from rocmbuild.wheels.kernels import Kernels
-from rocmbuild.wheels.label import Flavour, Label
-from rocmbuild.wheels.modules import Modules
+from rocmbuild.wheels import metadata
+from rocmbuild.wheels.metadata import Flavour, Label, Modules
 
 
 class _Inputs(Inputs, frozen=True):
@@ -132,11 +132,11 @@ def _extra_files(inputs: _Inputs, tree: CompileTree) -> dict[str, bytes]:
     hip, host = tuple(name for name in hip if name not in emptied), (*inputs.modules.host, *emptied)
     found = {}
     if hip or inputs.without:
-        found[modules.LIST_IN_WHEEL] = files.to_json(Modules(hip, host, inputs.without))
+        found[metadata.LIST_IN_WHEEL] = files.to_json(Modules(hip, host, inputs.without))
     if inputs.fixes:
         found[patches.LIST_IN_WHEEL] = "".join(f"{name}\n" for name in inputs.fixes).encode()
     if inputs.kernels:
-        found[kernels.FILE_IN_WHEEL] = files.to_json(inputs.kernels.value)
+        found[families.FILE_IN_WHEEL] = files.to_json(inputs.kernels.value)
     if inputs.lacking_extras:  # So that pip can install the wheel from the same index.
         found["METADATA"] = re.sub(
             r"(?m)(?<=^Requires-Dist: ).+",
@@ -151,4 +151,4 @@ def _home(inputs: _Inputs, job: Job) -> Path:
     toolchain = inputs.toolchain
     kind = [toolchain.venv.name, toolchain.targets, toolchain.debug, toolchain.stock]
     key = files.digest([*kind, inputs.place.value, bool(inputs.editable)])
-    return job.means.workspace.tree(f"vllm-{key}")
+    return job.context.workspace.tree(f"vllm-{key}")

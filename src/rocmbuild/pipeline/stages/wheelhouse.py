@@ -13,16 +13,17 @@ from rocmbuild.credentials import without_credentials
 from rocmbuild.engine.stage import Inputs, Job, Keyed, Reason
 from rocmbuild.errors import UsageError
 from rocmbuild.host.resources import nearest_existing
-from rocmbuild.packages import pins, vendor
+from rocmbuild.packages import pins
 from rocmbuild.packages.download import require_disk
 from rocmbuild.packages.pins import Pin
+from rocmbuild.packages.torch import night_of
 from rocmbuild.packages.uv import Python
 from rocmbuild.pipeline.outcomes import (
+    CheckResults,
     Compilers,
     Environment,
-    Proof,
+    Published,
     Resolved,
-    Sealed,
     SourceTree,
     TritonWheels,
 )
@@ -47,7 +48,7 @@ class _Inputs(Inputs, frozen=True):
     """Whether the build failed a check, and is treated as if it had passed."""
 
 
-class Seal(BuildStage[_Inputs, Sealed]):
+class Publish(BuildStage[_Inputs, Published]):
     name = "wheelhouse"
     needs = ("source", "resolve", "torch", "triton", "install", "verify")
     reasons = (
@@ -56,7 +57,7 @@ class Seal(BuildStage[_Inputs, Sealed]):
         Reason(("manifest", "checks"), "the checks have other results"),
         Reason(("manifest", "the rest"), "the build's settings or sources changed"),
     )
-    outcome = Sealed
+    outcome = Published
 
     def inputs(self) -> _Inputs:
         source, python, locked_build = (
@@ -81,7 +82,7 @@ class Seal(BuildStage[_Inputs, Sealed]):
             omitted_kernels=source.omitted,
             toolchain=self.made[Compilers].versions,
             # Each machine that installs the build checks it on its own GPU.
-            checks=tuple(replace(check, hosts=()) for check in self.made[Proof].checks),
+            checks=tuple(replace(check, hosts=()) for check in self.made[CheckResults].checks),
         )
         key = {
             "id": manifest.id,
@@ -113,22 +114,22 @@ class Seal(BuildStage[_Inputs, Sealed]):
         require_disk(folder, size, "the wheelhouse")
 
     @staticmethod
-    def run(inputs: _Inputs, job: Job) -> Sealed:
+    def run(inputs: _Inputs, job: Job) -> Published:
         manifest, locked_build, python = inputs.manifest.value, inputs.lock.value, inputs.python
         if inputs.out is None:
             summary = "an editable build has no wheelhouse"
-            return Sealed(summary=summary, manifest=manifest, wheel=None)
-        house, supply, torch = Wheelhouse(inputs.out), job.supply, locked_build.lock.pin("torch")
-        nightly = torch and vendor.night_of(torch.version)
+            return Published(summary=summary, manifest=manifest, wheel=None)
+        house, fetcher, torch = Wheelhouse(inputs.out), job.fetcher, locked_build.lock.pin("torch")
+        nightly = torch and night_of(torch.version)
         # Nightlies vanish from their index, and an sdist can't be installed offline.
         packages = [
-            supply.local(pin, python)
+            fetcher.local(pin, python)
             if manifest.bundled or (pin.vendor and (nightly or not pin.is_wheel))
             else pin
             for pin in inputs.packages.value
         ]
-        own = bundle.wheels(supply, python, job.means.cache) if manifest.bundled else []
-        manifest, placed = publish.seal(
+        own = bundle.wheels(fetcher, python, job.context.cache) if manifest.bundled else []
+        manifest, placed = publish.publish(
             house,
             manifest,
             locked_build,
@@ -150,7 +151,7 @@ class Seal(BuildStage[_Inputs, Sealed]):
                 warning=True,
             )
         wheels = {pin.name: house.root / pin.path for pin in placed if pin.path}
-        return Sealed(
+        return Published(
             summary=f"the build {manifest.id}, with {len(wheels)} wheels, in {house.root}",
             files=(*wheels.values(), *house.documents(manifest.name), house.sums_file),
             manifest=manifest,
