@@ -12,7 +12,7 @@ import pytest
 from rocmbuild import files
 from rocmbuild.wheels import write
 from tests import world as worlds
-from tests.builds.test_keeping import name_no_vllm
+from tests.builds.test_kept_source import name_no_vllm
 from tests.server import Server
 
 NEWER_TORCH = "ARG TORCH_VERSION=2.14.0+rocm10.1.0\nARG TORCHVISION_VERSION=0.29.2+rocm10.1.0\n"

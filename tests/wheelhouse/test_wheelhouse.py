@@ -15,7 +15,7 @@ from rocmbuild.wheelhouse import choice, edit
 from rocmbuild.wheelhouse.manifest import Wheelhouse
 from rocmbuild.wheels import write
 from tests import world as worlds
-from tests.builds.test_keeping import name_no_vllm
+from tests.builds.test_kept_source import name_no_vllm
 from tests.user import resident
 
 ANSWER = "import vllm._C; print(vllm._C.answer)"
