@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 import pytest
 
-from rocmbuild.cli import main, reference
+from rocmbuild.cli import main
+from scripts.reference import commands as reference
 
 TOP = Path(__file__).parent.parent
 PAGES = [TOP / "README.md", *sorted(TOP.glob("docs/*.md"))]

@@ -8,14 +8,14 @@ import pytest
 
 from rocmbuild import diagnose
 from rocmbuild.cli import main
-from rocmbuild.diagnose import page, signatures
+from rocmbuild.diagnose import signatures
 from rocmbuild.diagnose.log import BLOCK_SIZE, OVERLAP, Block
 from rocmbuild.diagnose.signatures import compile_pattern
 from rocmbuild.errors import UsageError
 from tests.user import CHECKOUT
 
 LOGS = CHECKOUT / "tests/data/logs"
-PAGE = CHECKOUT / "docs/troubleshooting.md"
+PAGE = CHECKOUT / "docs/reference/failures.md"
 KNOWN = signatures.load()
 EXAMPLES = tomllib.loads((LOGS / "examples.toml").read_text(encoding="utf-8"))
 FULL = "OSError: [Errno 28] No space left on device"
@@ -294,12 +294,7 @@ def test_the_catalogue_is_complete_and_names_only_what_exists():
             assert set(re.findall(r"--[\w-]+", rest)) <= flags
 
 
-def test_the_troubleshooting_page_is_up_to_date():
-    text = PAGE.read_text(encoding="utf-8")
-    assert page.updated(text) == text, "Run scripts/make-docs."
-
-
-def test_the_signature_on_the_troubleshooting_page_works():
+def test_the_signature_in_the_reference_works():
     example = re.search(r"```toml\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)[1]
     log = "Failed to clone repository\n407 Proxy Authentication Required"
     assert kinds(log, *tomllib.loads(example)["signature"])[0] == "office-proxy"

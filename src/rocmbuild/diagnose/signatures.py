@@ -171,7 +171,10 @@ def load(extra: Tables = ()) -> list[Signature]:
 
 def _checked(table: dict[str, object], number: int) -> Signature:
     wrong = f"[[signature]] {table.get('kind') or number} in the settings file is wrong"
-    fix = "docs/troubleshooting.md lists the fields and the rules for patterns."
+    fix = (
+        "A signature needs kind, cause, fix and patterns, and may have symptoms and leads-to."
+        " A pattern is a Python regular expression."
+    )
     try:
         signature = msgspec.convert(table, Signature)
     except msgspec.ValidationError as error:

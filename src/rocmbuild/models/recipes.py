@@ -178,7 +178,8 @@ def load(extra: Tables = ()) -> dict[str, Recipe]:
         except msgspec.ValidationError as error:
             raise UsageError(
                 f"The [[recipe]] {name or 'with no name'} in the settings file is wrong: {error}.",
-                "docs/recipes.md lists the fields. Flags are written without their dashes.",
+                f"The fields are base, {', '.join(sorted(Recipe.__struct_encode_fields__))}."
+                " Flags are written without their dashes.",
             ) from None
     return recipes
 

@@ -201,5 +201,5 @@ def _entries(kind: type[T], tables: Tables) -> list[T]:
     except msgspec.ValidationError as error:
         raise UsageError(
             f"A [[{kind.__name__.lower()}]] in the settings file is wrong: {error}.",
-            "docs/extending.md lists the fields.",
+            f"The fields are {', '.join(kind.__struct_encode_fields__)}.",
         ) from None
