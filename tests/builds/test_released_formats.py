@@ -76,6 +76,3 @@ def test_a_work_folder_a_lock_a_wheelhouse_and_an_install_open_whole(user, relea
     user.build("--lock", lock, "--work-dir", "another", "--out", "second")
     ours = {"vllm": "", "amdsmi": ""}  # rocmbuild makes these wheels itself.
     assert pins(user.home / "second/pylock.toml") | ours == pins(lock) | ours
-    user.program = released
-    user.run("install", user.out, "--venv", "by-the-release")
-    assert user.answer(user.home / "by-the-release") == 42

@@ -219,7 +219,9 @@ target_link_libraries(_rocm_C PRIVATE more)
 def test_an_omission_applies_to_any_version_whose_places_are_known_and_says_nothing_otherwise():
     tree, notes = Path("tree").absolute(), []
     files.write(tree / "csrc/a.cu", "void run() { old_kernel(); }\n")
-    places = {name: (digest,) for name, digest in reach.places(tree, "old", "old_kernel").items()}
+    places = {
+        name: (digest,) for name, digest in reach.Code(tree).places("old", "old_kernel").items()
+    }
     patch = Patch("omit.patch", "--- /dev/null\n+++ b/omitted\n@@ -0,0 +1 @@\n+x\n", "==9")
     speed_up = SpeedUp(patch, Omission("it", ".*", "old", "old_kernel", places), is_expected=False)
     assert omissions.apply(Task(emit=notes.append), Path.cwd(), [speed_up], tree) == [speed_up]

@@ -10,6 +10,7 @@ import pytest
 from rocmbuild import files
 from rocmbuild.host.resources import GIB
 from rocmbuild.models import checkpoints, recipes
+from rocmbuild.models.hub import cache
 from rocmbuild.verify.answer import load_twins
 from tests.data.hosts.builder import CARD, GPU, NODES, gpu, write_host
 from tests.models.standin_hub import hub
@@ -278,7 +279,7 @@ def test_a_folders_own_figures_replace_the_recipes():
 
 @pytest.mark.parametrize(("shards", "source"), [(1, "recipe's estimate"), (2, "its files")])
 def test_the_hub_cache_is_believed_only_when_it_is_whole(shards, source):
-    repository = checkpoints.hub_cache() / "models--Qwen--Qwen3.5-9B"
+    repository = cache() / "models--Qwen--Qwen3.5-9B"
     checkpoint(repository / "snapshots/abc", **{f"model-{n}-of-2": 1 for n in range(shards)})
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("abc")

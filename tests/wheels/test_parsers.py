@@ -172,7 +172,7 @@ def test_no_wheel_writes_outside_its_folder(tmp_path):
 def test_a_cxx_place_is_the_whole_function_with_its_macros(tmp_path):
     def places(text):
         files.write(tmp_path / "csrc/a.cu", text)
-        return reach.places(tmp_path, "op", r"\bop\b")
+        return reach.Code(tmp_path).places("op", r"\bop\b")
 
     base = (
         "namespace n {\n#define INNER \\\n 128\n#define OUTER (x == INNER)\n#define UNUSED 7\n"
@@ -186,7 +186,7 @@ def test_a_cxx_place_is_the_whole_function_with_its_macros(tmp_path):
 def test_places_are_the_functions_that_use_a_name_and_not_the_comments(tmp_path):
     def places(text):
         files.write(tmp_path / "vllm/a.py", text)
-        return reach.places(tmp_path, "op", r"\bop\b")
+        return reach.Code(tmp_path).places("op", r"\bop\b")
 
     base = "class A:\n    def use(self):\n        op(1)\n    def other(self):\n        pass\n"
     assert list(places(base)) == ["vllm/a.py:A.use"]

@@ -13,7 +13,7 @@ from rocmbuild.diagnose.log import Block
 from rocmbuild.errors import RocmbuildError, UsageError
 from rocmbuild.settings import users_signatures
 
-__all__ = ["Diagnosis", "Finding", "Report", "examine", "explain", "of_output", "require_size"]
+__all__ = ["Diagnosis", "Finding", "examine", "explain", "of_output", "require_size"]
 
 MOST_BYTES = 8 << 30
 
@@ -108,7 +108,3 @@ def require_size(name: str, size: int) -> None:
             f"{name} is over {MOST_BYTES >> 30} GiB.",
             "Give its end: tail -c 1G LOG | rocmbuild explain -",
         )
-
-
-# Scripts may still use the former name.
-Report = Diagnosis

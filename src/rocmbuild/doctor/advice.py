@@ -78,10 +78,6 @@ def known() -> HostCatalogue:
     return msgspec.convert(catalogue("hosts"), HostCatalogue)
 
 
-# Scripts may still use the former name.
-Knowledge = HostCatalogue
-
-
 class Advice:
     def __init__(self, view: HostView) -> None:
         self._view = view

@@ -112,7 +112,3 @@ def _choose(
         archs = tuple(sorted({gpu.arch for gpu in gpus} & set(known.pins.targets)))
         stack = next(stack for stack in known.stacks.values() if stack.default)
         return StackChoice(archs, stack, problems=[HostError(error.message, error.fix)])
-
-
-# Scripts may still use the former name.
-Report = Examination

@@ -190,7 +190,3 @@ def read_manifest(folder: Path) -> SavedHost | None:
         if not path.startswith("/") or "\0" in path:
             raise UsageError(f"{file} is damaged: {path!r} is not an absolute path.", "Correct it.")
     return manifest
-
-
-# Scripts may still use the former name.
-Manifest = SavedHost

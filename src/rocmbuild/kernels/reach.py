@@ -24,27 +24,16 @@ _OPEN_BLOCK = re.compile(
 )
 
 
-def places(
-    tree: Path, word: str, names: str, among: Collection[str] | None = None
-) -> dict[str, str]:
-    """Return a digest of each function, statement or C++ file where the pattern `names` is used.
-
-    Of a C++ file, the definitions that use it count whole, with the file's macros that they use.
-
-    `word` is text that every such file contains, so that other files are skipped quickly. It may
-    be several texts with | between them.
-    `among` names the files to look at, if not all.
-    """
-    return Code(tree, among).places(word, names)
-
-
 def _text_of(file: Path) -> str:
     content = io.BytesIO(files.read_bytes(file, "source", files.MOST_DATA))
     return io.TextIOWrapper(content, "utf-8", "replace").read()
 
 
 class Code:
-    """The code of a tree, which is read and parsed only once for any number of searches."""
+    """The code of a tree, which is read and parsed only once for any number of searches.
+
+    `among` names the files to look at, if not all.
+    """
 
     def __init__(self, tree: Path, among: Collection[str] | None = None) -> None:
         self.tree, self._among = tree, among
@@ -57,6 +46,12 @@ class Code:
         return {name: _text_of(path) for name, path in paths.items() if path.is_file()}
 
     def places(self, word: str, names: str) -> dict[str, str]:
+        """Return a digest of each function, statement or C++ file that uses the pattern `names`.
+
+        Of a C++ file, the definitions that use it count whole, with the macros that they use.
+        `word` is text that every such file contains, so that other files are skipped quickly. It
+        may be several texts with | between them.
+        """
         found: dict[str, list[str]] = {}
         pattern, words = re.compile(names), word.split("|")
         for name, text in self._texts.items():

@@ -54,10 +54,6 @@ def is_hub_id(model: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.:-]*", model)) and not Path(model).exists()
 
 
-def hub_cache() -> Path:
-    return hub.cache()
-
-
 def require_checkpoint(model: str) -> None:
     path = Path(model)
     if path.is_dir():

@@ -200,7 +200,3 @@ def _failure(message: str, lines: list[str]) -> CheckError:
     error.log = Path(log.name)
     diagnose.explain(error, "\n".join([*lines, ""]), weak=False)
     return error
-
-
-# Scripts may still use the former name.
-Report = BenchResult

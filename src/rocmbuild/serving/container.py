@@ -14,7 +14,7 @@ from rocmbuild.credentials import is_secret
 from rocmbuild.errors import UsageError
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
-from rocmbuild.models import checkpoints
+from rocmbuild.models import checkpoints, hub
 from rocmbuild.models.recipes import Image
 from rocmbuild.serving import command, flags, guard, verdict
 from rocmbuild.serving.command import Command
@@ -138,7 +138,7 @@ def _mounts(model: str, reference: str) -> Iterator[Flag]:
     yield volume(kernels, "/root/.cache", "keeps this image's compiled and tuned kernels")
     yield Flag(("--env", "TRITON_CACHE_DIR=/root/.cache/triton"), "")
     if checkpoints.is_hub_id(model):
-        yield volume(checkpoints.hub_cache(), _HUB_CACHE, "your Hugging Face downloads")
+        yield volume(hub.cache(), _HUB_CACHE, "your Hugging Face downloads")
         return
     # Mount at the same path, so that bench finds the tokenizer where the server reports it.
     folder = Path(model)

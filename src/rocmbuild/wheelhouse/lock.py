@@ -88,8 +88,3 @@ def repeating(settings: Settings, recipe: LockedBuild) -> Settings:
     if "vllm" not in {*recipe.settings, *settings.given}:
         raise UsageError(f"{settings.lock} was built from a folder.", "Name it with --vllm.")
     return msgspec.structs.replace(settings, **changes)
-
-
-# Scripts may still use the former names.
-Recipe = LockedBuild
-read_recipe = read_locked_build
