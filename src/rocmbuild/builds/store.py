@@ -21,6 +21,7 @@ from rocmbuild.engine.workspace import (
     user_of,
 )
 from rocmbuild.errors import BusyError, UsageError, suggest
+from rocmbuild.settings import Settings
 from rocmbuild.wheelhouse.manifest import matching_one_id
 
 
@@ -114,6 +115,11 @@ class BuildStore(Struct, frozen=True):
         fix = f"{suggest(word, known)} rocmbuild builds lists the builds with their names."
         raise UsageError(f"There is no build {word} in {root}.", fix)
 
+    def lasting_name(self, word: str) -> str:
+        """Return a word for the same build that `use` or a new build won't give another meaning."""
+        build = self.find(word)
+        return word if word in ("current", *build.names) else build.record.id
+
     @contextlib.contextmanager
     def switching(self) -> Iterator[None]:
         """Lock the links to builds.
@@ -181,6 +187,13 @@ class BuildStore(Struct, frozen=True):
             if target == build.venv:
                 link.unlink()
         return environment.remove(self.workspace, build.venv)
+
+
+def environment_of(settings: Settings, build: str | None) -> Path:
+    """Return the environment of `build`, or else the setting venv, or else the current build."""
+    if settings.venv and not build:
+        return settings.venv
+    return BuildStore(Workspace(settings.work_dir)).find(build or "current").venv
 
 
 def _age(build: Build) -> tuple[str, str]:

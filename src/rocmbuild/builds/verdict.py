@@ -10,9 +10,16 @@ from msgspec.structs import replace
 from rocmbuild.builds import environment, migrate
 from rocmbuild.builds.record import BuildRecord, read_outside, write_outside, write_record
 from rocmbuild.builds.store import BuildStore
-from rocmbuild.checks import Check, is_unsupported_model, models_of, passed, updated_checks
+from rocmbuild.checks import (
+    Check,
+    failures,
+    is_unsupported_model,
+    models_of,
+    passed,
+    updated_checks,
+)
 from rocmbuild.engine.workspace import Workspace
-from rocmbuild.errors import RocmbuildError
+from rocmbuild.errors import CheckError, RocmbuildError
 from rocmbuild.events import Note
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
@@ -99,6 +106,26 @@ def remember(venv: Path, found: Sequence[Check]) -> tuple[Check, ...]:
             return checks
     write_outside(venv, checks)
     return checks
+
+
+def record_results(
+    venv: Path, found: Sequence[Check], emit: Callable[[Note], None]
+) -> tuple[Check, ...]:
+    """Store the results, or warn if there is no place for them. Return the build's checks."""
+    tell_wheelhouses(venv, found, emit)
+    try:
+        return remember(venv, found)
+    except OSError as error:
+        emit(Note(f"The results can't be recorded: {error}.", warning=True))
+        return with_found(venv, found)
+
+
+def require_passed(checks: Sequence[Check], log: Path | None, consequence: str = "") -> None:
+    if not passed(checks):
+        fix = next(check.fix for check in checks if check.status == "fail")
+        error = CheckError(f"Failed: {failures(checks)}. {consequence}".strip(), fix)
+        error.log = log
+        raise error
 
 
 def tell_wheelhouses(venv: Path, found: Sequence[Check], emit: Callable[[Note], None]) -> None:

@@ -1,4 +1,4 @@
-"""The command line. Each command is a module here, imported only when it is used."""
+"""The command line. A command's module is imported only when the command is used."""
 
 import gc
 import importlib
@@ -9,29 +9,55 @@ import click
 
 from rocmbuild.process import safe
 
-# Command -> (module, one line of help).
-_COMMANDS = {
-    "all": ("build", "Build vLLM, check it, and write a wheelhouse."),
-    "plan": ("plan", "Show what `all` would do, and why."),
-    "builds": ("builds", "List the builds in the work folder, or remove one."),
-    "use": ("use", "Make another build the current one."),
-    "stage": ("stage", "Run one stage, after the stages it depends on."),
-    "bisect": ("bisect", "Find the vLLM commit that broke the build, a check or a command."),
-    "verify": ("verify", "Check that a build works: its wheel, libraries, model and GPU kernels."),
-    "inspect": ("inspect", "List the GPU code and libraries in any wheel."),
-    "doctor": ("doctor", "Check whether this machine can build and serve vLLM."),
-    "explain": ("explain", "Find the cause and the fix in a failed build or server log."),
-    "install": ("install", "Make an environment from a wheelhouse."),
-    "wheelhouse": ("wheelhouse", "List or prune a wheelhouse, or choose its default build."),
-    "matrix": ("matrix", "List the CI jobs: one for each ROCm release, GPU and vLLM."),
-    "serve": ("serve", "Start vllm serve with the right flags for this GPU."),
-    "smoke": ("smoke", "Test a running server."),
-    "bench": ("bench", "Measure a running server."),
-    "tune": ("tune", "Measure a model's settings on this GPU, and keep the fastest for serve."),
-    "env": ("env", "Print the shell lines that activate the current build."),
-    "logs": ("logs", "Print a stage's log."),
-    "clean": ("clean", "Free disk space."),
+# Heading in --help -> command -> (module:attribute, one line of help).
+_GROUPS = {
+    "Build": {
+        "all": ("build:command", "Build vLLM, check it, and write a wheelhouse."),
+        "plan": ("plan:command", "Show what `all` would do, and why."),
+        "stage": ("stage:command", "Run one stage, after the stages it depends on."),
+    },
+    "Manage builds": {
+        "env": ("env:command", "Print the shell lines that activate the current build."),
+        "builds": ("builds:command", "List the builds in the work folder, or remove one."),
+        "use": ("use:command", "Make another build the current one."),
+        "logs": ("logs:command", "Print a stage's log."),
+        "clean": ("clean:command", "Free disk space."),
+    },
+    "Serve and measure": {
+        "serve": ("serve:command", "Start vllm serve with the right flags for this GPU."),
+        "smoke": ("smoke:command", "Test a running server."),
+        "bench": ("bench:command", "Measure a running server."),
+        "tune": (
+            "tune:command",
+            "Measure a model's settings on this GPU, and keep the fastest for serve.",
+        ),
+    },
+    "Deploy": {
+        "install": ("install:command", "Make an environment from a wheelhouse."),
+        "wheelhouse": (
+            "wheelhouse:command",
+            "List or prune a wheelhouse, or choose its default build.",
+        ),
+        "matrix": ("matrix:command", "List the CI jobs: one for each ROCm release, GPU and vLLM."),
+    },
+    "Diagnose": {
+        "doctor": ("doctor:command", "Check whether this machine can build and serve vLLM."),
+        "verify": (
+            "verify:command",
+            "Check that a build works: its wheel, libraries, model and GPU kernels.",
+        ),
+        "explain": (
+            "explain:command",
+            "Find the cause and the fix in a failed build or server log.",
+        ),
+        "inspect": ("inspect:command", "List the GPU code and libraries in any wheel."),
+        "bisect": (
+            "bisect:command",
+            "Find the vLLM commit that broke the build, a check or a command.",
+        ),
+    },
 }
+_COMMANDS = {name: place for group in _GROUPS.values() for name, (place, _) in group.items()}
 
 
 class _Commands(click.Group):
@@ -44,8 +70,8 @@ class _Commands(click.Group):
         # Imports make many objects and no garbage. At the usual threshold, the collector would go
         # through them again and again.
         gc.set_threshold(1_000_000)
-        module = importlib.import_module(f"rocmbuild.cli.{_COMMANDS[cmd_name][0]}")
-        command: click.Command = module.command
+        module, attribute = _COMMANDS[cmd_name].split(":")
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
         return command
 
     def invoke(self, ctx: click.Context) -> object:
@@ -57,8 +83,10 @@ class _Commands(click.Group):
             ) from None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl([(name, text) for name, (_, text) in _COMMANDS.items()])
+        width = max(map(len, _COMMANDS))
+        for heading, group in _GROUPS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(width), text) for name, (_, text) in group.items()])
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

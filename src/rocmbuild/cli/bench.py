@@ -8,7 +8,6 @@ import click
 import msgspec
 
 from rocmbuild import files
-from rocmbuild.cli import choosing
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.cli.smoke import KEY_OVER_HTTP
 from rocmbuild.errors import CheckError, UsageError
@@ -91,7 +90,7 @@ def command(
         raise UsageError(
             f"{prompts} prompts are too few for a concurrency of {levels[-1]}.", "Raise --prompts."
         )
-    venv = require_vllm(choosing.environment(call, None))
+    venv = require_vllm(call.environment(None))
     client = Client(url, timeout, key_over_http=key_over_http)
     served = client.model(model)
     if served.max_model_len and input_len + output_len > served.max_model_len:

@@ -4,12 +4,12 @@ import click
 
 from rocmbuild.builds import record
 from rocmbuild.builds.store import BuildStore
-from rocmbuild.cli import choosing
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
+from rocmbuild.serving import service
 from rocmbuild.ui import messages
-from rocmbuild.ui.builds import build_as_json, show_build
+from rocmbuild.ui.builds import build_as_json, show_build, show_kept
 from rocmbuild.ui.messages import say
 
 
@@ -29,14 +29,14 @@ def command(call: Call, remove: tuple[str, ...]) -> None:
     doomed = {build.venv: build for build in map(store.find, remove)}
     if doomed:
         with store.workspace.locked(), store.switching():
-            served = choosing.served(store)
+            served = service.served_builds(store)
             for build in filter(None, map(store.at, doomed)):
                 if unit := served.get(build.venv):
                     raise UsageError(
                         f"The service {unit} uses the build {build.title}.",
                         "Run its serve command with another --build, or with --remove-service.",
                     )
-                choosing.show_kept(store.remove(build))
+                show_kept(store.remove(build))
                 say(f"Removed the build {build.title}.")
     builds = store.all()
     sizes = [build.record.size or record.size_of(build.venv) for build in builds]

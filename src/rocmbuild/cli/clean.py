@@ -8,13 +8,14 @@ import click
 from rocmbuild import files
 from rocmbuild.builds import clean, migrate
 from rocmbuild.builds.store import BuildStore
-from rocmbuild.cli import choosing
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.owned import Ledger
 from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.process import Task
+from rocmbuild.serving import service
 from rocmbuild.ui import messages
+from rocmbuild.ui.builds import show_kept
 from rocmbuild.ui.messages import say
 
 
@@ -40,7 +41,9 @@ def command(call: Call, everything: bool, cache: bool, dry_run: bool) -> None:
             held.enter_context(store.switching())
             migrate.bring_up_to_date(workspace)
         if workspace.exists or workspace.ledger.exists:  # `tune` alone leaves no marker.
-            sweep = clean.in_workspace(workspace, choosing.served(store), everything=everything)
+            sweep = clean.in_workspace(
+                workspace, service.served_builds(store), everything=everything
+            )
         uvs = Fetcher(Task(), call.settings, Path()).uv.cache_folder()
         unpacked = [] if uvs in cached.doomed else clean.in_uvs_cache(uvs, workspace, sweep.doomed)
         doomed = [part for path in sweep.doomed for part in workspace.ledger.parts(path)]
@@ -51,7 +54,7 @@ def command(call: Call, everything: bool, cache: bool, dry_run: bool) -> None:
                 say(str(path), "would delete " if dry_run else "deleting ", "dim")
         if not dry_run:
             for path in sweep.doomed:
-                choosing.show_kept(clean.delete(workspace, path))
+                show_kept(clean.delete(workspace, path))
             for path in cached.doomed:
                 ledger.remove(path)
                 ledger.prune(path)

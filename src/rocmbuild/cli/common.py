@@ -18,11 +18,15 @@ import click
 import msgspec
 
 from rocmbuild import credentials, files, process, settings
-from rocmbuild.errors import STOP_SIGNALS, HostError, Interrupted, RocmbuildError
+from rocmbuild.errors import STOP_SIGNALS, HostError, Interrupted, RocmbuildError, UsageError
 from rocmbuild.settings import Settings
 from rocmbuild.ui import messages
 
 BUILD_SETTINGS = tuple(option.name for option in settings.options())
+
+build_option = click.option(
+    "--build", metavar="NAME", help="A build's name or id, or previous. Default: the current build."
+)
 
 
 class Call:
@@ -34,6 +38,14 @@ class Call:
         self.flags: set[str] = set()
         """The names of the settings that were given on the command line."""
         self.answer: dict[str, object] = {}
+
+    def environment(self, build: str | None) -> Path:
+        """Return the environment of --build, or else --venv, or else the current build."""
+        from rocmbuild.builds import store  # Imported late: most commands don't need it.
+
+        if build and "venv" in self.flags:
+            raise UsageError("--build and --venv each name an environment.", "Leave one out.")
+        return store.environment_of(self.settings, build)
 
 
 class _SafeRecord(logging.LogRecord):

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import click
 
-from rocmbuild.cli import choosing
-from rocmbuild.cli.common import Call, subcommand
+from rocmbuild.cli.common import Call, build_option, subcommand
 from rocmbuild.errors import UsageError
 from rocmbuild.ui.messages import show_verbatim
 
@@ -16,7 +15,7 @@ _SCRIPTS = {"bash": "activate", "zsh": "activate", "sh": "activate", "fish": "ac
 
 @subcommand("env", ("venv", "work-dir"))
 @click.option("--shell", type=click.Choice(list(_SCRIPTS)), help="Default: taken from $SHELL.")
-@choosing.build_option
+@build_option
 def command(call: Call, shell: str | None, build: str | None) -> None:
     """Print the shell line that activates the current build.
 
@@ -25,7 +24,7 @@ def command(call: Call, shell: str | None, build: str | None) -> None:
       eval "$(rocmbuild env)"
       rocmbuild env --shell fish | source
     """
-    venv = choosing.environment(call, build)
+    venv = call.environment(build)
     shell = shell or Path(os.environ.get("SHELL", "sh")).name
     script = venv / "bin" / _SCRIPTS.get(shell, "activate")
     if not script.exists():

@@ -12,7 +12,6 @@ from rocmbuild.builds import environment, install, migrate, record, verdict
 from rocmbuild.builds.install import Installable
 from rocmbuild.builds.store import BuildStore
 from rocmbuild.checks import Check, passed, standing_checks, updated_checks
-from rocmbuild.cli import verify
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.engine.runner import Runner
 from rocmbuild.engine.workspace import Workspace, claim_cache
@@ -120,7 +119,7 @@ def command(
         build=builds.build_as_json(build), changed=changed, replaced=replaced and replaced.record.id
     )
     builds.show_result(None, venv, checks, build, replaced, force)
-    verify.require_passed(checks, log, builds.fate(build, force))
+    verdict.require_passed(checks, log, builds.fate(build, force))
 
 
 def _leads_to_a_build(link: Path) -> bool:
@@ -162,7 +161,7 @@ def _verify(
     call.answer.update(venv=venv, checks=checks)
     if not (passed(checks) or force) and install.displaces_another(installable, venv):
         builds.show_build_checks(checks)
-        verify.require_passed(checks, log, f"{venv} keeps its earlier build. --force replaces it.")
+        verdict.require_passed(checks, log, f"{venv} keeps its earlier build. --force replaces it.")
     stored = updated_checks(before, checks)
     if [check.status for check in stored] != [check.status for check in checks]:
         asked = ""  # The record doesn't show what this run found.

@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
-from rocmbuild.cli import choosing, serve_list, serve_service, serve_trial, servers
-from rocmbuild.cli.common import Call, subcommand
+from rocmbuild.cli import serve_list, serve_service, serve_trial, servers
+from rocmbuild.cli.common import Call, build_option, subcommand
 from rocmbuild.credentials import SET_ASIDE, restored
 from rocmbuild.engine.workspace import Workspace, claim_cache, kernels_of
 from rocmbuild.errors import ShellCommand, UsageError
@@ -63,7 +63,7 @@ from rocmbuild.ui.messages import STYLES, duration, say, show_note, show_verbati
 @servers.force_option
 @click.option("--log", type=Path, metavar="FILE", help="Where the server's output goes.")
 @click.option("--verbose", is_flag=True, help="Show the server's output too.")
-@choosing.build_option
+@build_option
 def command(
     call: Call,
     words: tuple[str, ...],
@@ -197,7 +197,7 @@ def _environment(call: Call, build: str | None, *, optional: bool) -> Path | Non
     current = Workspace(call.settings.work_dir).current_link
     if optional and not (build or call.settings.venv or current.exists()):
         return None
-    return require_vllm(choosing.environment(call, build))
+    return require_vllm(call.environment(build))
 
 
 def _tuned(call: Call, setup: Setup) -> tuple[Candidate, ...]:

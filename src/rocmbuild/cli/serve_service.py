@@ -8,9 +8,10 @@ import click
 from click.core import ParameterSource
 
 from rocmbuild import process
-from rocmbuild.cli import choosing
+from rocmbuild.builds.store import BuildStore
 from rocmbuild.cli.common import Call
 from rocmbuild.credentials import set_aside
+from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import ShellCommand
 from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
@@ -83,7 +84,7 @@ def _typed_options(work: Path) -> list[str]:
         if is_typed and name not in _NOT_REPEATED:
             value = context.params[name]
             if name == "build":
-                value = choosing.lasting_name(work, value)
+                value = BuildStore(Workspace(work)).lasting_name(value)
             if isinstance(value, bool):
                 words.append((option.opts if value else option.secondary_opts)[0])
             else:

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from rocmbuild.builds import verdict as checking
 from rocmbuild.checks import Check, passed, standing_checks
-from rocmbuild.cli import verify
 from rocmbuild.cli.common import Call
 from rocmbuild.errors import CheckError, HostError, UsageError
 from rocmbuild.events import Note
@@ -76,7 +75,7 @@ def with_verdict(
         if log:
             say(str(log), "Log:       ")
         call.answer["build_checks"] = found
-        kept = {check.id: check for check in verify.remember(venv, found)}
+        kept = {check.id: check for check in checking.record_results(venv, found, show_note)}
         # What this run found counts now, even where the record keeps another GPU's result.
         stored = tuple((kept | {one.id: one for one in standing_checks(stored, found)}).values())
         due = replace(due, names=tuple(check.id for check in found if check.lacked_memory))

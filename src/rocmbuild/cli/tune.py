@@ -9,8 +9,8 @@ from rocmbuild import files
 from rocmbuild.builds import verdict
 from rocmbuild.builds.record import now
 from rocmbuild.checks import known_faults
-from rocmbuild.cli import choosing, servers
-from rocmbuild.cli.common import Call, subcommand
+from rocmbuild.cli import servers
+from rocmbuild.cli.common import Call, build_option, subcommand
 from rocmbuild.engine.workspace import Workspace, claim_cache, kernels_of
 from rocmbuild.errors import BusyError, CheckError, UsageError, suggest
 from rocmbuild.host.view import HostView
@@ -57,7 +57,7 @@ _COUNT = click.IntRange(min=1)
 @click.option("--again", is_flag=True, help="Repeat earlier measurements.")
 @click.option("--dry-run", is_flag=True, help="List the candidates; start nothing.")
 @servers.force_option
-@choosing.build_option
+@build_option
 def command(
     call: Call,
     words: tuple[str, ...],
@@ -90,7 +90,7 @@ def command(
     listed = recipes.load(settings.recipe)
     recipe = lookup.find_recipe(servers.require_name(name or model), model, listed)
     checkpoints.require_checkpoint(recipe.model)
-    venv = require_vllm(choosing.environment(call, build)).resolve()
+    venv = require_vllm(call.environment(build)).resolve()
     setup = by_recipe(recipe, listed, choose_gpu(settings, HostView()), venv, given)
     setup = with_checkpoint(setup, offline=settings.offline, dry_run=dry_run)
     load, plan, tried = TuningLoad(**sizes), private(setup.plan()), _chosen(setup, only)

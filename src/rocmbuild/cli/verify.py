@@ -1,15 +1,12 @@
 """`rocmbuild verify`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import click
 
 from rocmbuild.builds import verdict
-from rocmbuild.checks import Check, failures, passed, verdict_of
-from rocmbuild.cli import choosing
-from rocmbuild.cli.common import Call, subcommand
-from rocmbuild.errors import CheckError
+from rocmbuild.checks import failures, passed, verdict_of
+from rocmbuild.cli.common import Call, build_option, subcommand
 from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
 from rocmbuild.stacks import catalogue
@@ -28,7 +25,7 @@ from rocmbuild.verify import run
     multiple=True,
     help="Run only this check.",
 )
-@choosing.build_option
+@build_option
 def command(call: Call, only: Sequence[str], build: str | None) -> None:
     """Check that a build works: its wheel, libraries, model and GPU kernels.
 
@@ -41,14 +38,14 @@ def command(call: Call, only: Sequence[str], build: str | None) -> None:
       rocmbuild verify --venv ~/vllm-env --check-model Qwen3ForCausalLM
     """
     call.answer["checks"] = []
-    settings, view, venv = call.settings, HostView(), choosing.environment(call, build)
+    settings, view, venv = call.settings, HostView(), call.environment(build)
     require_known_targets(settings.arch, catalogue.load_catalogue(settings))
     archs, record = settings.arch if "arch" in settings.given else (), verdict.record_of(venv)
     checks, log = verdict.run(venv, record, settings, view, archs=archs, only=only)
     call.answer.update(venv=venv, checks=checks)
     builds.show_build_checks(checks, show)
     if verdict.is_about(record, archs, view):
-        stored = remember(venv, checks)
+        stored = verdict.record_results(venv, checks, show_note)
     else:
         stored = verdict.stored(venv)
         show_note(Note("These results aren't recorded, because --arch names another GPU."))
@@ -58,22 +55,4 @@ def command(call: Call, only: Sequence[str], build: str | None) -> None:
         text = f"The build is still failed, from an earlier run of: {failures(stored)}."
         show_note(Note(f"{text} To clear that, verify has to pass {tests}.", warning=True))
     fate = "The build is recorded as failed, and serve refuses it."
-    require_passed(checks, log, "" if passed(stored) else fate)
-
-
-def remember(venv: Path, checks: Sequence[Check]) -> tuple[Check, ...]:
-    """Store the results, or warn if there is no place for them. Return the build's checks."""
-    verdict.tell_wheelhouses(venv, checks, show_note)
-    try:
-        return verdict.remember(venv, checks)
-    except OSError as error:
-        show_note(Note(f"The results can't be recorded: {error}.", warning=True))
-        return verdict.with_found(venv, checks)
-
-
-def require_passed(checks: Sequence[Check], log: Path | None, consequence: str = "") -> None:
-    if not passed(checks):
-        fix = next(check.fix for check in checks if check.status == "fail")
-        error = CheckError(f"Failed: {failures(checks)}. {consequence}".strip(), fix)
-        error.log = log
-        raise error
+    verdict.require_passed(checks, log, "" if passed(stored) else fate)

@@ -1,5 +1,6 @@
 """Install and manage a vLLM server as a systemd user service."""
 
+import contextlib
 import getpass
 import itertools
 import os
@@ -12,6 +13,7 @@ import platformdirs
 from msgspec import Struct
 
 from rocmbuild import files, process
+from rocmbuild.builds.store import BuildStore
 from rocmbuild.errors import HostError, UsageError
 from rocmbuild.host.view import HostView
 from rocmbuild.process import Completed, Task
@@ -144,6 +146,19 @@ def installed(holding: str = "") -> list[Service]:
     units = (file for file in sorted(_units().glob("rocmbuild-*.service")) if file.is_file())
     texts = {file.name: file.read_text(errors="replace") for file in units}
     return [Service(n) for n, text in texts.items() if _FIRST_LINE in text and holding in text]
+
+
+def served_builds(store: BuildStore) -> dict[Path, str]:
+    """Return the unit's name for each environment that a service's --build or --venv names."""
+    found = {}
+    for unit in installed():
+        options = unit.options()
+        if venv := options.get("--venv"):
+            found[Path(options["folder"], venv).resolve()] = unit.name
+        elif options.get("--work-dir") == str(store.workspace.root) and "--build" in options:
+            with contextlib.suppress(UsageError):
+                found[store.find(options["--build"]).venv] = unit.name
+    return found
 
 
 def restart_followers(work: Path) -> list[str]:

@@ -143,3 +143,9 @@ def show_replaced(build: Build, replaced: Build | None) -> None:
         for difference in differences:
             say(difference, " " * 13)
         say(ShellCommand("rocmbuild use previous"), "Go back:   ")
+
+
+def show_kept(kept: list[Path]) -> None:
+    if kept:
+        more = f" and {len(kept) - 1} more files" if kept[1:] else ""
+        say(f"{kept[0]}{more}, which rocmbuild didn't make.", "kept ")
