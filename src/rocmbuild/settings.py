@@ -20,6 +20,19 @@ FORMAT = 1
 FILE_NAME = "rocmbuild.toml"
 Tables = tuple[dict[str, object], ...]
 
+EVERYDAY = "Everyday options"
+# The headings under which --help lists the settings. Every setting is in one group.
+GROUPS = {
+    EVERYDAY: ("arch", "vllm", "only-for"),
+    "Source": ("patch", "editable", "stock", "keep-vllm", "upgrade-source"),
+    "ROCm, torch and Python": ("rocm", "torch", "torch-index", "triton", "triton-git", "python"),
+    "What to compile": ("flash-attn", "rust", "attention-for", "all-kernels", "debug"),
+    "Packages": ("with", "without", "bundle", "lock", "upgrade", "exclude-newer"),
+    "Speed": ("jobs", "offline"),
+    "Checks": ("check-model", "skip-gpu-test"),
+    "Folders": ("out", "venv", "work-dir", "cache-dir"),
+}
+
 _TABLES = ("stack", "release", "signature", "recipe")
 _NICKNAMES = {"strix-halo": "gfx1151", "strix-point": "gfx1150"}
 # Variables that people already set for other tools. They rank just above the defaults.
@@ -151,6 +164,11 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
 
     given: frozenset[str] = frozenset()
     """The names of the settings that the user set explicitly."""
+
+    @property
+    def given_arch(self) -> tuple[str, ...]:
+        """Return `arch`, unless it was only borrowed from another tool's variable."""
+        return self.arch if "arch" in self.given else ()
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -56,6 +56,25 @@ class _SafeRecord(logging.LogRecord):
 
 
 class _Command(click.Command):
+    groups: Mapping[str, Sequence[str]]
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """List the options under headings. One that no group names is an everyday option."""
+        rows = {
+            next(flag[2:] for flag in param.opts if flag.startswith("--")): row
+            for param in self.get_params(ctx)
+            if (row := param.get_help_record(ctx))
+        }
+        sections: dict[str, list[tuple[str, str]]] = {settings.EVERYDAY: []}
+        general = ("General", ("config", "json", "help"))
+        for heading, names in (*self.groups.items(), *settings.GROUPS.items(), general):
+            sections.setdefault(heading, []).extend(rows.pop(n) for n in names if n in rows)
+        sections[settings.EVERYDAY] += rows.values()
+        for heading, listed in sections.items():
+            if listed:
+                with formatter.section(heading):
+                    formatter.write_dl(listed)
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, args)
@@ -67,11 +86,12 @@ class _Command(click.Command):
 
 
 def subcommand(
-    name: str, takes: Iterable[str] = ()
+    name: str, takes: Iterable[str] = (), groups: Mapping[str, Sequence[str]] | None = None
 ) -> Callable[[Callable[..., int | None]], click.Command]:
     """Make a command of `function(call, ...)`, with a flag for each setting that it `takes`.
 
-    The function returns its exit code, or None for 0.
+    The function returns its exit code, or None for 0. `groups` gives headings in --help for the
+    command's own options, and may move a setting from its usual heading.
     """
     options = [option for option in settings.options() if option.name in takes]
 
@@ -101,6 +121,7 @@ def subcommand(
             sys.exit(code)
 
         command = click.command(name, cls=_Command)(run)
+        command.groups = groups or {}
         command.params += [
             *map(_flag, options),
             click.Option(["--config"], type=Path, metavar="FILE", help="The settings file."),
