@@ -4,7 +4,7 @@ from itertools import product
 
 import gguf
 import torch
-from gpu_gguf import random_blocks
+from gpu_quantization import random_blocks
 
 _TYPES = """IQ1_M IQ1_S IQ2_S IQ2_XS IQ3_S IQ3_XXS IQ4_NL IQ4_XS Q2_K Q3_K Q4_K Q5_K Q6_K
     Q4_0 Q5_0 Q8_0"""

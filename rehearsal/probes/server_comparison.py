@@ -5,7 +5,7 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-from twin_reference import Reference
+from twin_model import Reference
 
 _LOGPROBS = {
     **dict.fromkeys(("logprobs", "return_token_ids", "return_tokens_as_token_ids"), True),

@@ -19,7 +19,7 @@ PROBLEMS = {
 runs = []
 
 
-def climb_gpu(prober, _devices, findings, *, skip, **_) -> Check:
+def check_gpu(prober, _devices, findings, *, skip, **_) -> Check:
     runs.append("gpu")
     sources = prober.venv.glob("lib/*/site-packages/vllm/__init__.py")
     words = os.environ.get("STANDIN_GPU", "") + "".join(file.read_text() for file in sources)
@@ -29,15 +29,15 @@ def climb_gpu(prober, _devices, findings, *, skip, **_) -> Check:
     return findings.check("the stand-in's kernels match")
 
 
-def climb_answer(_prober, _devices, findings, models, **_) -> Check:
+def check_answer(_prober, _devices, findings, models, **_) -> Check:
     runs.append(f"answer {' '.join(models)}")
     return findings.check("the stand-in's twin answers")
 
 
 def plug_in(assign) -> None:
-    assign(gpu, "find", lambda *_: [])
-    assign(gpu, "climb", climb_gpu)
-    assign(answer, "climb", climb_answer)
+    assign(gpu, "find_gpus_to_check", lambda *_: [])
+    assign(gpu, "check_gpu", check_gpu)
+    assign(answer, "check_answer", check_answer)
 
 
 if __name__ == "__main__":

@@ -186,7 +186,7 @@ SECONDS = 1800
 # So that an error of the engine's reaches the probe.
 _ENGINE = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 _NO_GRAPHS = {"compilation_config": {"cudagraph_mode": "NONE"}}
-# The scenes of probes/twin_scenes.py that every twin plays. Its kinds of media follow.
+# The scenes of probes/twin_answer.py that every twin plays. Its kinds of media follow.
 _SCENES = ("batch", "prefix", "sampling")
 
 

@@ -70,7 +70,7 @@ class Prober(Struct, frozen=True):
     def ask(
         self, name: str, answer: type[T], *, seconds: float = LONGEST, **arguments: object
     ) -> T:
-        """Call `probe(**arguments)` of the script `name`."""
+        """Call the probe `name` with `arguments`. probes/run.py says how probes are named."""
         env = inherited(*GPU) | _QUIET | dict(self.env)
         # The guard keeps torch's rendezvous store on loopback.
         path = (str(shipped.shipped("build") / "guard"), env.get("PYTHONPATH"))

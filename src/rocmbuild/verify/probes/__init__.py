@@ -1,1 +1,1 @@
-"""Scripts for the target environment. Each has a `probe` function; none imports rocmbuild."""
+"""Scripts for the target environment. run.py calls them, and none imports rocmbuild."""

@@ -5,8 +5,7 @@ from typing import Any
 
 import four_bit
 import torch
-from gpu_inputs import Cases, integers, random
-from gpu_vllm import configured, loaded_model
+from gpu_tests import Cases, configured, integers, loaded_model, random
 from torch.nn import functional
 
 # Qwen3.5-35B-A3B's widths. Up to 20 experts, vLLM 0.36 takes a path that no real model takes.

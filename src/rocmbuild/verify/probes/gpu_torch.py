@@ -4,8 +4,7 @@ import importlib
 
 import torch
 import triton
-from gpu_inputs import HALVES, Cases, attend, random
-from gpu_vllm import configured
+from gpu_tests import HALVES, Cases, attend, configured, random
 from torch.nn import functional
 
 

@@ -1,4 +1,7 @@
-"""Call one probe, and print its answer or its exception as one line of JSON."""
+"""Call one probe, and print its answer or its exception as one line of JSON.
+
+A probe's name is that of a function in installation.py, or of a module with a function `probe`.
+"""
 
 import gc
 import importlib
@@ -6,6 +9,8 @@ import json
 import os
 import sys
 import traceback
+
+import installation
 
 
 def main(name: str, arguments: str) -> None:
@@ -17,7 +22,8 @@ def main(name: str, arguments: str) -> None:
     # vLLM starts `python -m vllm...`, which would import a checkout in the current folder.
     os.environ["PYTHONSAFEPATH"] = "1"
     try:
-        body = {"answer": importlib.import_module(name).probe(**json.loads(arguments))}
+        probe = getattr(installation, name, None) or importlib.import_module(name).probe
+        body = {"answer": probe(**json.loads(arguments))}
     except Exception as error:
         traceback.print_exc()
         first_line = str(error).strip().partition("\n")[0]
