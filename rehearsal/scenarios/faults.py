@@ -26,7 +26,7 @@ from rehearsal.places import HOME, say
 from rehearsal.servers import ask, require
 from rocmbuild import files
 from rocmbuild.pipeline.outcomes import SourceTree, VllmWheel
-from rocmbuild.serving.setup import installed
+from rocmbuild.serving.preflight import installed
 from rocmbuild.shipped import shipped
 from rocmbuild.sources import trees
 from rocmbuild.verify import gpu

@@ -21,7 +21,7 @@ from rocmbuild import files, process
 from rocmbuild.models import recipes
 from rocmbuild.models.recipes import Recipe
 from rocmbuild.process import Task
-from rocmbuild.serving import preflight, setup, smoke
+from rocmbuild.serving import preflight, smoke
 from rocmbuild.serving.client import Client
 from rocmbuild.verify import answer
 from rocmbuild.verify.answer import Reply
@@ -163,7 +163,7 @@ def run(options: argparse.Namespace) -> None:
     known, names = recipes.load(), _names()
     os.environ |= recipe_twins.ENV
     prober = Prober(Task(), options.venv, recipe_twins.ENV | process.inherited("HF_*"))
-    vllm = setup.installed(options.venv, "vllm")
+    vllm = preflight.installed(options.venv, "vllm")
     names = [n for n in names if n not in known or not preflight.release_needed(known[n], vllm)]
 
     def serve(name: str) -> None:

@@ -17,7 +17,7 @@ from rocmbuild.host.view import HostView
 from rocmbuild.models import recipes
 from rocmbuild.models.recipes import Recipe
 from rocmbuild.process import Task
-from rocmbuild.serving import setup
+from rocmbuild.serving import preflight
 from rocmbuild.verify import answer, gpu
 from rocmbuild.verify.answer import LIMIT
 from rocmbuild.verify.checked_environment import Findings
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     venv = options.venv
-    versions = {name: setup.installed(venv, name) or "" for name in ("vllm", "torch")}
+    versions = {name: preflight.installed(venv, name) or "" for name in ("vllm", "torch")}
     require(versions["vllm"], f"{venv} has vLLM")
     known = recipe_twins.distinct_recipes(versions["vllm"])
     # The twins that no recipe has are there for --check-model.

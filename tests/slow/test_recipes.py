@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from rocmbuild.models import recipes
-from rocmbuild.serving import bench, command, plan, preflight, setup, smoke
+from rocmbuild.serving import bench, command, plan, preflight, smoke
 from rocmbuild.serving.client import ServedModel
 from rocmbuild.serving.memory import ServerGpus
 
@@ -19,7 +19,7 @@ KNOWN, RECIPES = recipes.serving_catalogue(), recipes.load()
 RECIPES = {
     name: one
     for name, one in RECIPES.items()
-    if not preflight.release_needed(one, setup.installed(VENV, "vllm"))
+    if not preflight.release_needed(one, preflight.installed(VENV, "vllm"))
 }
 DEVICES = [
     ServerGpus("gfx1150", True),

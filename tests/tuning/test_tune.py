@@ -11,7 +11,7 @@ import pytest
 
 from rocmbuild import files
 from rocmbuild.models.recipes import Layer, Recipe
-from rocmbuild.serving import flags, setup
+from rocmbuild.serving import flags, request
 from rocmbuild.serving.memory import ServerGpus
 from rocmbuild.tuning import search
 from rocmbuild.tuning.comparison import difference
@@ -20,7 +20,7 @@ from tests.serving import standin_server
 from tests.serving.kit import alone, ask, checkpoint, dry, value  # noqa: F401
 
 SAME = ((Token("a", {"a": -0.6, "b": -0.8}), Token("c", {"c": -0.1})),)
-SETUP = setup.by_recipe(
+SETUP = request.by_recipe(
     Recipe(name="m", model="a/b"), {}, ServerGpus("gfx1151"), None, vllm="0.36.0"
 )
 
@@ -167,7 +167,7 @@ def winners(speed_of, given=()):
     def measure(name, plan):
         return Measurement(tuple(speed_of(plan) for _ in range(5)), SAME)
 
-    chosen = setup.replace(SETUP, given=given)
+    chosen = request.replace(SETUP, given=given)
     return [one.name for one in search.run(chosen, search.candidates(chosen), measure, 0.5)[0]]
 
 

@@ -15,11 +15,12 @@ from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
 from rocmbuild.models import checkpoints, hub, lookup, recipes
 from rocmbuild.models.recipes import Candidate
-from rocmbuild.serving import access, container, flags, guard, preflight, service
+from rocmbuild.serving import access, flags, guard, preflight, service
+from rocmbuild.serving import command as container
 from rocmbuild.serving.command import Command, in_venv, require_vllm
 from rocmbuild.serving.plan import Plan, private
+from rocmbuild.serving.request import ServerInputs, by_recipe, choose_gpu, with_checkpoint
 from rocmbuild.serving.server import run
-from rocmbuild.serving.setup import Setup, by_recipe, choose_gpu, with_checkpoint
 from rocmbuild.tuning import results
 from rocmbuild.ui.messages import STYLES, duration, say, show_note, show_verbatim
 
@@ -152,12 +153,12 @@ def command(
 
     def command_for(plan: Plan) -> Command:
         if engine:
-            return container.run(plan, engine, reference, view)
+            return container.in_container(plan, engine, reference, view)
         return in_venv(plan, venv, settings.cache_dir)
 
     server = command_for(plan)
     if in_container:
-        checks = [*setup.quick_checks(plan), container.check(reference, entry, plan)]
+        checks = [*setup.quick_checks(plan), container.check_image(reference, entry, plan)]
     else:
         checks = setup.checks(plan)
     checks += guard.checks(private(plan) if trial else plan, in_container=in_container)
@@ -200,7 +201,7 @@ def _environment(call: Call, build: str | None, *, optional: bool) -> Path | Non
     return require_vllm(call.environment(build))
 
 
-def _tuned(call: Call, setup: Setup) -> tuple[Candidate, ...]:
+def _tuned(call: Call, setup: ServerInputs) -> tuple[Candidate, ...]:
     if not (choice := results.read(call.settings.work_dir, setup).choice):
         return ()
     call.answer["tuned"] = names = [one.name for one in choice.winners]
@@ -226,7 +227,9 @@ def _show(server: Command, as_json: bool) -> None:
     show_verbatim(f"{server.for_shell()}\n")
 
 
-def _run(call: Call, setup: Setup, plan: Plan, server: Command, log: Path, verbose: bool) -> int:
+def _run(
+    call: Call, setup: ServerInputs, plan: Plan, server: Command, log: Path, verbose: bool
+) -> int:
     def ready(seconds: float) -> None:
         call.answer["ready"] = True
         say(f"{plan.url} after {duration(seconds)}. Ctrl-C stops it.", "ready: ", STYLES["ok"])

@@ -8,7 +8,8 @@ from rocmbuild.errors import UsageError
 from rocmbuild.models.recipes import Recipe
 from rocmbuild.serving import preflight
 from rocmbuild.serving.memory import ServerGpus
-from rocmbuild.serving.setup import Setup, by_recipe, installed
+from rocmbuild.serving.preflight import installed
+from rocmbuild.serving.request import ServerInputs, by_recipe
 from rocmbuild.ui.messages import say, show_table
 
 _LACKS = {
@@ -45,7 +46,7 @@ def show(call: Call, listed: Mapping[str, Recipe], gpu: ServerGpus, venv: Path |
     say("For the reason and the fix, run: rocmbuild serve RECIPE --dry-run")
 
 
-def _needs(setup: Setup) -> list[str]:
+def _needs(setup: ServerInputs) -> list[str]:
     """Return what this machine and build lack for the recipe, going by the recipe's figures."""
     try:
         checks = setup.quick_checks(setup.plan())

@@ -15,7 +15,7 @@ from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import ShellCommand
 from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
-from rocmbuild.serving import command, container, flags, service
+from rocmbuild.serving import command, flags, service
 from rocmbuild.serving.plan import SECRET_FLAGS, Plan
 from rocmbuild.serving.service import Service
 from rocmbuild.ui.messages import STYLES, say, show_note, show_verbatim
@@ -44,7 +44,7 @@ def install(
     words, hidden = set_aside([word for one in public for word in one.words])
     argv += ["--", *words] if words else []
     text = unit.unit(argv, Path.cwd(), work if follows_current else None)
-    wanted = (*command.PASSED, *command.NETWORK, *container.CLIENT, *_OURS)
+    wanted = (*command.PASSED, *command.NETWORK, *command.ENGINE_CLIENT, *_OURS)
     variables = process.inherited(*wanted) | plan.secrets | hidden
     variables["PATH"] = process.search_path()
     call.answer.update(service=unit.name, unit=text, unit_file=unit.unit_file, log=log)

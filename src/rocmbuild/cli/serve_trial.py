@@ -12,13 +12,12 @@ from rocmbuild.cli import smoke as smoke_command
 from rocmbuild.cli.common import Call
 from rocmbuild.errors import UsageError
 from rocmbuild.models import checkpoints, hub
-from rocmbuild.serving import setup as setups
-from rocmbuild.serving import trial
+from rocmbuild.serving import request, trial
 from rocmbuild.serving.client import KEY_VARIABLE, Client
 from rocmbuild.serving.command import Command
 from rocmbuild.serving.plan import Plan, private, with_flags
+from rocmbuild.serving.request import ServerInputs
 from rocmbuild.serving.server import temporary
-from rocmbuild.serving.setup import Setup
 from rocmbuild.serving.smoke import Smoke
 from rocmbuild.ui.messages import STYLES, say
 
@@ -28,7 +27,7 @@ _BY_HEADERS = ("gptq", "awq")
 
 def run(
     call: Call,
-    setup: Setup,
+    setup: ServerInputs,
     plan: Plan,
     command_for: Callable[[Plan], Command],
     log: Path,
@@ -40,7 +39,7 @@ def run(
     source = Path(model)
     if checkpoints.is_hub_id(model):
         say(f"the configuration and the tokenizer of {model}", "fetching: ")
-        token, revision = plan.secrets.get("HF_TOKEN"), setups.revision(plan)
+        token, revision = plan.secrets.get("HF_TOKEN"), request.revision(plan)
         source = hub.download_without_weights(model, revision, token, call.settings.offline)
     with tempfile.TemporaryDirectory(prefix="rocmbuild-trial-") as folder:
         kept, layers = trial.write(source, Path(folder))
@@ -72,4 +71,4 @@ def _headers(plan: Plan, source: Path) -> dict[str, object]:
             f"{model} lacks the weight files that say which of its layers are quantized.",
             "Give the model's id instead.",
         )
-    return hub.tensor_headers(model, setups.revision(plan), plan.secrets.get("HF_TOKEN"))
+    return hub.tensor_headers(model, request.revision(plan), plan.secrets.get("HF_TOKEN"))

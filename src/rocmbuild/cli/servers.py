@@ -17,7 +17,7 @@ from rocmbuild.models import recipes
 from rocmbuild.models.recipes import Recipe
 from rocmbuild.serving import preflight, server, verdict
 from rocmbuild.serving.plan import Plan
-from rocmbuild.serving.setup import Setup
+from rocmbuild.serving.request import ServerInputs
 from rocmbuild.ui import builds
 from rocmbuild.ui.messages import duration, say, show_checks, show_note
 from rocmbuild.verify import run
@@ -115,7 +115,7 @@ def require_passed(
     )
 
 
-def pin_revisions(setup: Setup) -> None:
+def pin_revisions(setup: ServerInputs) -> None:
     for sentence in setup.revisions.save() if setup.revisions else ():
         show_note(Note(sentence))
 

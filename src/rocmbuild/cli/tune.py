@@ -20,8 +20,8 @@ from rocmbuild.serving import flags, guard, preflight
 from rocmbuild.serving.client import KEY_VARIABLE, Client
 from rocmbuild.serving.command import in_venv, require_vllm
 from rocmbuild.serving.plan import Plan, private
+from rocmbuild.serving.request import ServerInputs, by_recipe, choose_gpu, with_checkpoint
 from rocmbuild.serving.server import temporary
-from rocmbuild.serving.setup import Setup, by_recipe, choose_gpu, with_checkpoint
 from rocmbuild.serving.verdict import spoiled_by
 from rocmbuild.tuning import measurement, results, search
 from rocmbuild.tuning.results import Measurement, TuningChoice, TuningLoad
@@ -148,7 +148,7 @@ def _cells(row: results.Row) -> tuple[str, ...]:
     )
 
 
-def _chosen(setup: Setup, only: tuple[str, ...]) -> list[Candidate]:
+def _chosen(setup: ServerInputs, only: tuple[str, ...]) -> list[Candidate]:
     every = search.candidates(setup)
     wanted = {word for text in only for word in text.lower().replace(",", " ").split()}
     known = dict.fromkeys(word.lower() for one in every for word in (one.group, one.name))
@@ -172,7 +172,12 @@ class _Session:
     """Starts the servers, and stores each measurement as soon as it is made."""
 
     def __init__(
-        self, call: Call, setup: Setup, load: TuningLoad, timeout: float, store: results.TuningStore
+        self,
+        call: Call,
+        setup: ServerInputs,
+        load: TuningLoad,
+        timeout: float,
+        store: results.TuningStore,
     ) -> None:
         self._settings, self._setup, self._load = call.settings, setup, load
         self._timeout, self._store = timeout, store

@@ -1,17 +1,27 @@
-"""Build a server's command line, both to run and to paste into a shell."""
+"""Make the command that runs a server, from a build or in a container."""
 
+import grp
 import os
+import re
 import shlex
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
+from packaging.version import Version
 
-from rocmbuild import credentials, process
+from rocmbuild import credentials, files, process
+from rocmbuild.checks import Check
 from rocmbuild.engine.workspace import kernels_of
 from rocmbuild.errors import UsageError
-from rocmbuild.serving import guard
+from rocmbuild.host.gpus import find_gpus
+from rocmbuild.host.view import HostView
+from rocmbuild.models import checkpoints, hub
+from rocmbuild.models.recipes import Image
+from rocmbuild.serving import flags, guard, verdict
 from rocmbuild.serving.flags import Flag
 from rocmbuild.serving.plan import Plan, Variable
+from rocmbuild.verify import faults
 
 HUB = ("HF_*", "HUGGING_FACE_HUB_TOKEN")
 # The user's variables that a server sees.
@@ -26,6 +36,10 @@ PASSED = (
     *process.GPU,
 )
 NETWORK = ("*_PROXY", "*_proxy", "SSL_*", "*_CA_BUNDLE")
+ENGINES = ("docker", "podman")
+ENGINE_CLIENT = ("DOCKER_*", "CONTAINER*", "REGISTRY_AUTH_FILE", "DBUS_SESSION_BUS_ADDRESS")
+_HUB_CACHE = "/root/.cache/huggingface/hub"
+_GUARD = "/opt/rocmbuild-guard"
 
 
 class Command(Struct, frozen=True):
@@ -98,3 +112,124 @@ def in_venv(plan: Plan, venv: Path | None, cache: Path) -> Command:
         variables["TRITON_CACHE_DIR"] = Variable(str(folder), why)
     start = Flag((program, "serve", plan.recipe.model), "")
     return Command((start, *plan.flags.values()), variables, passed, plumbing)
+
+
+def find_image(reference: str, listed: Sequence[Image]) -> tuple[str, Image | None]:
+    """Return the image's full name, and its catalogue entry if it has one.
+
+    An empty `reference` means the default image.
+    """
+    match = re.fullmatch(r"(\w[\w.:/-]*?)(:\w[\w.-]*)?(@\w+:\w+)?", reference or listed[0].name)
+    if not match:
+        raise UsageError(f"{reference!r} is not an image's name.", "Give NAME or NAME:TAG.")
+    for image in listed:
+        if image.name in (match[1], f"docker.io/{match[1]}"):
+            return image.name + (match[0].removeprefix(match[1]) or f":{image.tag}"), image
+    return reference, None
+
+
+def release_of(reference: str, image: Image | None) -> str | None:
+    """Return the vLLM release that the tag of a listed image names."""
+    found = re.search(r"(?:^v|vllm_)(\d+\.\d+\.\d+)", _tag(reference)) if image else None
+    return found[1] if found else None
+
+
+def check_image(reference: str, image: Image | None, plan: Plan) -> Check:
+    """Check the image against the plan by its name and tag alone, without pulling it."""
+    tag, release = _tag(reference) if image else "", release_of(reference, image)
+    oldest, arch = plan.recipe.oldest_vllm, plan.device.arch
+    other = "Leave out the image's name to take the default, or serve from a build."
+    if plan.machines > 1:
+        detail = "The container publishes only the API's port, so the machines can't connect."
+        return Check("image", "fail", detail, "Serve from a build.")
+    if release and oldest and Version(release) < Version(oldest):
+        detail = f"{reference} has vLLM {release}, and {plan.recipe.name} needs {oldest}."
+        return Check("image", "fail", detail, other)
+    # AMD's tags name one GPU, or a family such as gfx94X.
+    only = re.search(r"gfx[\da-fX]+", tag)
+    if only and arch and not re.fullmatch(only[0].replace("X", "."), arch):
+        return Check("image", "fail", f"{reference} is for {only[0]}, not {arch}.", other)
+    if spoiling := verdict.spoiled_by(plan, sorted(faults.of_release(release)) if release else ()):
+        said = "; ".join(f"{fault.name}, by which {fault.effect}" for fault in spoiling)
+        detail = f"The image's vLLM {release} lacks rocmbuild's patches for the fault {said}."
+        # A fault that isn't in the model's own code was found only in the kernels for gfx11.
+        is_sure = str(arch).startswith("gfx11") or any(f.spoils.architectures for f in spoiling)
+        fix = "Serve from a build, or take an image of a release that has no such fault."
+        return Check("image", "fail" if is_sure else "warn", detail, fix)
+    if image and image.deprecated:
+        return Check("image", "warn", f"{image.name} is deprecated.", other)
+    if release and oldest:
+        return Check("image", "ok", f"The image has vLLM {release}; the model needs {oldest}.")
+    if oldest:
+        return Check("image", "skip", f"The tag names no release; the model needs vLLM {oldest}.")
+    return Check("image", "skip", "The oldest vLLM that knows this model is not recorded.")
+
+
+def in_container(plan: Plan, engine: str, reference: str, view: HostView) -> Command:
+    """Return the docker or podman command that serves `plan` from the image `reference`."""
+    plan = guard.guarded(plan, in_container=True)
+    name = f"rocmbuild-serve-{plan.port}"
+    address = {"localhost": "127.0.0.1"}.get(plan.host, plan.host)
+    published = f"{f'[{address}]' if ':' in address else address}:{plan.port}:{plan.port}"
+    inherited = process.inherited(*PASSED, "*_PROXY", "*_proxy")
+    # Drop variables that hold host paths, which mean nothing in the container.
+    paths = {n for n, value in inherited.items() if value[:1] in ("/", "~")}
+    paths = {name for name in paths if not credentials.is_secret(name)}
+    passed = {n: value for n, value in inherited.items() if n not in paths} | plan.secrets
+    parts = [
+        Flag((engine, "run", "--rm", "--init", "--name", name), ""),
+        Flag(("--device", "/dev/kfd", "--device", "/dev/dri"), "the GPU"),
+        _groups(engine, view),
+        Flag(("--ipc", "host"), "vLLM's processes talk through shared memory"),
+        Flag(
+            ("--cap-add", "SYS_PTRACE", "--security-opt", "seccomp=unconfined"),
+            "as AMD's guides run ROCm",
+        ),
+        Flag(("--publish", published), plan.flags["host"].why),
+        *_mounts(plan.recipe.model, reference),
+        Flag(("--env", f"HF_HUB_CACHE={_HUB_CACHE}"), ""),
+        *(Flag(("--env", f"{n}={one.value}"), one.why) for n, one in plan.env.items()),
+        # Pass these variables by name, so that their values stay out of the command line.
+        *(Flag(("--env", n), "") for n in sorted(passed.keys() - plan.env.keys())),
+        Flag(("--entrypoint", f"{_GUARD}/vllm-serve", reference), "runs vllm serve with the guard"),
+    ]
+    inside = flags.make("host", "0.0.0.0", "inside the container; --publish says who can connect")
+    parts += [Flag((plan.recipe.model,), ""), *(plan.flags | {"host": inside}).values()]
+    kill = (engine, "rm", "--force", name)
+    return Command(tuple(parts), {}, passed, process.inherited(*ENGINE_CLIENT), kill)
+
+
+def _tag(reference: str) -> str:
+    return reference.rpartition("/")[2].partition(":")[2]
+
+
+def _groups(engine: str, view: HostView) -> Flag:
+    if engine == "podman" and os.geteuid():
+        return Flag(("--group-add", "keep-groups"), "your own groups, which may open the GPU")
+    nodes = [view.at("/dev/kfd"), *(view.at(gpu.render_node) for gpu in find_gpus(view))]
+    # By number, since the image may have no render group, or another number for it.
+    owners = {node.stat().st_gid for node in nodes if node.exists()}
+    owners = owners or {group.gr_gid for group in grp.getgrall() if group.gr_name == "render"}
+    groups = ["video", *map(str, sorted(owners))]
+    words = (word for group in groups for word in ("--group-add", group))
+    return Flag(tuple(words), "the groups that may open the GPU")
+
+
+def _mounts(model: str, reference: str) -> Iterator[Flag]:
+    def volume(source: Path | str, target: Path | str, why: str, mode: str = "rw") -> Flag:
+        if ":" in str(source):
+            raise UsageError(f"{source} can't be mounted: it has a colon.", "Rename the folder.")
+        return Flag(("--volume", f"{source}:{target}:{mode}"), why)
+
+    yield volume(guard.folder(), _GUARD, "rocmbuild's guard for the server", "ro")
+    kernels = f"rocmbuild-serve-{files.digest(reference)}"
+    yield volume(kernels, "/root/.cache", "keeps this image's compiled and tuned kernels")
+    yield Flag(("--env", "TRITON_CACHE_DIR=/root/.cache/triton"), "")
+    if checkpoints.is_hub_id(model):
+        yield volume(hub.cache(), _HUB_CACHE, "your Hugging Face downloads")
+        return
+    # Mount at the same path, so that bench finds the tokenizer where the server reports it.
+    folder = Path(model)
+    linked = {file.resolve().parent for file in folder.glob("*") if file.is_symlink()}
+    for place in sorted({folder, *linked}):
+        yield volume(place, place, "the model's files", "ro")

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from rocmbuild import credentials, shipped
 from rocmbuild.checks import Check
 from rocmbuild.network import is_loopback
-from rocmbuild.serving import flags as flag
+from rocmbuild.serving import flags
 from rocmbuild.serving.client import KEY_VARIABLE
 from rocmbuild.serving.flags import Flag
 from rocmbuild.serving.plan import Plan, Variable
@@ -31,17 +31,17 @@ def folder() -> Path:
 
 def guarded(plan: Plan, *, in_container: bool = False) -> Plan:
     """Return `plan` with the guard's flag and variables, which the user's own can't replace."""
-    flags, env = plan.flags, dict(plan.env)
+    merged, env = plan.flags, dict(plan.env)
     if not in_container:
         path = [str(folder()), *([env["PYTHONPATH"].value] if "PYTHONPATH" in env else [])]
         env["PYTHONPATH"] = Variable(os.pathsep.join(path), "has rocmbuild's guard for the server")
     if not _other_front_end(plan):  # vLLM runs the last middleware first.
-        flags = flag.merge([*flags.values(), _MIDDLEWARE])
+        merged = flags.merge([*merged.values(), _MIDDLEWARE])
     if not plan.secrets.get(KEY_VARIABLE):
         names = " ".join(dict.fromkeys([plan.host.lower(), *plan.access.hosts]))
         env["ROCMBUILD_GUARD_HOSTS"] = Variable(names, "what a request's Host header may name")
-    if plan.commits or flag.is_on(plan.all_flags, "trust-remote-code"):
-        code = flag.text(plan.all_flags, "code-revision") or None
+    if plan.commits or flags.is_on(plan.effective_flags, "trust-remote-code"):
+        code = flags.text(plan.effective_flags, "code-revision") or None
         pins = {"model": plan.recipe.model.lower(), "code": code, "commits": plan.commits}
         env["ROCMBUILD_GUARD_PINS"] = Variable(json.dumps(pins), "no other revision is loaded")
     if not _links(plan) and plan.machines == 1:
@@ -53,10 +53,10 @@ def guarded(plan: Plan, *, in_container: bool = False) -> Plan:
         }
         env |= {name: Variable(value, why) for name, value in inside.items()}
     # Every user can read a command line, so the guard puts the flags' secrets back in the server.
-    words, hidden = credentials.set_aside([word for one in flags.values() for word in one.words])
+    words, hidden = credentials.set_aside([word for one in merged.values() for word in one.words])
     rest = iter(words)
-    flags = {n: Flag(tuple(islice(rest, len(one.words))), one.why) for n, one in flags.items()}
-    return replace(plan, flags=flags, env=env, secrets=plan.secrets | hidden)
+    merged = {n: Flag(tuple(islice(rest, len(one.words))), one.why) for n, one in merged.items()}
+    return replace(plan, flags=merged, env=env, secrets=plan.secrets | hidden)
 
 
 def checks(plan: Plan, *, in_container: bool = False) -> list[Check]:
@@ -111,13 +111,13 @@ def _other_front_end(plan: Plan) -> str | None:
     value = plan.env[name].value if name in plan.env else os.environ.get(name, "0")
     if value.strip() not in ("", "0", "auto"):
         return f"{name}={value}"
-    return next((f"--{one}" for one in plan.all_flags if one.startswith("grp")), None)
+    return next((f"--{one}" for one in plan.effective_flags if one.startswith("grp")), None)
 
 
 def _links(plan: Plan) -> list[str]:
     """Return the flags, apart from --nnodes, by which the server talks to other machines."""
     starts = (*_LINKS, "data-parallel-address", "dpa")
-    found = [f"--{name}" for name in plan.all_flags if name.lstrip("-").startswith(starts)]
+    found = [f"--{name}" for name in plan.effective_flags if name.lstrip("-").startswith(starts)]
     backends = ("distributed-executor-backend", "data-parallel-backend")
-    is_ray = any(flag.text(plan.all_flags, name) == "ray" for name in backends)
+    is_ray = any(flags.text(plan.effective_flags, name) == "ray" for name in backends)
     return found + ["Ray"] * is_ray

@@ -1,4 +1,4 @@
-"""The GPUs that a server will run on, and how much of their memory a model needs."""
+"""The GPUs that a server will run on, a model's number formats, and the memory that it needs."""
 
 import math
 import re
@@ -13,9 +13,26 @@ from rocmbuild.host.gpus import Gpu
 from rocmbuild.host.resources import GIB
 from rocmbuild.host.view import HostView
 from rocmbuild.models.checkpoints import Checkpoint
-from rocmbuild.serving import preflight
-from rocmbuild.serving.flags import Flags, is_on, number
+from rocmbuild.serving.flags import Flags, is_on, number, text
 from rocmbuild.stacks.catalogue import is_among
+
+SHARE = "gpu-memory-utilization"
+MOST_SHARE = 0.9
+VLLMS_SHARE = 0.92
+"""What vLLM takes without the flag. With its extensible KV cache, it would take everything."""
+# For activations, graphs and the run time. Both are guesses: a low one, so that the check refuses
+# only what can't work, and a high one, so that a smaller share doesn't starve the server.
+_LEAST_WORKING = 2 * GIB
+_AMPLE_WORKING = 10 * GIB
+# What a server takes beside its share: its processes in the system's memory, and HIP's context.
+_PROCESSES = 4 * GIB
+_CONTEXT = GIB // 4
+_USUAL_SEQUENCES = 8
+# vLLM's default --max-num-batched-tokens is the first, or the second on a GPU with 70 GiB.
+_SMALL_STEP, _LARGE_STEP = 2048, 8192
+CACHE_DTYPE = "kv-cache-dtype"
+SIXTEEN_BITS = ("float16", "bfloat16")
+_DTYPES = {"half": "float16", "float": "float32", "auto": ""}
 
 
 class ServerGpus(Struct, frozen=True):
@@ -36,75 +53,6 @@ class ServerGpus(Struct, frozen=True):
     spare_ram: int = 0
     """The bytes of the system's memory that a server may ever take; 0 if unknown."""
     unused_ram: int = 0
-
-
-def choose_gpus(wanted: Sequence[str], targets: Sequence[str], view: HostView) -> ServerGpus:
-    """Return the kind of GPU with the most memory, among the kinds that `wanted` allows."""
-    every = gpus.find_gpus(view)
-    visible = gpus.visible(every)
-    usable = [gpu for gpu in visible if gpu.arch in (wanted or targets)]
-    if not usable:
-        if len(wanted) > 1:
-            raise UsageError(
-                f"This machine has none of {', '.join(wanted)}.", "Name one GPU with --arch."
-            )
-        arch = wanted[0] if wanted else None
-        return ServerGpus(arch, arch is not None and Gpu(arch, view.root, {}).is_apu)
-    devices = [_device(gpu, every, view) for gpu in usable]
-    best = max(devices, key=lambda one: one.usable)
-    same = [one for one in devices if one.arch == best.arch]
-    mixed = len(same) < len(visible) and not gpus.selections()
-    return replace(
-        min(same, key=lambda one: one.usable),
-        count=len(same),
-        unused=same[0].unused,  # vLLM always takes the first, and the others only if it is told to.
-        select=",".join(str(n) for n, gpu in enumerate(every) if mixed and gpu.arch == best.arch),
-    )
-
-
-def _device(gpu: Gpu, every: Sequence[Gpu], view: HostView) -> ServerGpus:
-    """Describe one GPU.
-
-    The driver gives an APU either its BIOS carve-out or, if that is larger, GTT. For GTT it reports
-    ttm's limit, even where that is more than GTT or than the machine has.
-    """
-    folder, ram = gpus.device_folder(view, gpu, every), resources.meminfo(view, "MemTotal")
-
-    def amount(name: str) -> int:
-        return (gpus.sysfs_number(view, folder / f"mem_info_{name}") or 0) if folder else 0
-
-    own, shared = amount("vram_total"), gpus.shared_memory(view, folder)
-    takes_gtt = gpu.is_apu and (amount("gtt_total") or shared) > own
-    expected = (gpus.ttm_pages(view) or 0) * gpus.PAGE or shared if takes_gtt else own
-    seen = gpus.reported_memory(gpu, view) or expected
-    shares_ram = takes_gtt or (gpu.is_apu and seen > own)
-    usable = min(filter(None, (seen, shared, ram))) if shares_ram else seen
-    return ServerGpus(
-        gpu.arch,
-        gpu.is_apu,
-        memory=seen,
-        usable=usable,
-        unused=max(0, usable - amount("gtt_used" if shares_ram else "vram_used")),
-        shares_ram=shares_ram,
-        spare_ram=resources.spare_memory(ram),
-        unused_ram=resources.unused_memory(view, amount("gtt_used")),
-    )
-
-
-SHARE = "gpu-memory-utilization"
-MOST_SHARE = 0.9
-VLLMS_SHARE = 0.92
-"""What vLLM takes without the flag. With its extensible KV cache, it would take everything."""
-# For activations, graphs and the run time. Both are guesses: a low one, so that the check refuses
-# only what can't work, and a high one, so that a smaller share doesn't starve the server.
-_LEAST_WORKING = 2 * GIB
-_AMPLE_WORKING = 10 * GIB
-# What a server takes beside its share: its processes in the system's memory, and HIP's context.
-_PROCESSES = 4 * GIB
-_CONTEXT = GIB // 4
-_USUAL_SEQUENCES = 8
-# vLLM's default --max-num-batched-tokens is the first, or the second on a GPU with 70 GiB.
-_SMALL_STEP, _LARGE_STEP = 2048, 8192
 
 
 class Need(Struct, frozen=True, kw_only=True):
@@ -156,6 +104,48 @@ class Need(Struct, frozen=True, kw_only=True):
         return self.kv_per_token * length + self.window_per_token * windowed + self.state
 
 
+def choose_gpus(wanted: Sequence[str], targets: Sequence[str], view: HostView) -> ServerGpus:
+    """Return the kind of GPU with the most memory, among the kinds that `wanted` allows."""
+    every = gpus.find_gpus(view)
+    visible = gpus.visible(every)
+    usable = [gpu for gpu in visible if gpu.arch in (wanted or targets)]
+    if not usable:
+        if len(wanted) > 1:
+            raise UsageError(
+                f"This machine has none of {', '.join(wanted)}.", "Name one GPU with --arch."
+            )
+        arch = wanted[0] if wanted else None
+        return ServerGpus(arch, arch is not None and Gpu(arch, view.root, {}).is_apu)
+    devices = [_device(gpu, every, view) for gpu in usable]
+    best = max(devices, key=lambda one: one.usable)
+    same = [one for one in devices if one.arch == best.arch]
+    mixed = len(same) < len(visible) and not gpus.selections()
+    return replace(
+        min(same, key=lambda one: one.usable),
+        count=len(same),
+        unused=same[0].unused,  # vLLM always takes the first, and the others only if it is told to.
+        select=",".join(str(n) for n, gpu in enumerate(every) if mixed and gpu.arch == best.arch),
+    )
+
+
+def dtype(checkpoint: Checkpoint, flags: Flags) -> str:
+    """Return the format in which the model runs. vLLM runs float32 weights in bfloat16."""
+    asked = text(flags, "dtype").lower()
+    stored = checkpoint.dtype if checkpoint.dtype in SIXTEEN_BITS else "bfloat16"
+    return _DTYPES.get(asked, asked) or stored
+
+
+def cache_dtype(checkpoint: Checkpoint, flags: Flags) -> str:
+    """Return the KV cache's format. With `auto`, vLLM takes the checkpoint's scheme."""
+    if (asked := text(flags, CACHE_DTYPE)) not in ("", "auto"):
+        return asked
+    return "fp8" if "kv-cache" in checkpoint.quantization_traits else dtype(checkpoint, flags)
+
+
+def is_quantized(cache: str) -> bool:
+    return cache not in (*SIXTEEN_BITS, "float32")
+
+
 def need(checkpoint: Checkpoint, flags: Flags, vllm: str) -> Need:
     tensor, pipeline, machines = (
         max(1, int(number(flags, name)))
@@ -166,7 +156,7 @@ def need(checkpoint: Checkpoint, flags: Flags, vllm: str) -> Need:
     # Tensor parallelism splits the KV heads, and then copies them. Latent attention has only one.
     is_latent = "latent-attention" in checkpoint.features
     heads = [1] if is_latent else [max(1, kv) for *_, kv in checkpoint.heads] or [tensor]
-    scale = _size(preflight.cache_dtype(checkpoint, flags)) / pipeline
+    scale = _size(cache_dtype(checkpoint, flags)) / pipeline
     keeps_all = is_on(flags, "disable-hybrid-kv-cache-manager") and cache.per_token
     is_async = "async-scheduling" not in flags or is_on(flags, "async-scheduling")
     # With auto, vLLM shortens the length until it fits.
@@ -224,6 +214,35 @@ def default_share(need: Need, device: ServerGpus) -> tuple[float, str] | None:
     return limits[why], why
 
 
+def _device(gpu: Gpu, every: Sequence[Gpu], view: HostView) -> ServerGpus:
+    """Describe one GPU.
+
+    The driver gives an APU either its BIOS carve-out or, if that is larger, GTT. For GTT it reports
+    ttm's limit, even where that is more than GTT or than the machine has.
+    """
+    folder, ram = gpus.device_folder(view, gpu, every), resources.meminfo(view, "MemTotal")
+
+    def amount(name: str) -> int:
+        return (gpus.sysfs_number(view, folder / f"mem_info_{name}") or 0) if folder else 0
+
+    own, shared = amount("vram_total"), gpus.shared_memory(view, folder)
+    takes_gtt = gpu.is_apu and (amount("gtt_total") or shared) > own
+    expected = (gpus.ttm_pages(view) or 0) * gpus.PAGE or shared if takes_gtt else own
+    seen = gpus.reported_memory(gpu, view) or expected
+    shares_ram = takes_gtt or (gpu.is_apu and seen > own)
+    usable = min(filter(None, (seen, shared, ram))) if shares_ram else seen
+    return ServerGpus(
+        gpu.arch,
+        gpu.is_apu,
+        memory=seen,
+        usable=usable,
+        unused=max(0, usable - amount("gtt_used" if shares_ram else "vram_used")),
+        shares_ram=shares_ram,
+        spare_ram=resources.spare_memory(ram),
+        unused_ram=resources.unused_memory(view, amount("gtt_used")),
+    )
+
+
 def _fraction(size: float, device: ServerGpus, *, up: bool = False) -> float:
     """Return `size` as a share of the memory that vLLM sees, from 0.001 to 1."""
     thousandths = round(min(size / device.memory, 1) * 1000, 9)
@@ -232,7 +251,7 @@ def _fraction(size: float, device: ServerGpus, *, up: bool = False) -> float:
 
 def _size(dtype: str) -> float:
     """Return a format's size as a multiple of 16 bits, or the least that it may be."""
-    if not preflight.is_quantized(dtype):
+    if not is_quantized(dtype):
         return 2 if dtype == "float32" else 1
     return 0.5 if dtype.startswith(("fp8", "int8")) else 0.25
 
@@ -245,7 +264,7 @@ def _weights(
     rest = float(checkpoint.weights - table)
     if not checkpoint.quantization and checkpoint.dtype:
         stored = 2 if checkpoint.dtype == "float32" else 1
-        rest *= _size(preflight.dtype(checkpoint, flags)) / stored
+        rest *= _size(dtype(checkpoint, flags)) / stored
     offloaded = min(rest / gpus, max(0, number(flags, "cpu-offload-gb")) * GIB)
     weights, beside = rest / gpus - offloaded, offloaded * here
     # The n-gram table belongs to an early layer, so the GPUs of the first stage divide it.

@@ -13,12 +13,14 @@ from rocmbuild.errors import UsageError
 from rocmbuild.models import checkpoints, recipes
 from rocmbuild.models.checkpoints import Checkpoint
 from rocmbuild.models.recipes import FlagValue, Layer, Recipe, ServingCatalogue, Target
-from rocmbuild.serving import flags as flag
-from rocmbuild.serving import memory, preflight
+from rocmbuild.serving import flags, memory
 from rocmbuild.serving.access import ANY, CLOSED, Access
 from rocmbuild.serving.client import KEY_VARIABLE
 from rocmbuild.serving.flags import Flag
-from rocmbuild.serving.memory import ServerGpus
+from rocmbuild.serving.memory import (
+    ServerGpus,
+)
+from rocmbuild.stacks.catalogue import is_among
 
 YOURS = "given by you"
 _MEDIA = "allowed-media-domains"
@@ -34,6 +36,7 @@ class Plan(Struct, frozen=True):
     recipe: Recipe
     device: ServerGpus
     flags: dict[str, Flag]
+    """The flags on the server's command line."""
     env: dict[str, Variable]
     secrets: dict[str, str]
     checkpoint: Checkpoint
@@ -42,40 +45,40 @@ class Plan(Struct, frozen=True):
     configured: dict[str, Flag]
     """The flags in the user's --config file, which vLLM reads itself."""
     target: Target
-
-    @property
-    def need(self) -> memory.Need:
-        return memory.need(self.checkpoint, self.all_flags, self.target.vllm)
-
     commits: dict[str, list[str]] = {}
     """The pinned commits of each repository that the server loads, by its id in lower case."""
 
     @property
-    def all_flags(self) -> dict[str, Flag]:
+    def need(self) -> memory.Need:
+        return memory.need(self.checkpoint, self.effective_flags, self.target.vllm)
+
+    @property
+    def effective_flags(self) -> dict[str, Flag]:
+        """The flags that vLLM goes by: the command line's, over those of a --config file."""
         return self.configured | self.flags
 
     @property
     def host(self) -> str:
-        return flag.text(self.flags, "host") or "0.0.0.0"
+        return flags.text(self.flags, "host") or "0.0.0.0"
 
     @property
     def port(self) -> int:
-        return int(flag.number(self.flags, "port"))
+        return int(flags.number(self.flags, "port"))
 
     @property
     def machines(self) -> int:
-        return max(1, int(flag.number(self.all_flags, "nnodes")))
+        return max(1, int(flags.number(self.effective_flags, "nnodes")))
 
     @property
     def is_headless(self) -> bool:
         """Whether this server is a worker for a server on another machine, and so has no API."""
-        return flag.is_on(self.all_flags, "headless")
+        return flags.is_on(self.effective_flags, "headless")
 
     @property
     def url(self) -> str:
         """The URL at which this machine reaches the server."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        scheme = "https" if "ssl-certfile" in self.all_flags else "http"
+        scheme = "https" if "ssl-certfile" in self.effective_flags else "http"
         return f"{scheme}://{f'[{host}]' if ':' in host else host}:{self.port}"
 
 
@@ -96,20 +99,20 @@ def make(
     for layer in (CLOSED, *gpu, recipe, *on, *tuned, access.layer()):
         why = dict.fromkeys([*layer.flags, *layer.env], "from the recipe") | known.why | layer.why
         why |= dict.fromkeys(why if layer in tuned else (), "chosen by rocmbuild tune")
-        listed += [flag.make(name, value, why[name]) for name, value in layer.flags.items()]
+        listed += [flags.make(name, value, why[name]) for name, value in layer.flags.items()]
         env |= {name: Variable(str(value), why[name]) for name, value in layer.env.items()}
-    flags = flag.merge([*listed, *flag.parse(given, YOURS)])
-    configured = flag.in_config(flags)
+    merged = flags.merge([*listed, *flags.parse(given, YOURS)])
+    configured = flags.in_config(merged)
     for name in (_MEDIA, "allowed-origins"):
-        if name in configured and flags[name].why == CLOSED.why[name]:
-            flags[name] = configured[name]
-    if ANY in flags[_MEDIA].values:
-        del flags[_MEDIA]
+        if name in configured and merged[name].why == CLOSED.why[name]:
+            merged[name] = configured[name]
+    if ANY in merged[_MEDIA].values:
+        del merged[_MEDIA]
     else:
         env["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] = Variable("0", "a redirect could lead to any host")
-    seen = configured | flags
-    if flag.number(seen, "node-rank") > 0 and not any("data-parallel" in name for name in seen):
-        flags.setdefault("headless", flag.make("headless", True, "the first machine has the API"))
+    seen = configured | merged
+    if flags.number(seen, "node-rank") > 0 and not any("data-parallel" in name for name in seen):
+        merged.setdefault("headless", flags.make("headless", True, "the first machine has the API"))
     if device.select:
         env["HIP_VISIBLE_DEVICES"] = Variable(device.select, f"only the {device.arch} GPUs")
     for name, ours in env.items():
@@ -121,16 +124,16 @@ def make(
     hidden = {n: one.value for n, one in env.items() if credentials.holds_secret(n, one.value)}
     env = {name: one for name, one in env.items() if name not in hidden}
     for name, variable in SECRET_FLAGS.items():
-        if values := flags.pop(name).values if name in flags else ():
+        if values := merged.pop(name).values if name in merged else ():
             if len(values) > 1:
                 raise UsageError(f"--{name} has several values.", f"Set one, in {variable}.")
             hidden[variable] = values[0]
             warnings.append(f"--{name} goes to vLLM as {variable}. Set that, to keep it out of ps.")
-    hidden |= _key(hidden.get(KEY_VARIABLE) or flag.text(configured, "api-key"), access)
-    credentials.remember(hidden, *(one.words for one in (*flags.values(), *configured.values())))
+    hidden |= _key(hidden.get(KEY_VARIABLE) or flags.text(configured, "api-key"), access)
+    credentials.remember(hidden, *(one.words for one in (*merged.values(), *configured.values())))
     estimate = checkpoints.of_recipe(recipe)
     plan = Plan(
-        recipe, device, flags, env, hidden, estimate, tuple(warnings), access, configured, target
+        recipe, device, merged, env, hidden, estimate, tuple(warnings), access, configured, target
     )
     _require_sound(plan)
     return plan
@@ -142,18 +145,15 @@ def sized(plan: Plan, checkpoint: Checkpoint | None) -> Plan:
     if checkpoint and not checkpoint.weights and estimate.weights:
         checkpoint = replace(checkpoint, weights=estimate.weights, source=estimate.source)
     checkpoint = checkpoint or estimate
-    cache = preflight.cache_flags(
-        checkpoint, plan.all_flags, plan.target, recipes.serving_catalogue()
-    )
-    plan = replace(plan, checkpoint=checkpoint, flags=plan.flags | cache)
+    plan = replace(plan, checkpoint=checkpoint, flags=plan.flags | _cache_flags(plan, checkpoint))
     default = memory.default_share(plan.need, plan.device)
-    if not default or memory.SHARE in plan.all_flags:
+    if not default or memory.SHARE in plan.effective_flags:
         return plan
     return with_flags(plan, default[1], {memory.SHARE: default[0]})
 
 
 def with_flags(plan: Plan, why: str, values: Mapping[str, FlagValue]) -> Plan:
-    made = {name: flag.make(name, value, why) for name, value in values.items()}
+    made = {name: flags.make(name, value, why) for name, value in values.items()}
     return replace(plan, flags=plan.flags | made)
 
 
@@ -185,3 +185,22 @@ def _require_sound(plan: Plan) -> None:
         raise UsageError("--model after -- would go unchecked.", "Put it before the --.")
     if "uds" in plan.flags:
         raise UsageError("serve needs a TCP port, not --uds.", "Edit what --dry-run prints.")
+
+
+def _cache_flags(plan: Plan, checkpoint: Checkpoint) -> dict[str, Flag]:
+    """Return the flags that keep the KV cache in 16 bits on a GPU that has no FP8."""
+    made: dict[str, tuple[FlagValue, str]] = {}
+    seen, target, name = plan.effective_flags, plan.target, memory.CACHE_DTYPE
+    own = memory.dtype(checkpoint, seen)
+    has_fp8 = target.arch in recipes.serving_catalogue().fp8_archs
+    is_ours = name not in seen and not has_fp8 and own in memory.SIXTEEN_BITS
+    if is_ours and memory.is_quantized(memory.cache_dtype(checkpoint, seen)):
+        made[name] = own, f"the checkpoint asks for an FP8 cache, and {target.arch} has no FP8"
+        if not checkpoint.dtype and "dtype" not in seen:
+            made["dtype"] = own, "the model has to have the KV cache's format"
+    # Triton's attention in vLLM 0.22 takes 16 bits only by the name auto, which this flag restores.
+    is_named, skip = name in made or flags.text(seen, name) == own, f"{name}-skip-layers"
+    if is_named and is_among(target.vllm, "<0.23") and checkpoint.layers and skip not in seen:
+        why = "vLLM 0.22 can keep a 16-bit KV cache only if it is told so for each layer"
+        made[skip] = [str(layer) for layer in range(checkpoint.layers)], why
+    return {name: flags.make(name, value, why) for name, (value, why) in made.items()}

@@ -1,9 +1,12 @@
 """Checks that catch a failure before the server spends minutes on starting."""
 
+import contextlib
 import shlex
 import socket
 from collections.abc import Iterable
 from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
 
 from rocmbuild.builds.record import read_record
 from rocmbuild.checks import Check, passed
@@ -13,89 +16,22 @@ from rocmbuild.kernels import families
 from rocmbuild.kernels.families import KernelNeeds, Kernels
 from rocmbuild.models import checkpoints
 from rocmbuild.models.checkpoints import Checkpoint
-from rocmbuild.models.recipes import FlagValue, Recipe, ServingCatalogue, Target
+from rocmbuild.models.recipes import Recipe, ServingCatalogue, Target
 from rocmbuild.process import Task
-from rocmbuild.serving import flags as flag
 from rocmbuild.serving import memory
-from rocmbuild.serving.flags import Flag, Flags, text
-from rocmbuild.serving.memory import ServerGpus
+from rocmbuild.serving.flags import Flags, is_on, number, text
+from rocmbuild.serving.memory import CACHE_DTYPE, ServerGpus, cache_dtype
 from rocmbuild.serving.plan import Plan, make, sized
 from rocmbuild.stacks.catalogue import OLDEST, is_among
 from rocmbuild.verify.prober import ProbeFailed, Prober
 
-_CACHE = "kv-cache-dtype"
-_SIXTEEN_BITS = ("float16", "bfloat16")
-_DTYPES = {"half": "float16", "float": "float32", "auto": ""}
 
-
-def dtype(checkpoint: Checkpoint, flags: Flags) -> str:
-    """Return the format in which the model runs. vLLM runs float32 weights in bfloat16."""
-    asked = flag.text(flags, "dtype").lower()
-    stored = checkpoint.dtype if checkpoint.dtype in _SIXTEEN_BITS else "bfloat16"
-    return _DTYPES.get(asked, asked) or stored
-
-
-def cache_dtype(checkpoint: Checkpoint, flags: Flags) -> str:
-    """Return the KV cache's format. With `auto`, vLLM takes the checkpoint's scheme."""
-    if (asked := flag.text(flags, _CACHE)) not in ("", "auto"):
-        return asked
-    return "fp8" if "kv-cache" in checkpoint.quantization_traits else dtype(checkpoint, flags)
-
-
-def is_quantized(cache: str) -> bool:
-    return cache not in (*_SIXTEEN_BITS, "float32")
-
-
-def cache_flags(
-    checkpoint: Checkpoint, flags: Flags, target: Target, known: ServingCatalogue
-) -> dict[str, Flag]:
-    """Return the flags that keep the KV cache in 16 bits on a GPU that has no FP8."""
-    made: dict[str, tuple[FlagValue, str]] = {}
-    own = dtype(checkpoint, flags)
-    is_ours = _CACHE not in flags and target.arch not in known.fp8_archs and own in _SIXTEEN_BITS
-    if is_ours and is_quantized(cache_dtype(checkpoint, flags)):
-        made[_CACHE] = own, f"the checkpoint asks for an FP8 cache, and {target.arch} has no FP8"
-        if not checkpoint.dtype and "dtype" not in flags:
-            made["dtype"] = own, "the model has to have the KV cache's format"
-    # Triton's attention in vLLM 0.22 takes 16 bits only by the name auto, which this flag restores.
-    is_named = _CACHE in made or flag.text(flags, _CACHE) == own
-    skip = f"{_CACHE}-skip-layers"
-    if is_named and is_among(target.vllm, "<0.23") and checkpoint.layers and skip not in flags:
-        why = "vLLM 0.22 can keep a 16-bit KV cache only if it is told so for each layer"
-        made[skip] = [str(layer) for layer in range(checkpoint.layers)], why
-    return {name: flag.make(name, value, why) for name, (value, why) in made.items()}
-
-
-def check(checkpoint: Checkpoint, flags: Flags, target: Target, known: ServingCatalogue) -> Check:
-    found, cache = _weights(checkpoint, flags, target, known), cache_dtype(checkpoint, flags)
-    lacks_fp8 = target.arch and target.arch not in known.fp8_archs
-    if found.status in ("ok", "skip") and lacks_fp8 and cache.startswith("fp8"):
-        detail = f"The KV cache is FP8, which {target.arch} lacks. That is reported to be slow."
-        cause = _CACHE if _CACHE in flags else "dtype"
-        return Check("format", "warn", detail, f"Leave out --{cause}.")
-    return found
-
-
-def _weights(
-    checkpoint: Checkpoint, flags: Flags, target: Target, known: ServingCatalogue
-) -> Check:
-    asked = flag.text(flags, "quantization")
-    method = "fp8" if "fp8" in asked else checkpoint.quantization or asked
-    traits = {*checkpoint.quantization_traits, *["experts"] * bool(checkpoint.experts)}
-    if "fp8" in (method, *traits) and target.arch and target.arch not in known.fp8_archs:
-        traits.add("no-fp8")
-    for rule in known.format:
-        if rule.applies_to(target, method, traits) and (target.arch or rule.status == "fail"):
-            detail = rule.detail.format(arch=target.arch, method=method)
-            return Check("format", rule.status, detail, rule.fix)
-    if not target.arch:
-        return Check("format", "skip", "There is no GPU to compare it with.")
-    if method:
-        detail = f"Whether {target.arch} runs these {method} weights is left to vLLM."
-        return Check("format", "skip", detail)
-    if not checkpoint.architectures:
-        return Check("format", "skip", "The model's config.json was not read.")
-    return Check("format", "ok", f"vLLM has kernels for unquantized weights on {target.arch}.")
+def installed(venv: Path | None, package: str) -> str | None:
+    """Return the version of a package in `venv`."""
+    for info in venv.glob(f"lib/*/site-packages/{package}-*.dist-info") if venv else ():
+        with contextlib.suppress(InvalidVersion):
+            return str(Version(info.stem.removeprefix(f"{package}-")))
+    return None
 
 
 def architecture(plan: Plan, venv: Path | None, vllm: str | None = None) -> Check:
@@ -105,7 +41,7 @@ def architecture(plan: Plan, venv: Path | None, vllm: str | None = None) -> Chec
         return Check("architecture", "skip", "There is no build to ask.")
     if not wanted:
         return Check("architecture", "skip", "The model's config.json was not read.")
-    if flag.text(plan.flags, "model-impl") == "transformers" or "hf-overrides" in plan.flags:
+    if text(plan.flags, "model-impl") == "transformers" or "hf-overrides" in plan.flags:
         return Check("architecture", "skip", "Your flags choose the model's class.")
     try:
         known = Prober(Task(), venv).ask("model_registry", list[str])
@@ -131,20 +67,20 @@ def release_needed(recipe: Recipe, vllm: str | None) -> str | None:
 
 
 def fit(plan: Plan, known: ServingCatalogue) -> list[Check]:
-    number_format = check(plan.checkpoint, plan.all_flags, plan.target, known)
+    number_format = _number_format(plan.checkpoint, plan.effective_flags, plan.target, known)
     checks = [*_files(plan), _gpus(plan), number_format, _memory(plan)]
-    if plan.checkpoint.ngram_table and flag.number(plan.all_flags, "pipeline-parallel-size") > 1:
+    if plan.checkpoint.ngram_table and number(plan.effective_flags, "pipeline-parallel-size") > 1:
         detail = "vLLM doesn't list pipeline parallelism for a model with a table of n-grams."
         fix = "If it fails, use -- --tensor-parallel-size instead."
         checks.append(Check("pipeline", "warn", detail, fix))
-    if flag.is_on(plan.flags, "enable-auto-tool-choice") and "tool-call-parser" not in plan.flags:
+    if is_on(plan.flags, "enable-auto-tool-choice") and "tool-call-parser" not in plan.flags:
         detail = "vLLM refuses --enable-auto-tool-choice without a parser for the model's calls."
         checks.append(Check("tools", "fail", detail, "Add -- --tool-call-parser NAME."))
     hip, cuda = (selections().get(f"{api}_VISIBLE_DEVICES") for api in ("HIP", "CUDA"))
     if hip and cuda and hip != cuda:
         detail = f"HIP_VISIBLE_DEVICES={hip} and CUDA_VISIBLE_DEVICES={cuda}, which vLLM refuses."
         checks.append(Check("devices", "fail", detail, "Unset CUDA_VISIBLE_DEVICES."))
-    if 0 < plan.checkpoint.length < (asked := flag.number(plan.all_flags, "max-model-len")):
+    if 0 < plan.checkpoint.length < (asked := number(plan.effective_flags, "max-model-len")):
         detail = (
             f"--max-model-len is {asked:.0f}, and the model has {plan.checkpoint.length} positions."
             " vLLM refuses that unless the model scales its positions."
@@ -192,15 +128,70 @@ def port(plan: Plan) -> Check:
     return Check("port", "ok", f"{plan.port} is free.")
 
 
+def kernel_checks(plan: Plan, venv: Path, name: str) -> list[Check]:
+    """Check that the build has the model's kernels. A build for every model needs no check.
+
+    `name` is the model's name as --only-for takes it.
+    """
+    info = next(venv.glob("lib/*/site-packages/vllm-*.dist-info"), None)
+    built = families.installed_kernels(info) if info else Kernels()
+    flags = {one: text(plan.effective_flags, one) for one in families.FLAGS}
+    model = families.describe(name, plan.checkpoint, flags)
+    found = [_only_for(model, plan, built, venv)] if built.only_for else []
+    missing = [shape for shape in model.shapes if shape in built.missing_shapes]
+    if missing and plan.device.arch == "gfx1151" and all(one.status == "ok" for one in found):
+        detail = (
+            f"This build lacks gfx1151's own attention for {missing[0]}, so"
+            " --attention-backend ROCM_RDNA_ATTN would use Triton's kernels."
+        )
+        fix = f"To compile only those kernels, run {_adding(venv, 'attention-for', name)}."
+        found.append(Check("attention", "warn", detail, fix))
+    return found
+
+
+def _number_format(
+    checkpoint: Checkpoint, flags: Flags, target: Target, known: ServingCatalogue
+) -> Check:
+    found, cache = _weights(checkpoint, flags, target, known), cache_dtype(checkpoint, flags)
+    lacks_fp8 = target.arch and target.arch not in known.fp8_archs
+    if found.status in ("ok", "skip") and lacks_fp8 and cache.startswith("fp8"):
+        detail = f"The KV cache is FP8, which {target.arch} lacks. That is reported to be slow."
+        cause = CACHE_DTYPE if CACHE_DTYPE in flags else "dtype"
+        return Check("format", "warn", detail, f"Leave out --{cause}.")
+    return found
+
+
+def _weights(
+    checkpoint: Checkpoint, flags: Flags, target: Target, known: ServingCatalogue
+) -> Check:
+    asked = text(flags, "quantization")
+    method = "fp8" if "fp8" in asked else checkpoint.quantization or asked
+    traits = {*checkpoint.quantization_traits, *["experts"] * bool(checkpoint.experts)}
+    if "fp8" in (method, *traits) and target.arch and target.arch not in known.fp8_archs:
+        traits.add("no-fp8")
+    for rule in known.format:
+        if rule.applies_to(target, method, traits) and (target.arch or rule.status == "fail"):
+            detail = rule.detail.format(arch=target.arch, method=method)
+            return Check("format", rule.status, detail, rule.fix)
+    if not target.arch:
+        return Check("format", "skip", "There is no GPU to compare it with.")
+    if method:
+        detail = f"Whether {target.arch} runs these {method} weights is left to vLLM."
+        return Check("format", "skip", detail)
+    if not checkpoint.architectures:
+        return Check("format", "skip", "The model's config.json was not read.")
+    return Check("format", "ok", f"vLLM has kernels for unquantized weights on {target.arch}.")
+
+
 def _machines(plan: Plan) -> Check:
     machines, gpus = plan.machines, plan.need.gpus
-    if gpus * max(1, flag.number(plan.flags, "data-parallel-size")) % machines:
+    if gpus * max(1, number(plan.flags, "data-parallel-size")) % machines:
         detail = f"The model is spread over {gpus} GPUs, which {machines} machines can't share."
         return Check("machines", "fail", detail, f"Add -- --pipeline-parallel-size {machines}.")
-    if not 0 <= flag.number(plan.flags, "node-rank") < machines:
+    if not 0 <= number(plan.flags, "node-rank") < machines:
         detail = f"--node-rank has to be from 0 to {machines - 1}."
         return Check("machines", "fail", detail, "Give each machine its own number.")
-    if not (first := flag.text(plan.flags, "master-addr")):
+    if not (first := text(plan.flags, "master-addr")):
         detail = "The machines can't find each other without --master-addr."
         return Check("machines", "fail", detail, "Give every machine the first machine's address.")
     detail = (
@@ -231,7 +222,7 @@ def _files(plan: Plan) -> list[Check]:
     """Check that the weights are whole, unless vLLM will download the rest or doesn't read them."""
     missing, model = plan.checkpoint.missing, plan.recipe.model
     downloads = checkpoints.is_hub_id(model) and "HF_HUB_OFFLINE" not in plan.env
-    reads_them = flag.text(plan.all_flags, "load-format") in ("", "auto", "hf", "safetensors")
+    reads_them = text(plan.effective_flags, "load-format") in ("", "auto", "hf", "safetensors")
     if not missing or downloads or not reads_them:
         return []
     more = f", and {len(missing) - 1} more" if missing[1:] else ""
@@ -242,7 +233,7 @@ def _files(plan: Plan) -> list[Check]:
 
 def _budget(plan: Plan) -> float:
     """Return the bytes that vLLM will ask for on each GPU."""
-    share = flag.number(plan.all_flags, memory.SHARE)
+    share = number(plan.effective_flags, memory.SHARE)
     return plan.device.memory * (share if share > 0 else memory.VLLMS_SHARE)
 
 
@@ -294,27 +285,6 @@ def _ways_to_fit(plan: Plan, budget: float, largest_share: float) -> str:
 
 def _gib(size: float) -> str:
     return f"{size / GIB:.1f} GiB"
-
-
-def kernel_checks(plan: Plan, venv: Path, name: str) -> list[Check]:
-    """Check that the build has the model's kernels. A build for every model needs no check.
-
-    `name` is the model's name as --only-for takes it.
-    """
-    info = next(venv.glob("lib/*/site-packages/vllm-*.dist-info"), None)
-    built = families.installed_kernels(info) if info else Kernels()
-    flags = {one: text(plan.all_flags, one) for one in families.FLAGS}
-    model = families.describe(name, plan.checkpoint, flags)
-    found = [_only_for(model, plan, built, venv)] if built.only_for else []
-    missing = [shape for shape in model.shapes if shape in built.missing_shapes]
-    if missing and plan.device.arch == "gfx1151" and all(one.status == "ok" for one in found):
-        detail = (
-            f"This build lacks gfx1151's own attention for {missing[0]}, so"
-            " --attention-backend ROCM_RDNA_ATTN would use Triton's kernels."
-        )
-        fix = f"To compile only those kernels, run {_adding(venv, 'attention-for', name)}."
-        found.append(Check("attention", "warn", detail, fix))
-    return found
 
 
 def _only_for(model: KernelNeeds, plan: Plan, built: Kernels, venv: Path) -> Check:

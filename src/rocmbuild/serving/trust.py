@@ -10,9 +10,8 @@ from rocmbuild.errors import UsageError
 from rocmbuild.models import hub
 from rocmbuild.models.checkpoints import is_hub_id
 from rocmbuild.models.revisions import Revisions
-from rocmbuild.serving import flags as flag
-from rocmbuild.serving import plan as plans
-from rocmbuild.serving.plan import Plan
+from rocmbuild.serving import flags
+from rocmbuild.serving.plan import YOURS, Plan, with_flags
 
 _PINNED = "the revision that was first downloaded; serve --update takes the newest"
 _DRAFT = "speculative-config"
@@ -28,17 +27,17 @@ def limited(plan: Plan) -> Plan:
 
     vLLM has one switch for the model, its tokenizer and its draft model.
     """
-    seen = plan.all_flags
-    named = [flag.text(seen, "tokenizer"), flag.text(seen, "hf-config-path"), _draft(plan)[0]]
+    seen = plan.effective_flags
+    named = [flags.text(seen, "tokenizer"), flags.text(seen, "hf-config-path"), _draft(plan)[0]]
     others = [name for name in named if "/" in name and name != plan.recipe.model]
-    if not (others and flag.is_on(plan.flags, _TRUST)) or plan.flags[_TRUST].why == plans.YOURS:
+    if not (others and flags.is_on(plan.flags, _TRUST)) or plan.flags[_TRUST].why == YOURS:
         return plan
     warning = (
         f"The recipe's --{_TRUST} is left out, because it would also run the Python of {others[0]}."
         f" If you trust both, add -- --{_TRUST}."
     )
-    flags = {name: one for name, one in plan.flags.items() if name != _TRUST}
-    return replace(plan, flags=flags, warnings=(*plan.warnings, warning))
+    kept = {name: one for name, one in plan.flags.items() if name != _TRUST}
+    return replace(plan, flags=kept, warnings=(*plan.warnings, warning))
 
 
 def pinned(plan: Plan, revisions: Revisions) -> Plan:
@@ -51,16 +50,19 @@ def pinned(plan: Plan, revisions: Revisions) -> Plan:
             return found
         return None
 
-    model, seen, commits = plan.recipe.model, plan.all_flags, dict[str, list[str]]()
-    if is_hub_id(other := flag.text(seen, "hf-config-path")) and other != model:
+    model, seen, commits = plan.recipe.model, plan.effective_flags, dict[str, list[str]]()
+    if is_hub_id(other := flags.text(seen, "hf-config-path")) and other != model:
         raise UsageError(
             f"vLLM has no flag that keeps --hf-config-path {other} at one revision.",
             f"Run `hf download {other} config.json`, and give the folder of that file.",
         )
-    own = commit(model, flag.text(seen, "revision"))
+    own = commit(model, flags.text(seen, "revision"))
     _refuse_draft(model, own)
     found = {"revision": own}
-    tokenizer, asked = flag.text(seen, "tokenizer") or model, flag.text(seen, "tokenizer-revision")
+    tokenizer, asked = (
+        flags.text(seen, "tokenizer") or model,
+        flags.text(seen, "tokenizer-revision"),
+    )
     if asked or tokenizer != model:  # vLLM would look for the model's commit in that repository.
         found["tokenizer-revision"] = commit(tokenizer, asked) or (own and (asked or "main"))
 
@@ -75,7 +77,7 @@ def pinned(plan: Plan, revisions: Revisions) -> Plan:
     elif at:
         found[f"{_DRAFT}.revision"] = at
     plan = replace(plan, commits=commits)
-    return plans.with_flags(plan, _PINNED, {name: one for name, one in found.items() if one})
+    return with_flags(plan, _PINNED, {name: one for name, one in found.items() if one})
 
 
 def _refuse_draft(model: str, commit: str | None) -> None:
@@ -92,17 +94,17 @@ def _refuse_draft(model: str, commit: str | None) -> None:
 
 def _draft(plan: Plan) -> tuple[str, dict[str, object]]:
     """Return the draft model's name, and the settings for speculation, however spelt."""
-    seen = plan.all_flags
+    seen = plan.effective_flags
     try:
         # vLLM lets the dotted flags replace the whole JSON object.
-        settings = _dotted(plan) or dict(stored.parse(json.loads, flag.text(seen, _DRAFT) or "{}"))
+        settings = _dotted(plan) or dict(stored.parse(json.loads, flags.text(seen, _DRAFT) or "{}"))
     except (ValueError, TypeError):
         raise UsageError(f"--{_DRAFT} is not a JSON object.", "Correct that flag.") from None
-    if (method := flag.text(seen, "spec-method")) and _DRAFT not in seen:
+    if (method := flags.text(seen, "spec-method")) and _DRAFT not in seen:
         settings["method"] = method
-    return str(settings.get("model") or flag.text(seen, "spec-model")), settings
+    return str(settings.get("model") or flags.text(seen, "spec-model")), settings
 
 
 def _dotted(plan: Plan) -> dict[str, object]:
     keys = {name: name.partition(".")[2] for name in plan.flags if name.startswith(f"{_DRAFT}.")}
-    return {key: flag.text(plan.flags, name) for name, key in keys.items()}
+    return {key: flags.text(plan.flags, name) for name, key in keys.items()}

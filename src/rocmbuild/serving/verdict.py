@@ -14,9 +14,9 @@ from rocmbuild.host import gpus
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.kernels import families
-from rocmbuild.serving import flags, preflight
+from rocmbuild.serving import flags, memory
 from rocmbuild.serving.plan import Plan
-from rocmbuild.serving.setup import installed
+from rocmbuild.serving.preflight import installed
 from rocmbuild.verify import answer, faults, gpu
 from rocmbuild.verify.faults import Fault
 from rocmbuild.verify.run import ON_THE_GPU
@@ -148,7 +148,7 @@ def _models(plan: Plan, venv: Path, stored: Sequence[Check]) -> tuple[str, ...]:
 
 def _is_among(plan: Plan, fault: Fault) -> bool:
     checkpoint, spoils = plan.checkpoint, fault.spoils
-    methods = [checkpoint.quantization or "", flags.text(plan.all_flags, "quantization")]
+    methods = [checkpoint.quantization or "", flags.text(plan.effective_flags, "quantization")]
     named = (
         (checkpoint.architectures, spoils.architectures),
         (methods, spoils.quantizations),
@@ -165,8 +165,8 @@ def _avoids(plan: Plan, fault: Fault) -> bool:
         if name.isupper():
             return plan.env[name].value if name in plan.env else os.environ.get(name)
         if name == "dtype":
-            return preflight.dtype(plan.checkpoint, plan.all_flags)
-        return flags.text(plan.all_flags, name) or flags.is_on(plan.all_flags, name)
+            return memory.dtype(plan.checkpoint, plan.effective_flags)
+        return flags.text(plan.effective_flags, name) or flags.is_on(plan.effective_flags, name)
 
     return any(value(name) in values for name, values in fault.unless.items())
 

@@ -14,7 +14,8 @@ from rocmbuild.models.recipes import Candidate
 from rocmbuild.process import inherited
 from rocmbuild.serving.client import KEY_VARIABLE
 from rocmbuild.serving.command import HUB, PASSED
-from rocmbuild.serving.setup import Setup, installed, revision
+from rocmbuild.serving.preflight import installed
+from rocmbuild.serving.request import ServerInputs, revision
 from rocmbuild.snapshots import Snapshot
 
 FORMAT = 1
@@ -83,7 +84,7 @@ class Results(Struct, frozen=True, kw_only=True):
     measured: dict[str, Measurement] = {}
     """Measurements by a hash of the server's settings and the load, so that a run can resume.
 
-    Their answers can take megabytes, and `serve` doesn't need them, so `Store` keeps those apart.
+    Their answers can take megabytes, and `serve` doesn't need them, so those are stored apart.
     """
 
 
@@ -95,8 +96,8 @@ class _Answers(Struct, frozen=True):
 class TuningStore:
     """The stored results for one GPU, build and model. Each change is written at once."""
 
-    def __init__(self, work: Path, setup: Setup) -> None:
-        self._file, self._results = file_for(work, setup), read(work, setup)
+    def __init__(self, work: Path, inputs: ServerInputs) -> None:
+        self._file, self._results = file_for(work, inputs), read(work, inputs)
         self._folder = self._file.with_suffix(".answers")
 
     def key(self, *server: object) -> str:
@@ -129,22 +130,22 @@ class TuningStore:
         files.write_json(self._file, credentials.masked(msgspec.to_builtins(self._results)))
 
 
-def file_for(work: Path, setup: Setup) -> Path:
-    return work / "tuning" / f"{files.digest(_subject(setup))}.json"
+def file_for(work: Path, inputs: ServerInputs) -> Path:
+    return work / "tuning" / f"{files.digest(_identity(inputs))}.json"
 
 
-def read(work: Path, setup: Setup) -> Results:
+def read(work: Path, inputs: ServerInputs) -> Results:
     """Return the stored results, or empty ones if there are none for these weights."""
-    file, weights, fix = file_for(work, setup), _weights(setup), "Delete it, and tune again."
+    file, weights, fix = file_for(work, inputs), _weights(inputs), "Delete it, and tune again."
     found = stored.read(file, Results, FORMAT, fix=fix) if file.exists() else None
     if not found or (weights and found.weights and weights != found.weights):
-        model, gpu, vllm, torch = _subject(setup)
+        model, gpu, vllm, torch = _identity(inputs)
         return Results(model=model, gpu=gpu, vllm=vllm, torch=torch, weights=weights)
     found = replace(found, weights=weights or found.weights)
     if not found.choice:
         return found
     # A winner's secrets aren't stored, so they come from the recipe again.
-    secret = {one.name: one for one in setup.recipe.candidate}
+    secret = {one.name: one for one in inputs.recipe.candidate}
     winners = tuple(
         secret.get(one.name) if credentials.STARS in str(one) else one
         for one in found.choice.winners
@@ -152,19 +153,19 @@ def read(work: Path, setup: Setup) -> Results:
     return replace(found, choice=replace(found.choice, winners=tuple(filter(None, winners))))
 
 
-def _weights(setup: Setup) -> str | None:
-    if checkpoints.is_hub_id(setup.recipe.model):
-        commit = revision(setup.plan())
+def _weights(inputs: ServerInputs) -> str | None:
+    if checkpoints.is_hub_id(inputs.recipe.model):
+        commit = revision(inputs.plan())
         return commit if re.fullmatch("[0-9a-f]{40}", commit) else None
-    model = Path(setup.recipe.model)
+    model = Path(inputs.recipe.model)
     parts = (file for pattern in _MODEL_FILES for file in model.glob(pattern))
     return Snapshot.of(parts if model.is_dir() else [model]).digest
 
 
-def _subject(setup: Setup) -> tuple[str, str | None, str | None, str | None]:
+def _identity(inputs: ServerInputs) -> tuple[str, str | None, str | None, str | None]:
     """Return the model, GPU, vLLM version and torch version that identify a results file.
 
     The version of a rocmbuild vLLM wheel ends in a hash of the build's inputs and compiled files.
     """
-    versions = installed(setup.venv, "vllm"), installed(setup.venv, "torch")
-    return setup.recipe.model, setup.device.arch, *versions
+    versions = installed(inputs.venv, "vllm"), installed(inputs.venv, "torch")
+    return inputs.recipe.model, inputs.device.arch, *versions

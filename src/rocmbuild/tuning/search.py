@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from rocmbuild.models.recipes import Candidate
 from rocmbuild.serving import flags
 from rocmbuild.serving.plan import Plan
-from rocmbuild.serving.setup import Setup
+from rocmbuild.serving.request import ServerInputs
 from rocmbuild.tuning.comparison import Baseline
 from rocmbuild.tuning.results import Measurement, Row
 
@@ -17,13 +17,13 @@ Measure = Callable[[str, Plan], Measurement]
 """A function that starts a server with the plan and measures it. The name is shown to the user."""
 
 
-def candidates(setup: Setup) -> list[Candidate]:
+def candidates(inputs: ServerInputs) -> list[Candidate]:
     """Return the candidates for this GPU, release and model.
 
     A recipe's candidate replaces a built-in candidate of the same name.
     """
-    by_name = {one.name: one for one in (*setup.known.candidate, *setup.recipe.candidate)}
-    return [one for one in by_name.values() if one.applies_to(setup.target)]
+    by_name = {one.name: one for one in (*inputs.known.candidate, *inputs.recipe.candidate)}
+    return [one for one in by_name.values() if one.applies_to(inputs.target)]
 
 
 def settings_of(plan: Plan) -> tuple[list[tuple[str, ...]], dict[str, str]]:
@@ -37,18 +37,18 @@ def settings_of(plan: Plan) -> tuple[list[tuple[str, ...]], dict[str, str]]:
 
 
 def run(
-    setup: Setup, tried: Sequence[Candidate], measure: Measure, tolerance: float | None
+    inputs: ServerInputs, tried: Sequence[Candidate], measure: Measure, tolerance: float | None
 ) -> tuple[list[Candidate], list[Row]]:
     """Measure the candidates. Return the winners, and rows for the baseline and each candidate."""
     # Two untuned starts, since both speed and answers vary more between starts than repeats.
-    first, second = (measure(name, setup.plan()) for name in (BASELINE, f"{BASELINE}, again"))
+    first, second = (measure(name, inputs.plan()) for name in (BASELINE, f"{BASELINE}, again"))
     reference = Baseline(first.answers, second.answers, tolerance)
     best = Row(BASELINE, first.speeds + second.speeds, "what serve uses without tuning")
     winners: list[Candidate] = []
     rows = {BASELINE: best}
     for group in dict.fromkeys(one.group for one in tried):
-        before, leader = setup.plan(winners), None
-        for one, plan in _changing(setup, winners, before, [c for c in tried if c.group == group]):
+        before, leader = inputs.plan(winners), None
+        for one, plan in _changing(inputs, winners, before, [c for c in tried if c.group == group]):
             row = _judged(one.name, measure(one.name, plan), reference, best)
             rows[one.name] = row
             if row.won:
@@ -60,14 +60,14 @@ def run(
 
 
 def _changing(
-    setup: Setup, winners: list[Candidate], before: Plan, group: list[Candidate]
+    inputs: ServerInputs, winners: list[Candidate], before: Plan, group: list[Candidate]
 ) -> Iterator[tuple[Candidate, Plan]]:
     """Yield each candidate that changes the server's settings, with its plan.
 
     This skips a candidate that is already the default, or that the user's flags override.
     """
     for one in group:
-        if settings_of(plan := setup.plan([*winners, one])) != settings_of(before):
+        if settings_of(plan := inputs.plan([*winners, one])) != settings_of(before):
             yield one, plan
 
 

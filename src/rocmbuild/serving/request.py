@@ -1,12 +1,11 @@
-"""Collect what is known about a server before it starts: the model, the GPU and the build."""
+"""What the user asks of a server, and what is known before it starts: the model, GPU and build."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from rocmbuild.checks import Check, passed
 from rocmbuild.errors import UsageError
@@ -19,12 +18,13 @@ from rocmbuild.serving import flags, memory, plan, preflight, trust
 from rocmbuild.serving.access import Access
 from rocmbuild.serving.memory import ServerGpus
 from rocmbuild.serving.plan import Plan
+from rocmbuild.serving.preflight import installed
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.choice import require_known_targets
 
 
-class Setup(Struct, frozen=True):
+class ServerInputs(Struct, frozen=True):
     name: str
     """The recipe's name, or the model's if the recipe is for another model."""
     recipe: Recipe
@@ -59,14 +59,6 @@ class Setup(Struct, frozen=True):
         return checks
 
 
-def installed(venv: Path | None, package: str) -> str | None:
-    """Return the version of a package in `venv`."""
-    for info in venv.glob(f"lib/*/site-packages/{package}-*.dist-info") if venv else ():
-        with contextlib.suppress(InvalidVersion):
-            return str(Version(info.stem.removeprefix(f"{package}-")))
-    return None
-
-
 def choose_gpu(settings: Settings, view: HostView) -> ServerGpus:
     stacks = catalogue.load_catalogue(settings)
     require_known_targets(settings.arch, stacks)
@@ -80,32 +72,34 @@ def by_recipe(
     venv: Path | None,
     given: Sequence[str] = (),
     vllm: str | None = None,
-) -> Setup:
-    """Return a setup that uses the recipe's estimates. `vllm` is a container image's release."""
+) -> ServerInputs:
+    """Return inputs that use the recipe's estimates. `vllm` is a container image's release."""
     usual = Target(gpu.arch)
     oldest = max(usual.vllm, recipe.oldest_vllm or usual.vllm, key=Version)
     versions = vllm or installed(venv, "vllm") or oldest, installed(venv, "torch") or usual.torch
     target = Target(gpu.arch, *versions)
     name = lookup.name_of(recipe, listed)
-    return Setup(name, recipe, gpu, recipes.serving_catalogue(), tuple(given), venv, target)
+    return ServerInputs(name, recipe, gpu, recipes.serving_catalogue(), tuple(given), venv, target)
 
 
-def with_checkpoint(setup: Setup, *, offline: bool, dry_run: bool, update: bool = False) -> Setup:
-    """Return `setup` updated from the model's own files. A dry run uses no network."""
-    if dry_run and not setup.device.arch:
+def with_checkpoint(
+    inputs: ServerInputs, *, offline: bool, dry_run: bool, update: bool = False
+) -> ServerInputs:
+    """Return `inputs` updated from the model's own files. A dry run uses no network."""
+    if dry_run and not inputs.device.arch:
         raise UsageError("No AMD GPU was found.", "Name the one to plan for: --arch gfx1151.")
-    recipe, online = setup.recipe, not (dry_run or offline or hub.is_offline())
+    recipe, online = inputs.recipe, not (dry_run or offline or hub.is_offline())
     if update and not online:
         raise UsageError(
             "--update has to ask the hub for the newest revision.",
             "Leave out --dry-run and --offline, and unset HF_HUB_OFFLINE.",
         )
-    setup = replace(setup, revisions=Revisions(online=online, update=update))
+    inputs = replace(inputs, revisions=Revisions(online=online, update=update))
     if offline:
         switch = {"HF_HUB_OFFLINE": "1"}
         why = dict.fromkeys(switch, "you gave --offline")
         recipe = replace(recipe, env=recipe.env | switch, why=recipe.why | why)
-    plan = setup.plan()
+    plan = inputs.plan()
     if not (offline or hub.is_offline()):  # The server would send the token, too.
         endpoint = plan.env["HF_ENDPOINT"].value if "HF_ENDPOINT" in plan.env else None
         hub.refuse_token_in_clear(plan.secrets.get("HF_TOKEN"), endpoint)
@@ -115,9 +109,9 @@ def with_checkpoint(setup: Setup, *, offline: bool, dry_run: bool, update: bool 
         online=online,
         token=plan.secrets.get("HF_TOKEN"),
     )
-    target = replace(setup.target, features=checkpoint.features if checkpoint else ())
-    return replace(setup, recipe=recipe, target=target, checkpoint=checkpoint)
+    target = replace(inputs.target, features=checkpoint.features if checkpoint else ())
+    return replace(inputs, recipe=recipe, target=target, checkpoint=checkpoint)
 
 
 def revision(plan: Plan) -> str:
-    return flags.text(plan.all_flags, "revision") or "main"
+    return flags.text(plan.effective_flags, "revision") or "main"
