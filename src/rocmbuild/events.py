@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from rocmbuild.checks import Check
+
 Status = Literal["done", "skipped", "failed"]
 
 
@@ -37,5 +39,20 @@ class Note(Struct, frozen=True):
     warning: bool = False
 
 
-Event = Planned | Started | Finished | Progress | Note
+class Compared(Struct, frozen=True):
+    """How the requested build will differ from the build with the id `current`."""
+
+    current: str
+    changes: list[str]
+    kept_source: str
+    """The vLLM source that was taken from the current build, or else empty."""
+
+
+class HostWarnings(Struct, frozen=True):
+    checks: list[Check]
+    heading: str = ""
+
+
+Message = Note | Compared | HostWarnings
+Event = Planned | Started | Finished | Progress | Message
 Listener = Callable[[Event], None]

@@ -46,7 +46,7 @@ def given(**flags):
 
 def said(old, **flags):
     request = Request.of(kept_source.with_source_of(old, given(**flags)), HostView())
-    return changes.from_build(old, request)
+    return changes.compare(old, request).changes
 
 
 OFFICIAL = BuildRecord.of_versions("0123456789", "0.25.1+rocm722", "2.11.0+git1")

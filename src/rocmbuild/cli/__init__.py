@@ -12,9 +12,9 @@ from rocmbuild.process import safe
 # Heading in --help -> command -> (module:attribute, one line of help).
 _GROUPS = {
     "Build": {
-        "all": ("build:command", "Build vLLM, check it, and write a wheelhouse."),
-        "plan": ("plan:command", "Show what `all` would do, and why."),
-        "stage": ("stage:command", "Run one stage, after the stages it depends on."),
+        "all": ("build:all_command", "Build vLLM, check it, and write a wheelhouse."),
+        "plan": ("build:plan_command", "Show what `all` would do, and why."),
+        "stage": ("build:stage_command", "Run one stage, after the stages it depends on."),
     },
     "Manage builds": {
         "env": ("env:command", "Print the shell lines that activate the current build."),

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from rocmbuild import bisect, files
 from rocmbuild.bisect import Bisection, FirstBadCommit
-from rocmbuild.cli import running
 from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
 from rocmbuild.credentials import without_credentials
 from rocmbuild.errors import UsageError
@@ -72,8 +71,13 @@ def command(
         git = Git(task, settings.cache_dir, pins, settings.offline)
         refs = [bisect.ref_in(url, name) for name in (good, bad, *skip)]
         first, last, *skipped = (git.commit(ref).hash for ref in refs)
-    request = running.pinned(Request.of(replace(settings, vllm=f"{url}@{last}"), HostView()))
-    running.require_fit_host(call, request)
+    request = Request.of(replace(settings, vllm=f"{url}@{last}"), HostView())
+    with progress.watching() as show:
+        try:
+            request = run.prepare(request, show)
+        except run.UnfitHost as error:
+            call.answer["checks"] = error.checks
+            raise
     # With one set of packages for all commits, only vLLM changes and the objects can be reused.
     settings = replace(settings, exclude_newer=request.as_of or "none")
     patches = [patch.sha256 for patch in request.user_patches]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from threading import Thread
+from threading import Lock, Thread
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -17,7 +17,7 @@ from rocmbuild.engine import records
 from rocmbuild.engine.stage import In, Job, Outcomes, R, RunContext, Stage, key_of
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import CompileError, HostError, RocmbuildError
-from rocmbuild.events import Finished, Listener, Note, Planned, Started
+from rocmbuild.events import Event, Finished, Listener, Note, Planned, Started
 from rocmbuild.packages.download import require_disk
 from rocmbuild.process import Background, Stopped, Task
 from rocmbuild.snapshots import Snapshot, clock
@@ -58,7 +58,7 @@ def decide(stage: Stage[Any, R], key: object, workspace: Workspace, force: bool)
     return "; ".join(change.text for change in changed[:3]) + more or "its record is gone"
 
 
-def plan(
+def steps_for(
     stages: Sequence[Stage[Any, Any]],
     outcomes: Outcomes,
     workspace: Workspace,
@@ -95,7 +95,7 @@ class Runner:
     """Runs stages. The caller must hold the work folder's lock."""
 
     def __init__(self, workspace: Workspace, emit: Listener) -> None:
-        self._workspace, self._emit = workspace, emit
+        self._workspace, self._listener, self._emitting = workspace, emit, Lock()
         self._background = Background()
         self._planned_keys: dict[str, object] = {}
 
@@ -106,7 +106,7 @@ class Runner:
         context: RunContext,
         force: Collection[str] = (),
     ) -> None:
-        steps = plan(stages, outcomes, self._workspace, force, self._planned_keys)
+        steps = steps_for(stages, outcomes, self._workspace, force, self._planned_keys)
         due = [stage for stage, step in zip(stages, steps, strict=True) if step.action == "run"]
         require_disk(self._workspace.root, sum(stage.disk() for stage in due), "this build")
         for stage in due:
@@ -128,6 +128,10 @@ class Runner:
                     bring()
             self._background.wait(beside)
             self._await_downloads()
+
+    def _emit(self, event: Event) -> None:
+        with self._emitting:  # Some stages run in parallel.
+            self._listener(event)
 
     def _bring(
         self,

@@ -7,6 +7,7 @@ from packaging.version import Version
 from rocmbuild.builds import kept_source
 from rocmbuild.builds.record import BuildRecord
 from rocmbuild.credentials import storable
+from rocmbuild.events import Compared
 from rocmbuild.host.system import python_series
 from rocmbuild.packages.torch import night_of
 from rocmbuild.pipeline.request import Request
@@ -34,7 +35,7 @@ _LISTS = {
 }
 
 
-def from_build(old: BuildRecord, request: Request) -> list[str]:
+def compare(old: BuildRecord, request: Request) -> Compared:
     """Return a sentence for each way in which the build of `request` will differ from `old`."""
     found = [*_source(old, request), *_stack(old, request)]
     if not old.settings:  # Only its packages are known.
@@ -43,7 +44,8 @@ def from_build(old: BuildRecord, request: Request) -> list[str]:
         found.append(unknown if is_ours else "A wheel that is built here replaces vLLM's own")
     else:
         found += [*_patches(old, request), *_options(old, request), *_pins(old, request)]
-    return [f"{sentence}." for sentence in found]
+    kept = kept_source.kept_source(old, request.settings)
+    return Compared(old.id, [f"{sentence}." for sentence in found], kept)
 
 
 def _source(old: BuildRecord, request: Request) -> Iterator[str]:

@@ -1,4 +1,7 @@
-"""Validate and interpret the build settings, before anything is fetched."""
+"""A request: the settings, validated, with the source, the stack and the torch that they mean.
+
+`Request.of` decides these in that order, and each one only from those before it.
+"""
 
 import re
 from collections.abc import Sequence
@@ -7,11 +10,11 @@ from datetime import date
 from pathlib import Path
 from typing import Self
 
-from msgspec import structs
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from rocmbuild.compile import rust
 from rocmbuild.compile.toolchain import Toolchain, own_code
 from rocmbuild.credentials import redact, without_credentials
 from rocmbuild.engine.stage import In, Outcomes, R, RunContext, Stage
@@ -34,126 +37,14 @@ from rocmbuild.sources import naming, patches
 from rocmbuild.sources.git import GitRef, PinnedRefs
 from rocmbuild.sources.origins import Origin
 from rocmbuild.sources.patches import Patch
-from rocmbuild.stacks.catalogue import Catalogue, Facts, Release, is_among, load_catalogue
+from rocmbuild.stacks.catalogue import Catalogue, Facts, Release, load_catalogue
 from rocmbuild.stacks.choice import StackChoice, choose
 from rocmbuild.wheelhouse import lock
 from rocmbuild.wheelhouse.lock import LockedBuild
 from rocmbuild.wheelhouse.manifest import DEPENDENCIES
 
 _OURS = ("vllm", "torch", "torchvision", "amdsmi", "flash-attn", *torch.TRITONS)
-
-
-def check_extras(requirements: Sequence[str]) -> None:
-    """Raise an error for any requirement that --with can't add."""
-    for text in requirements:
-        try:
-            name = Requirement(text).name.lower().replace("_", "-")
-        except InvalidRequirement:
-            raise UsageError(
-                f"--with {text} is not a requirement.", "Write one, as in --with 'soundfile>=0.12'."
-            ) from None
-        if redact(plain := without_credentials(text)) != plain:
-            raise UsageError(
-                f"--with {text} has a secret in its address, which the lock would keep.",
-                "Put the login in ~/.netrc, or download the file and name that.",
-            )
-        if name in _OURS:
-            raise UsageError(
-                f"--with can't replace {name}, which is part of the build.",
-                "See --vllm, --torch, --triton and --flash-attn.",
-            )
-
-
-def check(settings: Settings) -> None:
-    check_extras(settings.with_)
-    added = {canonicalize_name(Requirement(text).name) for text in settings.with_}
-    for name in settings.without:
-        if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", name):
-            raise UsageError(f"--without {name} is not a package's name.", "Give the name alone.")
-        if name in (*_OURS, "transformers") or torch.is_vendors(name):
-            raise UsageError(f"vLLM can't run without {name}.", f"Leave out --without {name}.")
-        if name in added:
-            raise UsageError(f"--with and --without both name {name}.", "Leave one out.")
-    if settings.exclude_newer not in (None, "none"):
-        try:
-            date.fromisoformat(settings.exclude_newer or "")
-        except ValueError:
-            raise UsageError(
-                f"--exclude-newer {settings.exclude_newer} is not a date.",
-                "Write it as 2026-06-01, or none.",
-            ) from None
-    if settings.triton_git:
-        GitRef.parse(settings.triton_git)
-    if settings.upgrade and (settings.lock or settings.offline):
-        other = "--lock" if settings.lock else "--offline"
-        raise UsageError(f"--upgrade and {other} contradict each other.", "Leave one out.")
-    if settings.upgrade_source and settings.offline:
-        raise UsageError("--upgrade-source and --offline contradict each other.", "Leave one out.")
-    every_kernel = [
-        name for name in ("all_kernels", "stock", "editable") if getattr(settings, name)
-    ]
-    if settings.only_for and every_kernel:
-        other = every_kernel[0].replace("_", "-")
-        raise UsageError(
-            f"--only-for leaves kernels out, and --{other} compiles them all.", "Leave one out."
-        )
-    if settings.editable and (settings.patch or settings.bundle):
-        raise UsageError(
-            "--editable uses your folder as it is, so it goes with neither --patch nor --bundle.",
-            "Apply the patch to the folder yourself, or leave out --editable.",
-        )
-
-
-def require_python(vllm: Facts, python: str) -> None:
-    if not is_among(python, vllm.python):
-        raise UsageError(
-            f"vLLM {vllm.version} needs Python {vllm.python}, not {python}.",
-            "Pass another --python.",
-        )
-
-
-def torch_wanted(settings: Settings, choice: StackChoice, vllm: Facts) -> TorchWanted:
-    stack, which = choice.stack, settings.torch
-    if which == "auto":
-        which = "release" if stack.index else "nightly"
-    elif which not in ("release", "nightly"):
-        which = _exact(which, stack.rocm, vllm)
-    nightly = which == "nightly" or torch.night_of(which)
-    index = settings.torch_index or (stack.nightly_index if nightly else stack.index)
-    if index is None:
-        raise UsageError(
-            f"ROCm {stack.rocm} has no torch {'nightlies' if nightly else 'release'}.",
-            "Leave out --torch, or pass --torch-index.",
-        )
-    releases = settings.torch_index or stack.index
-    return TorchWanted(
-        which=which,
-        rocm=stack.rocm,
-        torch=vllm.torch,
-        torchvision=vllm.torchvision,
-        index=index.replace("{family}", choice.family),
-        release_index=releases and releases.replace("{family}", choice.family),
-        nightlies_ended=stack.nightlies_ended if nightly and not settings.torch_index else None,
-    )
-
-
-def _exact(text: str, rocm: str, vllm: Facts) -> str:
-    try:
-        version = Version(text)
-    except InvalidVersion:
-        raise UsageError(
-            f"--torch {text} is not a version.", suggest(text, ("auto", "release", "nightly"))
-        ) from None
-    if f"{version.major}.{version.minor}" != vllm.torch:
-        raise UsageError(
-            f"vLLM {vllm.version} needs torch {vllm.torch}, not {text}.", "Leave out --torch."
-        )
-    if version.local and not f"{version.local}.".startswith(f"rocm{rocm}."):
-        raise UsageError(
-            f"torch {text} is not a build for ROCm {rocm}.",
-            "Pass the --rocm that it was built for, or leave out --torch.",
-        )
-    return str(version)
+_TORCH_KINDS = ("auto", "release", "nightly")
 
 
 @dataclass(frozen=True)
@@ -161,22 +52,22 @@ class Request:
     settings: Settings
     view: HostView
     catalogue: Catalogue
-    choice: StackChoice
+    locked_build: LockedBuild | None
     named: Origin
     """The source as the user named it."""
     origin: Origin
     """The same source, as pinned in the work folder."""
     vllm: Facts
     """The source's requirements. Until the source is fetched, a release's are used instead."""
+    choice: StackChoice
     torch: TorchWanted
     user_patches: tuple[Patch, ...]
-    locked_build: LockedBuild | None
-    name: str | None
-    """The --name of a build that should not become the current build."""
+    only_for: tuple[KernelNeeds, ...]
+    attention_for: tuple[KernelNeeds, ...]
+    is_pinned: bool
 
-    only_for: tuple[KernelNeeds, ...] = ()
-    attention_for: tuple[KernelNeeds, ...] = ()
-    is_pinned: bool = False
+    name: str | None = None
+    """The --name of a build that should not become the current build."""
     force: bool = False
     """Whether a build that fails a check becomes current and the wheelhouse's default anyway."""
     tolerated: tuple[str, ...] | None = None
@@ -188,38 +79,67 @@ class Request:
         locked_build = lock.read_locked_build(settings.lock) if settings.lock else None
         if locked_build:
             settings = lock.repeating(settings, locked_build)
-        check(settings)
-        catalogue, pins_folder = load_catalogue(settings), Workspace(settings.work_dir).git_pins
+        _check(settings)
+        catalogue = load_catalogue(settings)
         named = naming.origin(settings, catalogue)
-        origin = named.as_pinned(PinnedRefs(pins_folder))
-        may_move = settings.upgrade or settings.upgrade_source or settings.vllm == "latest"
-        is_guess = not origin.facts or (named.moves and may_move)
+        request = cls._for_source(settings, view, catalogue, locked_build, named, None)
+        return replace(request, name=name)
+
+    def pinned(self, task: Task, scratch: Path) -> Self:
+        """Fetch the source, patches and models, and return the request for exactly those."""
+        settings, kept = self.settings, self.workspace.git_pins
+        newest = settings.upgrade or settings.upgrade_source
+        origin = self.named.pin(self.context.git(task), self.fetcher(task, scratch), newest=newest)
+        downloads = Downloads(
+            task, settings.cache_dir, offline=settings.offline, indexes=settings.patch
+        )
+        patches.fetch_named(settings.patch, kept, downloads, newest=newest)
+        selection.fetch([*settings.only_for, *settings.attention_for], settings, kept)
+        request = self._for_source(
+            settings, self.view, self.catalogue, self.locked_build, self.named, origin
+        )
+        return replace(request, name=self.name, force=self.force, tolerated=self.tolerated)
+
+    @classmethod
+    def _for_source(
+        cls,
+        settings: Settings,
+        view: HostView,
+        catalogue: Catalogue,
+        locked_build: LockedBuild | None,
+        named: Origin,
+        fetched: Origin | None,
+    ) -> Self:
+        """Return the request for the source `named`, which is `fetched` once it has been pinned."""
+        kept = Workspace(settings.work_dir).git_pins
+        origin = fetched or named.as_pinned(PinnedRefs(kept))
         vllm = naming.guess(origin, catalogue)
+        may_move = settings.upgrade or settings.upgrade_source or settings.vllm == "latest"
+        # Nothing fails on a guess of the source's needs. `pinned` validates with the real ones.
+        is_guess = not fetched and (not origin.facts or (named.moves and may_move))
         try:
-            choice, torch = _stack_for(settings, catalogue, view, vllm, locked_build)
+            choice = choose(settings, catalogue, view, vllm)
+            _require_fitting_lock(settings, locked_build, vllm, choice)
+            which = _torch_setting(settings.torch, vllm)
         except UsageError:
             if not is_guess:
                 raise
-            # Don't fail on a guess. `pinned` validates the request once the source is known.
-            choice = choose(settings, catalogue, view, None)
-            torch = torch_wanted(structs.replace(settings, torch="auto"), choice, vllm)
-        own = patches.read_named(settings.patch, pins_folder)
-        made = cls(
-            settings, view, catalogue, choice, named, origin, vllm, torch, own, locked_build, name
+            choice, which = choose(settings, catalogue, view, None), "auto"
+        try:
+            wanted = _torch_wanted(which, settings, vllm, choice)
+        except UsageError:
+            if not is_guess:
+                raise
+            wanted = _torch_wanted("auto", settings, vllm, choice)
+        return cls(
+            *(settings, view, catalogue, locked_build, named, origin, vllm, choice, wanted),
+            user_patches=patches.read_named(settings.patch, kept),
+            only_for=tuple(selection.read(settings.only_for, settings, choice.archs, kept)),
+            attention_for=tuple(
+                selection.read(settings.attention_for, settings, choice.archs, kept)
+            ),
+            is_pinned=bool(fetched),
         )
-        return made._with_models()
-
-    @property
-    def recipe(self) -> LockedBuild | None:
-        """The former name of `locked_build`."""
-        return self.locked_build
-
-    def _with_models(self) -> Self:
-        only_for, attention_for = (
-            tuple(selection.read(names, self.settings, self.archs, self.workspace.git_pins))
-            for names in (self.settings.only_for, self.settings.attention_for)
-        )
-        return replace(self, only_for=only_for, attention_for=attention_for)
 
     @property
     def checked_models(self) -> tuple[str, ...]:
@@ -260,33 +180,6 @@ class Request:
         unread = any(self.settings.upgrade or not model.architectures for model in models)
         return not self.is_pinned and (moves or unread)
 
-    def pinned(self, task: Task, scratch: Path) -> Self:
-        """Return this request for one exact source and patches, with the stack that suits them."""
-        settings, fetcher, kept = (
-            self.settings,
-            self.fetcher(task, scratch),
-            self.workspace.git_pins,
-        )
-        newest = settings.upgrade or settings.upgrade_source
-        origin = self.named.pin(self.context.git(task), fetcher, newest=newest)
-        downloads = Downloads(
-            task, settings.cache_dir, offline=settings.offline, indexes=settings.patch
-        )
-        patches.fetch_named(settings.patch, kept, downloads, newest=newest)
-        selection.fetch([*settings.only_for, *settings.attention_for], settings, kept)
-        vllm = naming.guess(origin, self.catalogue)
-        choice, torch = _stack_for(settings, self.catalogue, self.view, vllm, self.locked_build)
-        own = patches.read_named(settings.patch, kept)
-        return replace(
-            self,
-            choice=choice,
-            origin=origin,
-            vllm=vllm,
-            torch=torch,
-            user_patches=own,
-            is_pinned=True,
-        )._with_models()
-
     @property
     def as_of(self) -> str | None:
         """Return the cut-off date for package versions, or None if there is none."""
@@ -302,6 +195,26 @@ class Request:
         """Return whether the source matches none of the catalogue's releases."""
         return not self.catalogue.matching(self.vllm.version)
 
+    @property
+    def untested_note(self) -> str:
+        return (
+            f"vLLM {self.vllm.version} is untested: it is not a release that rocmbuild knows, so"
+            " only this build's own checks show that it works."
+        )
+
+    @property
+    def without_rust(self) -> list[str]:
+        """Return the features of vLLM that this build lacks, because they need --rust."""
+        return [] if self.settings.rust else rust.features(self.vllm.version)
+
+    @property
+    def newer_release(self) -> str | None:
+        """Return the catalogue's newest release, if an older one is built that nobody named."""
+        newest, release = self.catalogue.newest.version, self.origin.release
+        is_named = "vllm" in self.settings.given or self.locked_build
+        is_older = release and Version(release.version) < Version(newest)
+        return newest if is_older and not is_named else None
+
     def jobs(self) -> int:
         largest = self.catalogue.largest_compile(self.vllm.version)
         return self.settings.jobs or resources.job_count(self.view, largest)
@@ -312,31 +225,6 @@ class Request:
             house = file if file.is_dir() else file.parent
             kept = [house, house / DEPENDENCIES]
         return Fetcher(task, self.settings, scratch, self.choice.family, kept)
-
-
-def _stack_for(
-    settings: Settings,
-    catalogue: Catalogue,
-    view: HostView,
-    vllm: Facts,
-    locked_build: LockedBuild | None,
-) -> tuple[StackChoice, TorchWanted]:
-    choice = choose(settings, catalogue, view, vllm)
-    if locked_build and (rocm := locked_build.settings["rocm"]) != choice.stack.rocm:
-        raise UsageError(
-            f"{settings.lock} is for ROCm {rocm}, not {choice.stack.rocm}.",
-            "Leave out --rocm, or --lock.",
-        )
-    locked = locked_build and locked_build.lock.pin("torch")
-    if locked and not locked.version.startswith(f"{vllm.torch}."):
-        needs = f"vLLM {vllm.version} needs {vllm.torch}"
-        misfit = f"{settings.lock} has torch {locked.version}, and {needs}."
-        # An earlier rocmbuild gave every git ref and folder torch 2.11, and those locks still work.
-        if isinstance(vllm, Release) and not naming.git_ref(settings.vllm):
-            raise UsageError(misfit, "Leave out --lock, or --vllm.")
-        if not isinstance(vllm, Release):
-            choice.notes.append(Note(misfit, warning=True))
-    return choice, torch_wanted(settings, choice, vllm)
 
 
 class BuildStage(Stage[In, R]):
@@ -359,3 +247,128 @@ class BuildStage(Stage[In, R]):
             venv=self.made[BuildVenv].venv,
             rocmbuild=own_code(),
         )
+
+
+def check_extras(requirements: Sequence[str]) -> None:
+    """Raise an error for any requirement that --with can't add."""
+    for text in requirements:
+        try:
+            name = Requirement(text).name.lower().replace("_", "-")
+        except InvalidRequirement:
+            raise UsageError(
+                f"--with {text} is not a requirement.", "Write one, as in --with 'soundfile>=0.12'."
+            ) from None
+        if redact(plain := without_credentials(text)) != plain:
+            raise UsageError(
+                f"--with {text} has a secret in its address, which the lock would keep.",
+                "Put the login in ~/.netrc, or download the file and name that.",
+            )
+        if name in _OURS:
+            raise UsageError(
+                f"--with can't replace {name}, which is part of the build.",
+                "See --vllm, --torch, --triton and --flash-attn.",
+            )
+
+
+def _check(settings: Settings) -> None:
+    check_extras(settings.with_)
+    added = {canonicalize_name(Requirement(text).name) for text in settings.with_}
+    for name in settings.without:
+        if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", name):
+            raise UsageError(f"--without {name} is not a package's name.", "Give the name alone.")
+        if name in (*_OURS, "transformers") or torch.is_vendors(name):
+            raise UsageError(f"vLLM can't run without {name}.", f"Leave out --without {name}.")
+        if name in added:
+            raise UsageError(f"--with and --without both name {name}.", "Leave one out.")
+    if settings.exclude_newer not in (None, "none"):
+        try:
+            date.fromisoformat(settings.exclude_newer or "")
+        except ValueError:
+            raise UsageError(
+                f"--exclude-newer {settings.exclude_newer} is not a date.",
+                "Write it as 2026-06-01, or none.",
+            ) from None
+    if settings.triton_git:
+        GitRef.parse(settings.triton_git)
+    if settings.upgrade and (settings.lock or settings.offline):
+        other = "--lock" if settings.lock else "--offline"
+        raise UsageError(f"--upgrade and {other} contradict each other.", "Leave one out.")
+    if settings.upgrade_source and settings.offline:
+        raise UsageError("--upgrade-source and --offline contradict each other.", "Leave one out.")
+    every_kernel = [
+        name for name in ("all_kernels", "stock", "editable") if getattr(settings, name)
+    ]
+    if settings.only_for and every_kernel:
+        other = every_kernel[0].replace("_", "-")
+        raise UsageError(
+            f"--only-for leaves kernels out, and --{other} compiles them all.", "Leave one out."
+        )
+    if settings.editable and (settings.patch or settings.bundle):
+        raise UsageError(
+            "--editable uses your folder as it is, so it goes with neither --patch nor --bundle.",
+            "Apply the patch to the folder yourself, or leave out --editable.",
+        )
+
+
+def _require_fitting_lock(
+    settings: Settings, locked_build: LockedBuild | None, vllm: Facts, choice: StackChoice
+) -> None:
+    if not locked_build:
+        return
+    if (rocm := locked_build.settings["rocm"]) != choice.stack.rocm:
+        raise UsageError(
+            f"{settings.lock} is for ROCm {rocm}, not {choice.stack.rocm}.",
+            "Leave out --rocm, or --lock.",
+        )
+    locked = locked_build.lock.pin("torch")
+    if locked and not locked.version.startswith(f"{vllm.torch}."):
+        needs = f"vLLM {vllm.version} needs {vllm.torch}"
+        misfit = f"{settings.lock} has torch {locked.version}, and {needs}."
+        # An earlier rocmbuild gave every git ref and folder torch 2.11, and those locks still work.
+        if not isinstance(vllm, Release):
+            choice.notes.append(Note(misfit, warning=True))
+        elif not naming.git_ref(settings.vllm):
+            raise UsageError(misfit, "Leave out --lock, or --vllm.")
+
+
+def _torch_setting(text: str, vllm: Facts) -> str:
+    """Return the value of --torch, which is one of `_TORCH_KINDS` or a version that suits vLLM."""
+    if text in _TORCH_KINDS:
+        return text
+    try:
+        version = Version(text)
+    except InvalidVersion:
+        raise UsageError(f"--torch {text} is not a version.", suggest(text, _TORCH_KINDS)) from None
+    if f"{version.major}.{version.minor}" != vllm.torch:
+        raise UsageError(
+            f"vLLM {vllm.version} needs torch {vllm.torch}, not {text}.", "Leave out --torch."
+        )
+    return str(version)
+
+
+def _torch_wanted(which: str, settings: Settings, vllm: Facts, choice: StackChoice) -> TorchWanted:
+    stack, local = choice.stack, which.partition("+")[2]
+    if which == "auto":
+        which = "release" if stack.index else "nightly"
+    elif local and not f"{local}.".startswith(f"rocm{stack.rocm}."):
+        raise UsageError(
+            f"torch {settings.torch} is not a build for ROCm {stack.rocm}.",
+            "Pass the --rocm that it was built for, or leave out --torch.",
+        )
+    nightly = which == "nightly" or torch.night_of(which)
+    index = settings.torch_index or (stack.nightly_index if nightly else stack.index)
+    if index is None:
+        raise UsageError(
+            f"ROCm {stack.rocm} has no torch {'nightlies' if nightly else 'release'}.",
+            "Leave out --torch, or pass --torch-index.",
+        )
+    releases = settings.torch_index or stack.index
+    return TorchWanted(
+        which=which,
+        rocm=stack.rocm,
+        torch=vllm.torch,
+        torchvision=vllm.torchvision,
+        index=index.replace("{family}", choice.family),
+        release_index=releases and releases.replace("{family}", choice.family),
+        nightlies_ended=stack.nightlies_ended if nightly and not settings.torch_index else None,
+    )

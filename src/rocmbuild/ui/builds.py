@@ -65,18 +65,6 @@ def _checks(record: BuildRecord) -> str:
     return ", ".join(parts) + (f"; known faults: {faults}" if faults else "")
 
 
-def show_changes(
-    current: BuildRecord, changes: Sequence[str], kept: str, out: Printer = say
-) -> None:
-    """`kept` is the source that was taken from the build `current`, or else empty."""
-    if kept:
-        out(f"No setting names a vLLM, so the current build's source is kept: {kept}.")
-    if changes:
-        out(label=f"Compared with the current build, {current.id}:")
-    for change in changes:
-        out(change, "  ")
-
-
 def show_build_checks(checks: Sequence[Check], out: Printer = say) -> None:
     for title, group in (
         ("Proven:", [c for c in checks if c.status == "ok"]),

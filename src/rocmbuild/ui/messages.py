@@ -14,7 +14,7 @@ import msgspec
 from rocmbuild import credentials, files
 from rocmbuild.checks import Check
 from rocmbuild.errors import Lines, RocmbuildError, ShellCommand
-from rocmbuild.events import Note
+from rocmbuild.events import Compared, Message, Note
 from rocmbuild.process import safe
 
 _SHELL_WORD = re.compile(r"""#.*|(?:'[^']*'|"[^"]*"|\S)+""")
@@ -133,6 +133,26 @@ def show_note(note: Note) -> None:
         say(note.text, "warning: ", STYLES["warn"])
     else:
         say(note.text, "note: ", "cyan")
+
+
+def show_message(message: Message) -> None:
+    if isinstance(message, Note):
+        show_note(message)
+    elif isinstance(message, Compared):
+        show_changes(message)
+    else:
+        if message.heading:
+            say(message.heading)
+        show_checks(message.checks)
+
+
+def show_changes(compared: Compared, out: Printer = say) -> None:
+    if kept := compared.kept_source:
+        out(f"No setting names a vLLM, so the current build's source is kept: {kept}.")
+    if compared.changes:
+        out(label=f"Compared with the current build, {compared.current}:")
+    for change in compared.changes:
+        out(change, "  ")
 
 
 def show_table(

@@ -1,19 +1,20 @@
-"""Show the stages' progress: live rows on a terminal, and otherwise a line for each event."""
+"""Show the stages' progress: live rows on a terminal, and otherwise a line for each event.
+
+rich is imported late, since a pipe or a CI job needn't load it.
+"""
 
 import contextlib
 import math
 import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from rich.console import Group, RenderableType
-from rich.progress_bar import ProgressBar
-from rich.spinner import Spinner
-from rich.table import Table
-from rich.text import Text
-
-from rocmbuild.events import Event, Finished, Listener, Note, Planned, Progress, Started
+from rocmbuild.events import Event, Finished, Listener, Message, Planned, Progress, Started
 from rocmbuild.process import safe
-from rocmbuild.ui.messages import duration, is_terminal, say, show_note, size
+from rocmbuild.ui.messages import duration, is_terminal, say, show_message, size
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
 
 _SECONDS_TO_JUDGE_A_DOWNLOAD = 2
 _SETTLING = 0.15
@@ -102,8 +103,8 @@ class PlainView:
             self._running = [name for name in self._running if name != event.stage]
             took = f" in {duration(event.seconds)}" if event.status != "skipped" else ""
             say(f"[{event.stage}] {event.status}{took}: {event.summary}".removesuffix(": "))
-        elif isinstance(event, Note):
-            show_note(event)
+        elif isinstance(event, Message):
+            show_message(event)
         elif isinstance(event, Progress):
             self._show_progress(event, time.monotonic())
 
@@ -125,6 +126,8 @@ _MARKS = {"done": ("✓", "green"), "skipped": ("·", "dim"), "failed": ("✗", 
 
 class LiveView:
     def __init__(self) -> None:
+        from rich.spinner import Spinner
+
         self._rows: dict[str, Started | Finished | None] = {}
         self._running: dict[str, Countdown] = {}
         self._started: dict[str, float] = {}
@@ -138,12 +141,16 @@ class LiveView:
             self._started[event.stage] = now
             self._running = {k: v for k, v in self._running.copy().items() if _is_active(v, now)}
             self._rows = self._rows | {event.stage: event}
-        elif isinstance(event, Note):
-            show_note(event)
+        elif isinstance(event, Message):
+            show_message(event)
         else:
             track(self._running, event, now)
 
-    def __rich__(self) -> RenderableType:
+    def __rich__(self) -> "RenderableType":
+        from rich.console import Group
+        from rich.table import Table
+        from rich.text import Text
+
         table = Table.grid(padding=(0, 1), expand=True)
         for width in (1, 10, 11):
             table.add_column(width=width, no_wrap=True)
@@ -170,7 +177,11 @@ def _is_active(countdown: Countdown, now: float) -> bool:
     return countdown.progress.unit == "bytes" and now - countdown.updated < 1
 
 
-def _bar(countdown: Countdown) -> Table:
+def _bar(countdown: Countdown) -> "RenderableType":
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
     progress = countdown.progress
     row = Table.grid(padding=(0, 1))
     row.add_column(width=18, no_wrap=True, overflow="ellipsis")
@@ -188,10 +199,8 @@ def watching() -> Iterator[Listener]:
     if not is_terminal():
         yield PlainView()
         return
-    from rich.console import Console  # Imported late: a pipe or a CI job needn't load these.
+    from rich.console import Console
     from rich.live import Live
-
-    from rocmbuild.ui.progress import LiveView
 
     view = LiveView()
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)

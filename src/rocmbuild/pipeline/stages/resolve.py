@@ -21,7 +21,6 @@ from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.resolver import Resolver
 from rocmbuild.packages.torch import TRITONS, Closure, TorchWanted, choose_torch
 from rocmbuild.packages.uv import Python
-from rocmbuild.pipeline import request
 from rocmbuild.pipeline.outcomes import Resolved, SourceTree
 from rocmbuild.pipeline.request import BuildStage
 from rocmbuild.process import Task
@@ -135,7 +134,7 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
         fetcher = job.fetcher
         python = fetcher.uv.find_python(inputs.python)
         if isinstance(inputs, _FromIndexes):
-            request.require_python(inputs.vllm.value, python.version)
+            _require_python(inputs.vllm.value, python.version)
             lock = _resolve(inputs, fetcher, python)
         elif (locked := inputs.lock.value.settings["python"]) == python.version:
             lock = inputs.lock.value.lock
@@ -279,3 +278,11 @@ def _triton_of(closure: Closure) -> tuple[str, str]:
         return name, closure.taken[name].pin.version
     bounds = [Version(bound.version.removesuffix(".*")) for bound in wanted.specifier]
     return name, str(next(iter(wanted.specifier.filter(bounds, prereleases=True)), "3.6.0"))
+
+
+def _require_python(vllm: Facts, python: str) -> None:
+    if not is_among(python, vllm.python):
+        raise UsageError(
+            f"vLLM {vllm.version} needs Python {vllm.python}, not {python}.",
+            "Pass another --python.",
+        )
