@@ -1,7 +1,7 @@
 """Show the places in a vLLM source that have to be read before its unreachable kernels are omitted.
 
-Each place is printed as its line for build/catalogue/omissions.toml. docs/extending.md says what to
-look for. The exit code is 1 if there is something to read.
+Each place is printed as its line for build/catalogue/omissions.toml. docs/dev/kernels.md says
+what to look for. The exit code is 1 if there is something to read.
 """
 
 import argparse

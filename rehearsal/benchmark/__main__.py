@@ -1,4 +1,4 @@
-"""Stock vLLM's build against ours, inside the rehearsal's root. docs/speed.md has the method.
+"""Stock vLLM's build against ours, in the rehearsal's root. docs/dev/benchmark.md has the method.
 
 Other arguments go to rocmbuild.
 """

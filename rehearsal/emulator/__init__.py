@@ -1,1 +1,1 @@
-"""An emulated gfx1151 or gfx1150, under the real HIP run time. docs/emulator.md describes it."""
+"""An emulated gfx1151 or gfx1150, under the real HIP run time. See docs/dev/emulator.md."""

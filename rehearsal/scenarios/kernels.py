@@ -48,7 +48,7 @@ _TESTS = {
     for file, names in tests.items()
     for name in names.split()
 }
-# The cases that fail for a reason that docs/emulator.md gives, and how each of them fails.
+# The cases that fail for a reason that docs/dev/emulator.md gives, and how each of them fails.
 _EXPLAINED = {
     "test_fused_topk[dtype0-sigmoid-False-3-16-1024-56]": "Mismatched elements: 4 / 168",
 }

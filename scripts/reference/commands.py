@@ -1,116 +1,91 @@
-"""Generate docs/reference.md from the commands, the settings and the catalogue."""
+"""The command line's tables: commands, settings, exit codes, variables and format numbers."""
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator
 
 import click
 
-from rocmbuild import errors, settings
+from rocmbuild import errors, owned
+from rocmbuild.builds import environment, record
 from rocmbuild.cli import main
-from rocmbuild.settings import Settings
-from rocmbuild.stacks import catalogue
-from rocmbuild.stacks.choice import StackQuery
+from rocmbuild.engine import records, workspace
+from rocmbuild.host import saved
+from rocmbuild.kernels import families
+from rocmbuild.models import revisions
+from rocmbuild.serving import bench
+from rocmbuild.serving.command import PASSED
+from rocmbuild.settings import FORMAT, Option, Settings, options
+from rocmbuild.tuning import results
+from rocmbuild.wheelhouse import lock, manifest
 
-_START = """<!-- scripts/make-docs writes this page. -->
-# Reference
+from .markdown import code, table
 
-Every command takes `--config FILE` and `--json`. What you asked to see goes to stdout, and
-progress, notes and errors go to stderr. With `--json`, stdout has only the JSON. The
-JSON always has `ok`, and after a failure `error{message,fix,excerpt,kind,stage,log,exit_code}`.
-
-The interface that lasts from release to release is the command line, with its settings, JSON and
-exit codes, and the function `rocmbuild.kernels.reach.places`. The other Python modules may change.
-
-For completion, add `eval "$(_ROCMBUILD_COMPLETE=bash_source rocmbuild)"` to `~/.bashrc`. zsh takes
-`zsh_source`, and fish `_ROCMBUILD_COMPLETE=fish_source rocmbuild | source`. `NO_COLOR` is honoured.
-"""
-_SETTINGS = """## Settings
-
-Each of these overrides those before it: the default; `PYTORCH_ROCM_ARCH` and `MAX_JOBS`; a key
-in `~/.config/rocmbuild/rocmbuild.toml`; a key in `./rocmbuild.toml`; a
-variable such as `ROCMBUILD_FLASH_ATTN`; a flag such as `--flash-attn` or `--no-flash-attn`. Paths
-in the file start from its folder. The file's `format` is 1, and may be left out.
-"""
 _FOLDERS = {"work_dir": "~/.local/share/rocmbuild", "cache_dir": "~/.cache/rocmbuild"}
+_STORED = (
+    ("Settings", "`rocmbuild.toml`", FORMAT),
+    ("A lock", "`pylock.toml`, under `tool.rocmbuild`", lock.FORMAT),
+    ("A wheelhouse", "`manifest.json`, `rocmbuild-builds.json`", manifest.FORMAT),
+    ("A work folder", "`rocmbuild-work.json`", workspace.FORMAT),
+    ("A stage's record", "`records/*/*.json` in the work folder", records.FORMAT),
+    ("An environment", "its `rocmbuild.json`", environment.FORMAT),
+    ("A build's record", "its environment's `rocmbuild-build.json`", record.FORMAT),
+    ("Checks with no writable record", "`~/.local/state/rocmbuild/checks/*.json`", record.FORMAT),
+    ("The list of rocmbuild's own files", "`.rocmbuild-own/*.json`", owned.FORMAT),
+    ("A wheel's kernels", "`rocmbuild-kernels.json` in its dist-info", families.FORMAT),
+    ("The models' pinned commits", "`~/.local/state/rocmbuild/revisions.json`", revisions.FORMAT),
+    ("A result of `tune`", "`tuning/HASH.json` in the work folder", results.FORMAT),
+    ("A result of `bench`", "the file that `--save` names", bench.FORMAT),
+    ("A saved host", "`rocmbuild-host.json`", saved.FORMAT),
+)
 
 
-def page() -> str:
-    return "\n".join([_START, *_commands(), *_settings(), *_stacks(), *_exit_codes()])
+def commands() -> dict[str, str]:
+    """Return each command's section, by the command's name."""
+    top = click.Context(main)
+    return {name: _section(top, name) for name in main.list_commands(top)}
 
 
-def _table(head: str, rows: Iterable[Iterable[object]]) -> str:
-    lines = [head.split(","), ["---"] * len(head.split(",")), *rows]
-    return "".join(
-        "| " + " | ".join(str(cell).replace("|", "\\|") for cell in line) + " |\n" for line in lines
-    )
-
-
-def _commands() -> Iterator[str]:
-    yield "## Commands\n"
-    context, shared = click.Context(main), {option.name for option in settings.options()}
-    for name in main.list_commands(context):
-        command = main.get_command(context, name)
-        assert command
-        text, _, examples = inspect.cleandoc(command.help or "").partition("\b")
-        usage = " ".join(command.collect_usage_pieces(context)[1:])
-        yield f"### rocmbuild {name} {usage}".rstrip() + f"\n\n{text.strip()}\n"
-        if lines := re.findall(r"(?m)^  (.+)", examples):
-            yield "```sh\n" + "\n".join(lines) + "\n```\n"
-        options = {p.opts[0][2:]: p for p in command.params if isinstance(p, click.Option)}
-        taken = [f"`{key}`" for key in options if key in shared]
-        if taken:
-            yield f"Settings: {'all' if len(taken) == len(shared) else ', '.join(taken)}.\n"
-        if own := [key for key in options if key not in (*shared, "config", "json")]:
-            rows = ((f"`{'`, `'.join(options[key].opts)}`", options[key].help) for key in own)
-            yield _table("Flag,Meaning", rows)
-
-
-def _settings() -> Iterator[str]:
-    def default(option: settings.Option) -> str:
+def settings() -> dict[str, str]:
+    def default(option: Option) -> str:
         value = _FOLDERS.get(option.attribute) or getattr(Settings(), option.attribute)
-        return f"`{', '.join(value) if isinstance(value, tuple) else value}`" if value else ""
+        return (
+            code(*value) if isinstance(value, tuple) else code("true" if value is True else value)
+        )
 
-    yield _SETTINGS
-    yield _table(
-        "Setting,Meaning,Default",
-        ((f"`{o.name}` {o.metavar}".strip(), o.help, default(o)) for o in settings.options()),
-    )
-
-
-def _stacks() -> Iterator[str]:
-    known = catalogue.load_catalogue(Settings())
-    yield "## vLLM releases\n"
-    yield _table(
-        "vLLM,torch,Python,Default ROCm for gfx1151",
-        (
-            (r.version, r.torch, r.python, StackQuery(("gfx1151",), r, known).default().rocm)
-            for r in known.releases.values()
-        ),
-    )
-    yield "## Stacks\n"
-    yield _table(
-        "ROCm,Compiler,torch,Releases,Nightlies,Reported to crash on",
-        (
-            (
-                s.rocm,
-                s.compiler,
-                ", ".join(s.torch),
-                s.index or "",
-                s.nightly_index or "",
-                ", ".join(s.crashes),
-            )
-            for s in known.stacks.values()
-        ),
-    )
+    rows = ((f"`{one.name}` {one.metavar}".strip(), one.help, default(one)) for one in options())
+    return {"settings": table(("Setting", "Meaning", "Default"), rows)}
 
 
-def _exit_codes() -> Iterator[str]:
+def formats() -> dict[str, str]:
     kinds = errors.RocmbuildError.__subclasses__()
-    rows = [(0, "Done."), (1, "A bug in rocmbuild."), *((k.exit_code, k.__doc__) for k in kinds)]
-    yield "## Exit codes\n"
-    yield _table("Code,Meaning", [*rows, ("128 + N", "Ended by the signal N.")])
+    codes = [
+        (0, "Done."),
+        (1, "A bug in rocmbuild."),
+        *((kind.exit_code, kind.__doc__) for kind in kinds if kind.__module__ == errors.__name__),
+        ("128 + N", "Ended by the signal N."),
+    ]
+    return {
+        "exit-codes": table(("Code", "Meaning"), codes),
+        "stored": table(("What", "File", "Format"), _STORED),
+        "server-variables": code(*sorted(PASSED)),
+    }
 
 
-if __name__ == "__main__":
-    print(page(), end="")
+def _section(top: click.Context, name: str) -> str:
+    command = main.get_command(top, name)
+    assert command
+    context = click.Context(command, top)
+    text, _, examples = inspect.cleandoc(command.help or "").partition("\b")
+    usage = " ".join(["rocmbuild", name, *command.collect_usage_pieces(context)[1:]])
+    parts = [f"## {name}", code(usage), text.strip()]
+    if lines := re.findall(r"(?m)^  (.+)", examples):
+        parts.append("\n".join(["```sh", *lines, "```"]))
+    shared = [option.name for option in options()]
+    flags = {one.opts[0][2:]: one for one in command.params if isinstance(one, click.Option)}
+    if taken := [setting for setting in shared if setting in flags]:
+        parts.append(f"[Settings](settings.md): {'all' if taken == shared else code(*taken)}.")
+    own = (flag for key, flag in flags.items() if key not in (*shared, "config", "json"))
+    helps = filter(None, (flag.get_help_record(context) for flag in own))
+    if rows := [(code(words), " ".join(meaning.split())) for words, meaning in helps]:
+        parts.append(table(("Flag", "Meaning"), rows))
+    return "\n\n".join(parts)

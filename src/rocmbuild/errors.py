@@ -65,7 +65,7 @@ class CheckError(RocmbuildError):
 
 
 class BusyError(RocmbuildError):
-    """Another run holds the work folder."""
+    """Another run holds a lock, or a process runs from the environment that would change."""
 
     exit_code = 8
 

@@ -162,7 +162,7 @@ def test_tritons_build_halves_its_jobs_too(user):
 
 @pytest.mark.long
 def test_the_usual_tools_fetch_nothing_during_a_compile(user):
-    """docs/architecture.md names these tools. A build script's own sockets are not cut off."""
+    """docs/dev/architecture.md names these tools. A build script's own sockets are not cut off."""
     user.prepare_toolchain()
     folder, seen = user.folder(), user.home / "seen"
     upstream = worlds.repository(user.home / "upstream", folder)

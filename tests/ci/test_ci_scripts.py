@@ -144,7 +144,7 @@ def test_a_new_release_is_proposed_once_and_the_job_fails_until_it_is(ci, progra
     for name, body in scripts.items():
         files.write(origin / "scripts" / name, f"#!/bin/sh\n{body}\n")
         (origin / "scripts" / name).chmod(0o755)
-    for name in (row, "docs/reference.md"):
+    for name in (row, "docs/reference/releases.md"):
         files.write(origin / name, "")
     worlds.repository(origin, files.fresh(tmp_path / "empty"))
     opened = tmp_path / "opened"

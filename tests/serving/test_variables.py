@@ -10,7 +10,7 @@ from tests.user import CHECKOUT
 
 # Advice about these is for a build, or for a program other than the server.
 NOT_FOR_THE_SERVER = re.compile(r"CMAKE_.*|MAX_JOBS|ROCMBUILD_.*|OPENAI_.*|DATA_DIR")
-PAGES = ("serve", "deploy", "when-it-fails")
+PAGES = ("serve", "deploy", "when-it-fails", "reference/recipes", "reference/checks")
 
 
 def test_each_variable_that_explain_or_the_docs_advise_reaches_the_server(monkeypatch):

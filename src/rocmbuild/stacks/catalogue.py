@@ -71,7 +71,7 @@ def is_among(version: str, versions: str) -> bool:
     return SpecifierSet(versions).contains(Version(version).base_version)
 
 
-T = TypeVar("T")
+T = TypeVar("T", bound=CatalogueEntry)
 
 
 class Stack(CatalogueEntry, frozen=True):
