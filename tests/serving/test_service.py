@@ -63,6 +63,13 @@ def test_systemd_accepts_the_unit_whatever_the_flags_hold(tmp_path):
     assert not Path("home").exists() and not Path("asked").exists()
 
 
+def test_the_unit_repeats_the_typed_options_but_not_those_for_this_run():
+    typed = "--port=8123", "--allow-host=a", "--allow-host=b", "--untuned", "--no-offline"
+    unit = install("--dry-run", *typed)["unit"]
+    words = unit.partition(" serve qwen3.5-9b --work-dir=")[2].partition("\n")[0].split()[1:]
+    assert sorted(words) == sorted([*typed, "--arch=gfx1151", "--venv=v"])
+
+
 def test_lingering_that_is_off_is_warned_of(monkeypatch):
     monkeypatch.setenv("LOGNAME", "me")
     assert "loginctl enable-linger" in install("--dry-run")["said"]

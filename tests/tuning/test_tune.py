@@ -8,19 +8,20 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from msgspec.structs import replace
 
 from rocmbuild import files
 from rocmbuild.models.recipes import Layer, Recipe
 from rocmbuild.serving import flags, request
 from rocmbuild.serving.memory import ServerGpus
-from rocmbuild.tuning import search
+from rocmbuild.tuning import session
 from rocmbuild.tuning.comparison import difference
 from rocmbuild.tuning.results import Measurement, Token
 from tests.serving import standin_server
 from tests.serving.kit import alone, ask, checkpoint, dry, value  # noqa: F401
 
 SAME = ((Token("a", {"a": -0.6, "b": -0.8}), Token("c", {"c": -0.1})),)
-SETUP = request.by_recipe(
+INPUTS = request.by_recipe(
     Recipe(name="m", model="a/b"), {}, ServerGpus("gfx1151"), None, vllm="0.36.0"
 )
 
@@ -137,9 +138,9 @@ def test_a_result_is_not_used_for_another_model_or_other_variables(model, monkey
 
 
 def test_a_server_that_fails_untuned_stores_nothing(model):
-    answer = tune(model, {"serve": "crashes"})
+    answer = tune(model, {"serve": "crashes"}, "--work-dir=work")
     assert (answer["code"], answer["error"]["kind"]) == (7, "wrong-arch")
-    assert not list(Path().rglob("tuning/*.json"))
+    assert [file.name for file in Path("work/tuning").iterdir()] == [".lock"]
 
 
 def test_a_damaged_or_newer_result_is_named(model):
@@ -167,8 +168,8 @@ def winners(speed_of, given=()):
     def measure(name, plan):
         return Measurement(tuple(speed_of(plan) for _ in range(5)), SAME)
 
-    chosen = request.replace(SETUP, given=given)
-    return [one.name for one in search.run(chosen, search.candidates(chosen), measure, 0.5)[0]]
+    chosen = replace(INPUTS, given=given)
+    return [one.name for one in session.search(chosen, session.candidates(chosen), measure, 0.5)[0]]
 
 
 def test_noise_alone_hardly_ever_wins_and_a_real_lead_always_does():
@@ -198,5 +199,5 @@ def test_answers_may_part_only_at_a_near_tie(tokens, apart):
 
 
 def test_a_candidate_that_turns_a_default_off_is_a_change():
-    off = SETUP.plan([Layer(flags={"enable-prefix-caching": False})])
-    assert search.settings_of(off) != search.settings_of(SETUP.plan())
+    off = INPUTS.plan([Layer(flags={"enable-prefix-caching": False})])
+    assert session.settings_of(off) != session.settings_of(INPUTS.plan())

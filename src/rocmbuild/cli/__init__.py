@@ -25,10 +25,10 @@ _GROUPS = {
     },
     "Serve and measure": {
         "serve": ("serve:command", "Start vllm serve with the right flags for this GPU."),
-        "smoke": ("smoke:command", "Test a running server."),
-        "bench": ("bench:command", "Measure a running server."),
+        "smoke": ("measure:smoke_command", "Test a running server."),
+        "bench": ("measure:bench_command", "Measure a running server."),
         "tune": (
-            "tune:command",
+            "measure:tune_command",
             "Measure a model's settings on this GPU, and keep the fastest for serve.",
         ),
     },

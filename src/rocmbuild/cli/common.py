@@ -24,6 +24,12 @@ from rocmbuild.ui import messages
 
 BUILD_SETTINGS = tuple(option.name for option in settings.options())
 
+SERVER_SETTINGS = ("arch", "venv", "skip-gpu-test", "offline", "work-dir", "cache-dir")
+SECONDS = click.FloatRange(0, 86400, min_open=True)
+model_option = click.option(
+    "--model", metavar="DIR", help="A folder or an id, in place of the recipe's model."
+)
+force_option = click.option("--force", is_flag=True, help="Continue even if a check fails.")
 build_option = click.option(
     "--build", metavar="NAME", help="A build's name or id, or previous. Default: the current build."
 )
@@ -43,9 +49,12 @@ class Call:
         """Return the environment of --build, or else --venv, or else the current build."""
         from rocmbuild.builds import store  # Imported late: most commands don't need it.
 
+        self.require_one_environment(build)
+        return store.environment_of(self.settings, build)
+
+    def require_one_environment(self, build: str | None) -> None:
         if build and "venv" in self.flags:
             raise UsageError("--build and --venv each name an environment.", "Leave one out.")
-        return store.environment_of(self.settings, build)
 
 
 class _SafeRecord(logging.LogRecord):

@@ -1,33 +1,45 @@
 """`rocmbuild serve`."""
 
-import os
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
-from msgspec.structs import replace
+from click.core import ParameterSource
 
-from rocmbuild.cli import serve_list, serve_service, serve_trial, servers
-from rocmbuild.cli.common import Call, build_option, subcommand
-from rocmbuild.credentials import SET_ASIDE, restored
-from rocmbuild.engine.workspace import Workspace, claim_cache, kernels_of
-from rocmbuild.errors import ShellCommand, UsageError
-from rocmbuild.events import Note
+from rocmbuild.cli.common import (
+    SECONDS,
+    SERVER_SETTINGS,
+    Call,
+    build_option,
+    force_option,
+    model_option,
+    subcommand,
+)
+from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
-from rocmbuild.models import checkpoints, hub, lookup, recipes
-from rocmbuild.models.recipes import Candidate
-from rocmbuild.serving import access, flags, guard, preflight, service
-from rocmbuild.serving import command as container
-from rocmbuild.serving.command import Command, in_venv, require_vllm
-from rocmbuild.serving.plan import Plan, private
-from rocmbuild.serving.request import ServerInputs, by_recipe, choose_gpu, with_checkpoint
-from rocmbuild.serving.server import run
+from rocmbuild.serving import access, launch, service, trial
+from rocmbuild.serving.command import ENGINES
+from rocmbuild.serving.request import TIMEOUT, ServeRequest, list_recipes
 from rocmbuild.tuning import results
-from rocmbuild.ui.messages import STYLES, duration, say, show_note, show_verbatim
+from rocmbuild.ui import servers
+
+_GROUPS = {
+    "Who can connect": ("no-key", "allow-host", "allow-origin", "allow-media", "usage-stats"),
+    "Trial, service and container": (
+        "trial",
+        "timeout",
+        "service",
+        "remove-service",
+        "container",
+        "engine",
+    ),
+}
 
 
-@subcommand("serve", servers.SETTINGS)
+@subcommand("serve", SERVER_SETTINGS, _GROUPS)
 @click.argument("words", nargs=-1, metavar="RECIPE [-- VLLM_FLAGS]")
-@servers.model_option
+@model_option
 @click.option("--host", metavar="ADDRESS", help="Default: 127.0.0.1, for this machine only.")
 @click.option("--port", metavar="N", help="Default: 8000.")
 @click.option("--no-key", is_flag=True, help="Listen beyond loopback with no key, behind a proxy.")
@@ -45,51 +57,37 @@ from rocmbuild.ui.messages import STYLES, duration, say, show_note, show_verbati
 @click.option(
     "--container", "image", is_flag=False, flag_value="", metavar="[IMAGE]", help="Run in an image."
 )
-@click.option("--engine", type=click.Choice(container.ENGINES), help="Default: the engine on PATH.")
+@click.option("--engine", type=click.Choice(ENGINES), help="Default: the engine on PATH.")
 @click.option("--dry-run", is_flag=True, help="Print the command and its reasons; start nothing.")
 @click.option("--list", "list_", is_flag=True, help="Show the recipes, and which fit here.")
-@click.option("--trial", is_flag=True, help="Test that the model starts, without its weights.")
+@click.option(
+    "--trial", "as_trial", is_flag=True, help="Test that the model starts, without its weights."
+)
 @click.option(
     "--timeout",
-    type=servers.SECONDS,
-    default=1800,
+    type=SECONDS,
+    default=TIMEOUT,
     metavar="SECONDS",
-    help="How long a trial's start or answer may take. Default: 1800.",
+    help=f"How long a trial's start or answer may take. Default: {TIMEOUT}.",
 )
 @click.option(
     "--service", "as_service", is_flag=True, help="Install and start a systemd user unit."
 )
 @click.option("--remove-service", is_flag=True, help="Stop and remove the systemd unit.")
 @click.option("--untuned", is_flag=True, help="Leave out the settings that tune chose.")
-@servers.force_option
+@force_option
 @click.option("--log", type=Path, metavar="FILE", help="Where the server's output goes.")
 @click.option("--verbose", is_flag=True, help="Show the server's output too.")
 @build_option
 def command(
     call: Call,
     words: tuple[str, ...],
-    model: str | None,
-    host: str | None,
-    port: str | None,
-    no_key: bool,
-    allow_host: tuple[str, ...],
-    allow_origin: tuple[str, ...],
-    allow_media: tuple[str, ...],
-    usage_stats: bool,
-    update: bool,
-    image: str | None,
-    engine: str | None,
-    dry_run: bool,
     list_: bool,
-    trial: bool,
-    timeout: float,
+    as_trial: bool,
     as_service: bool,
     remove_service: bool,
-    untuned: bool,
-    force: bool,
-    log: Path | None,
     verbose: bool,
-    build: str | None,
+    **options: Any,
 ) -> int | None:
     """Start vllm serve with the flags and variables for this GPU.
 
@@ -104,143 +102,54 @@ def command(
       rocmbuild serve qwen3.5-9b --model ~/Qwen3.5-9B -- --max-model-len 8192
       rocmbuild serve qwen3.5-4b --arch gfx1151 --container --dry-run
     """
-    settings, view, listed = call.settings, HostView(), recipes.load(call.settings.recipe)
-    if trial + as_service + remove_service > 1 or (trial and dry_run):
+    if as_trial + as_service + remove_service > 1 or (as_trial and options["dry_run"]):
         raise UsageError(
             "--trial, --service and --remove-service exclude each other, as do "
             "--trial and --dry-run.",
             "Give one at a time.",
         )
+    call.require_one_environment(options["build"])
     if list_:
-        gpu = choose_gpu(settings, view)
-        serve_list.show(call, listed, gpu, _environment(call, build, optional=True))
+        found = list_recipes(call.settings, HostView(), options["build"])
+        call.answer.update(recipes=list(found.recipes.values()), needs=found.needs)
+        servers.show_recipes(found)
         return None
-    name, given = servers.split(restored(words, os.environ.get(SET_ASIDE, "")))
-    if not name and image and image.lower() in listed:  # As in: serve --container RECIPE
-        name, image = image, ""
-    name = servers.require_name(name or model)
-    unit = service.named(name)
+
+    options["access"] = access.Access(
+        options.pop("no_key"),
+        access.hosts("--allow-host", options.pop("allow_host")),
+        access.origins("--allow-origin", options.pop("allow_origin")),
+        access.hosts("--allow-media", options.pop("allow_media"), wildcard=True),
+        options.pop("usage_stats"),
+    )
+    request = ServeRequest.of(call.settings, HostView(), words, **options)
+    view = servers.ServeView(call.answer, verbose)
+    tuned = partial(results.winners, call.settings.work_dir, view.tuned)
     if remove_service:
-        serve_service.remove(call, unit, dry_run)
-        return None
-
-    recipe = lookup.find_recipe(name, model, listed)
-    if not force:
-        checkpoints.require_checkpoint(recipe.model)
-    if in_container := image is not None or bool(engine):
-        if build:
-            raise UsageError(
-                "--build can't go with a container, which has its own vLLM.", "Leave one out."
-            )
-        reference, entry = container.find_image(image or "", recipes.serving_catalogue().image)
-        engine = engine or next(filter(view.which, container.ENGINES), container.ENGINES[0])
-    venv = None if in_container else _environment(call, build, optional=dry_run)
-    address = [w for pair in (("--host", host), ("--port", port)) if pair[1] for w in pair if w]
-    release = container.release_of(reference, entry) if in_container else None
-    gpu = choose_gpu(settings, view)
-    setup = by_recipe(recipe, listed, gpu, venv, [*address, *given], release)
-    opened = access.Access(
-        no_key,
-        access.hosts("--allow-host", allow_host),
-        access.origins("--allow-origin", allow_origin),
-        access.hosts("--allow-media", allow_media, wildcard=True),
-        usage_stats,
-        unit.key() if as_service else "",
-    )
-    setup = replace(setup, access=opened)
-    setup = with_checkpoint(setup, offline=settings.offline, dry_run=dry_run, update=update)
-    plan = setup.plan([] if untuned or not venv else _tuned(call, setup))
-
-    def command_for(plan: Plan) -> Command:
-        if engine:
-            return container.in_container(plan, engine, reference, view)
-        return in_venv(plan, venv, settings.cache_dir)
-
-    server = command_for(plan)
-    if in_container:
-        checks = [*setup.quick_checks(plan), container.check_image(reference, entry, plan)]
+        unit = service.named(request.name)
+        call.answer["service"] = unit.name
+        if not request.dry_run:
+            unit.remove()
+        servers.show_removal(unit, request.dry_run)
+    elif as_service:
+        servers.show_installation(service.install(request, _typed_options(), tuned, view))
+    elif as_trial:
+        trial.run(request, tuned, view)
+    elif request.dry_run:
+        planned = launch.approved(request, tuned, view)
+        if not call.as_json:
+            servers.show_command(planned.command(planned.plan))
     else:
-        checks = setup.checks(plan)
-    checks += guard.checks(private(plan) if trial else plan, in_container=in_container)
-    starts = not (dry_run or (as_service and unit.is_active()))
-    # A trial loads no weights, so their files may be missing.
-    checks = [check for check in checks if not (trial and check.id == "files")]
-    checks += preflight.free_memory(plan, starts=starts)
-    if starts and not (trial or plan.is_headless):
-        checks.append(preflight.port(plan))
-    if venv:
-        checks = servers.with_verdict(call, plan, venv, view, checks, dry_run=dry_run, force=force)
-    call.answer.update(
-        argv=server.argv, env=server.shown_env, reasons=server.reasons, url=plan.url, checks=checks
-    )
-    servers.require_passed(plan, checks, listed, force, setup.target.vllm)
-
-    if not (dry_run or (trial and update)):
-        servers.pin_revisions(setup)
-    log = log or servers.log_file("trial" if trial else f"serve-{plan.port}")
-    if as_service:
-        follows = not (in_container or settings.venv) and build in (None, "current")
-        serve_service.install(call, unit, name, given, plan, image, follows, log, view)
-    elif dry_run:
-        _show(server, call.as_json)
-    else:
-        if engine:  # podman refuses to mount a folder that is missing, and docker makes it as root.
-            hub.cache().mkdir(parents=True, exist_ok=True)
-        else:
-            claim_cache(settings.cache_dir, kernels_of(settings.cache_dir, venv))
-        if not trial:
-            return _run(call, setup, plan, server, log, verbose)
-        serve_trial.run(call, setup, plan, command_for, log, verbose, timeout)
+        return 128 + launch.serve(request, tuned, view)
     return None
 
 
-def _environment(call: Call, build: str | None, *, optional: bool) -> Path | None:
-    current = Workspace(call.settings.work_dir).current_link
-    if optional and not (build or call.settings.venv or current.exists()):
-        return None
-    return require_vllm(call.environment(build))
-
-
-def _tuned(call: Call, setup: ServerInputs) -> tuple[Candidate, ...]:
-    if not (choice := results.read(call.settings.work_dir, setup).choice):
-        return ()
-    call.answer["tuned"] = names = [one.name for one in choice.winners]
-    chosen = f"{', '.join(names)}; --untuned leaves that out" if names else "the usual settings"
-    show_note(Note(f"For this GPU, build and model, tune on {choice.date[:10]} chose {chosen}."))
-    return choice.winners
-
-
-def _show(server: Command, as_json: bool) -> None:
-    """Print the server command and the reasons for its settings.
-
-    Only the command goes to stdout, because not every shell accepts pasted comments.
-    """
-    if as_json:
-        return
-    say()
-    for setting, why in server.reasons.items():
-        say(label=setting)
-        say(f"    {why}")
-    if server.passed:
-        say(", ".join(sorted(server.passed)), "From your environment: ")
-    say()
-    show_verbatim(f"{server.for_shell()}\n")
-
-
-def _run(
-    call: Call, setup: ServerInputs, plan: Plan, server: Command, log: Path, verbose: bool
-) -> int:
-    def ready(seconds: float) -> None:
-        call.answer["ready"] = True
-        say(f"{plan.url} after {duration(seconds)}. Ctrl-C stops it.", "ready: ", STYLES["ok"])
-        say(ShellCommand(f"rocmbuild smoke --url {plan.url}"), "test it: ")
-
-    call.answer.update(log=log, ready=False)
-    say(f"{plan.recipe.model}; its log is {log}", "starting: ")
-    if plan.is_headless:
-        first = flags.text(plan.flags, "master-addr")
-        say(f"This machine has no API. The server on {first} says when the model is ready.")
-    url, watcher = None if plan.is_headless else plan.url, servers.watcher(verbose, ready)
-    number = run(server, url, log, setup.known.steps, watcher)
-    say("The server has stopped.")
-    return 128 + number
+def _typed_options() -> dict[str, object]:
+    """Return the value of each option that is on the command line, by its flag."""
+    context = click.get_current_context()
+    return {
+        option.opts[0]: context.params[option.name or ""]
+        for option in context.command.params
+        if isinstance(option, click.Option)
+        and context.get_parameter_source(option.name or "") == ParameterSource.COMMANDLINE
+    }

@@ -4,10 +4,11 @@ import datetime
 import math
 import os
 import random
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Protocol
 
 import msgspec
 from msgspec import Meta, Struct
@@ -53,7 +54,7 @@ class BenchResult(Struct, frozen=True, kw_only=True):
 
 
 class Change(Struct, frozen=True):
-    """The change of each metric between two reports, in per cent. None where the first has 0."""
+    """The change of each metric between two results, in per cent. None where the first has 0."""
 
     concurrency: int
     requests_per_second: float | None
@@ -68,13 +69,62 @@ FIGURES = {
 }
 
 
-class _Result(Struct, frozen=True):
+class _VllmResult(Struct, frozen=True):
     completed: int
     failed: int
     request_throughput: float
     median_ttft_ms: float
     p99_ttft_ms: float
     output_throughput: float
+
+
+class BenchWatcher(Protocol):
+    def warming_up(self, model: str, load: BenchLoad) -> None: ...
+    def warmed_up(self) -> None: ...
+    def measured(self, result: BenchResult, is_last: bool) -> None: ...
+
+
+def parse_levels(text: str, prompts: int | None) -> list[int]:
+    """Return the counts that --concurrency lists, in rising order."""
+    words = text.replace(",", " ").split()
+    if not words or not all(re.fullmatch(r"[1-9][0-9]{0,5}", word) for word in words):
+        raise UsageError(f"--concurrency {text} is not a list of counts.", "Write it as 1,2,4,8.")
+    levels = sorted(set(map(int, words)))
+    if prompts and prompts < levels[-1]:
+        raise UsageError(
+            f"{prompts} prompts are too few for a concurrency of {levels[-1]}.", "Raise --prompts."
+        )
+    return levels
+
+
+def run(
+    venv: Path,
+    client: Client,
+    model: str | None,
+    load: BenchLoad,
+    levels: Sequence[int],
+    watcher: BenchWatcher,
+) -> None:
+    """Measure the server at each concurrency, and report the result so far after each."""
+    served = client.model(model)
+    if served.max_model_len and load.input_len + load.output_len > served.max_model_len:
+        raise UsageError(
+            f"{load.input_len} + {load.output_len} tokens exceed the server's"
+            f" {served.max_model_len}.",
+            "Lower --input-len or --output-len, or serve with a larger -- --max-model-len.",
+        )
+    watcher.warming_up(served.id, load)
+    _warm_up(client, served, load)
+    watcher.warmed_up()
+    runs = []
+    for level in levels:
+        runs.append(measure(venv, client, served, load, level))
+        watcher.measured(_result(served, load, runs), level == levels[-1])
+    if failed := sum(one.failed for one in runs):
+        raise CheckError(
+            f"{failed} requests failed, and the figures leave them out.",
+            "Run rocmbuild explain on the server's log.",
+        )
 
 
 def arguments(
@@ -94,24 +144,11 @@ def arguments(
         "result-dir": result.parent,
         "result-filename": result.name,
     }
+    # vLLM would take the tokenizer of the model's newest revision, which may not be the served one.
     if tokenizer := revisions.pinned_folder(model.root or model.id):
         flags["tokenizer"] = tokenizer
     switches = ("--ignore-eos", "--save-result", "--disable-tqdm")
     return ["bench", "serve", *(f"--{n}={v}" for n, v in flags.items()), *switches, *load.extra]
-
-
-def _prompts(load: BenchLoad, concurrency: int) -> int:
-    return load.prompts or max(16, 4 * concurrency)
-
-
-def warm_up(client: Client, model: ServedModel, load: BenchLoad) -> None:
-    """Send one untimed prompt, since the first prompt of each length tunes kernels.
-
-    That tuning would otherwise count against the first concurrency level.
-    """
-    prompt = random.choices(range(100, 200), k=load.input_len)
-    body = {"model": model.id, "prompt": prompt, "max_tokens": min(2, load.output_len)}
-    client.ask("completions", dict, body)
 
 
 def measure(
@@ -137,7 +174,7 @@ def measure(
         done = Task().run(
             [venv / "bin/vllm", *words], env=env, timeout=seconds, on_line=lines.append
         )
-        result = stored.recall(file, _Result, None)
+        result = stored.recall(file, _VllmResult, None)
     if done.timed_out:
         raise NoAnswer(
             f"vllm bench serve didn't finish in {seconds:g} s at concurrency {concurrency}.",
@@ -155,14 +192,6 @@ def measure(
         result.p99_ttft_ms,
         result.output_throughput,
     )
-
-
-def report(model: ServedModel, load: BenchLoad, runs: Sequence[Run]) -> BenchResult:
-    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    # The user's own flags may hold a header with a key, so only their names are kept.
-    names = tuple(word.partition("=")[0] for word in load.extra if word.startswith("--"))
-    kept = msgspec.structs.replace(load, extra=names)
-    return BenchResult(model=model.id, date=now, load=kept, runs=tuple(runs))
 
 
 def read(path: Path) -> BenchResult:
@@ -187,6 +216,28 @@ def compare(first: BenchResult, second: BenchResult) -> list[Change]:
             "The two runs have no concurrency in common.", "Measure with the same --concurrency."
         )
     return [Change(a.concurrency, **{f: change(a, b, f) for f in FIGURES}) for a, b in pairs]
+
+
+def _prompts(load: BenchLoad, concurrency: int) -> int:
+    return load.prompts or max(16, 4 * concurrency)
+
+
+def _warm_up(client: Client, model: ServedModel, load: BenchLoad) -> None:
+    """Send one untimed prompt, since the first prompt of each length tunes kernels.
+
+    That tuning would otherwise count against the first concurrency level.
+    """
+    prompt = random.choices(range(100, 200), k=load.input_len)
+    body = {"model": model.id, "prompt": prompt, "max_tokens": min(2, load.output_len)}
+    client.ask("completions", dict, body)
+
+
+def _result(model: ServedModel, load: BenchLoad, runs: Sequence[Run]) -> BenchResult:
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    # The user's own flags may hold a header with a key, so only their names are kept.
+    names = tuple(word.partition("=")[0] for word in load.extra if word.startswith("--"))
+    kept = msgspec.structs.replace(load, extra=names)
+    return BenchResult(model=model.id, date=now, load=kept, runs=tuple(runs))
 
 
 def _failure(message: str, lines: list[str]) -> CheckError:

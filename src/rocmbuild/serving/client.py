@@ -2,11 +2,11 @@
 
 import os
 import re
-from typing import TypeVar
+from typing import Annotated, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from rocmbuild import network
 from rocmbuild.errors import CheckError, UsageError, suggest
@@ -34,6 +34,56 @@ class ServedModel(Struct, frozen=True):
     id: str
     root: str | None = None
     max_model_len: int | None = None
+
+
+class ToolFunction(Struct, frozen=True):
+    name: str = ""
+    arguments: str = ""
+
+
+class ToolCall(Struct, frozen=True):
+    function: ToolFunction = ToolFunction()
+
+
+class Message(Struct, frozen=True):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: tuple[ToolCall, ...] | None = None
+
+    @property
+    def thought(self) -> str:
+        return self.reasoning or self.reasoning_content or ""
+
+
+class Logprob(Struct, frozen=True):
+    token: str
+    logprob: float
+    top_logprobs: "tuple[Logprob, ...]" = ()
+
+
+class Logprobs(Struct, frozen=True):
+    content: list[Logprob] | None = None
+
+
+class CompletionChoice(Struct, frozen=True):
+    text: str = ""
+    message: Message = Message()
+    delta: Message = Message()
+    logprobs: Logprobs | None = None
+    finish_reason: str | None = None
+
+
+class TokenCounts(Struct, frozen=True):
+    prompt_tokens: int = 0
+    completion_tokens: Annotated[int, Meta(le=1 << 31)] = 0
+
+
+class Completion(Struct, frozen=True):
+    """The answer of /v1/completions or /v1/chat/completions."""
+
+    choices: Annotated[list[CompletionChoice], Meta(min_length=1)]
+    usage: TokenCounts | None = None
 
 
 class _Models(Struct, frozen=True):

@@ -4,7 +4,7 @@ import grp
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec import Struct
@@ -16,7 +16,7 @@ from rocmbuild.engine.workspace import kernels_of
 from rocmbuild.errors import UsageError
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
-from rocmbuild.models import checkpoints, hub
+from rocmbuild.models import checkpoints, hub, recipes
 from rocmbuild.models.recipes import Image
 from rocmbuild.serving import flags, guard, verdict
 from rocmbuild.serving.flags import Flag
@@ -91,6 +91,24 @@ class Command(Struct, frozen=True):
         return " \\\n  ".join(lines)
 
 
+class Container(Struct, frozen=True):
+    engine: str
+    reference: str
+    """The image's full name."""
+    image: Image | None
+    """The image's entry in the catalogue. Only the tag of a listed image is understood."""
+
+    @property
+    def tag(self) -> str:
+        return self.reference.rpartition("/")[2].partition(":")[2] if self.image else ""
+
+    @property
+    def release(self) -> str | None:
+        """The vLLM release that the tag names."""
+        found = re.search(r"(?:^v|vllm_)(\d+\.\d+\.\d+)", self.tag)
+        return found[1] if found else None
+
+
 def require_vllm(venv: Path) -> Path:
     if not (venv / "bin/vllm").exists():
         raise UsageError(f"{venv} has no bin/vllm.", "Point --venv at an environment with vLLM.")
@@ -114,29 +132,23 @@ def in_venv(plan: Plan, venv: Path | None, cache: Path) -> Command:
     return Command((start, *plan.flags.values()), variables, passed, plumbing)
 
 
-def find_image(reference: str, listed: Sequence[Image]) -> tuple[str, Image | None]:
-    """Return the image's full name, and its catalogue entry if it has one.
-
-    An empty `reference` means the default image.
-    """
+def find_container(reference: str | None, engine: str | None, view: HostView) -> Container:
+    """Return the container to serve from. The defaults are the first image and engine listed."""
+    listed = recipes.serving_catalogue().image
+    engine = engine or next(filter(view.which, ENGINES), ENGINES[0])
     match = re.fullmatch(r"(\w[\w.:/-]*?)(:\w[\w.-]*)?(@\w+:\w+)?", reference or listed[0].name)
     if not match:
         raise UsageError(f"{reference!r} is not an image's name.", "Give NAME or NAME:TAG.")
     for image in listed:
         if image.name in (match[1], f"docker.io/{match[1]}"):
-            return image.name + (match[0].removeprefix(match[1]) or f":{image.tag}"), image
-    return reference, None
+            tag = match[0].removeprefix(match[1]) or f":{image.tag}"
+            return Container(engine, image.name + tag, image)
+    return Container(engine, match[0], None)
 
 
-def release_of(reference: str, image: Image | None) -> str | None:
-    """Return the vLLM release that the tag of a listed image names."""
-    found = re.search(r"(?:^v|vllm_)(\d+\.\d+\.\d+)", _tag(reference)) if image else None
-    return found[1] if found else None
-
-
-def check_image(reference: str, image: Image | None, plan: Plan) -> Check:
+def check_image(container: Container, plan: Plan) -> Check:
     """Check the image against the plan by its name and tag alone, without pulling it."""
-    tag, release = _tag(reference) if image else "", release_of(reference, image)
+    reference, image, release = container.reference, container.image, container.release
     oldest, arch = plan.recipe.oldest_vllm, plan.device.arch
     other = "Leave out the image's name to take the default, or serve from a build."
     if plan.machines > 1:
@@ -146,7 +158,7 @@ def check_image(reference: str, image: Image | None, plan: Plan) -> Check:
         detail = f"{reference} has vLLM {release}, and {plan.recipe.name} needs {oldest}."
         return Check("image", "fail", detail, other)
     # AMD's tags name one GPU, or a family such as gfx94X.
-    only = re.search(r"gfx[\da-fX]+", tag)
+    only = re.search(r"gfx[\da-fX]+", container.tag)
     if only and arch and not re.fullmatch(only[0].replace("X", "."), arch):
         return Check("image", "fail", f"{reference} is for {only[0]}, not {arch}.", other)
     if spoiling := verdict.spoiled_by(plan, sorted(faults.of_release(release)) if release else ()):
@@ -165,10 +177,10 @@ def check_image(reference: str, image: Image | None, plan: Plan) -> Check:
     return Check("image", "skip", "The oldest vLLM that knows this model is not recorded.")
 
 
-def in_container(plan: Plan, engine: str, reference: str, view: HostView) -> Command:
-    """Return the docker or podman command that serves `plan` from the image `reference`."""
+def in_container(plan: Plan, container: Container, view: HostView) -> Command:
+    """Return the docker or podman command that serves `plan` from an image."""
     plan = guard.guarded(plan, in_container=True)
-    name = f"rocmbuild-serve-{plan.port}"
+    engine, reference, name = container.engine, container.reference, f"rocmbuild-serve-{plan.port}"
     address = {"localhost": "127.0.0.1"}.get(plan.host, plan.host)
     published = f"{f'[{address}]' if ':' in address else address}:{plan.port}:{plan.port}"
     inherited = process.inherited(*PASSED, "*_PROXY", "*_proxy")
@@ -197,10 +209,6 @@ def in_container(plan: Plan, engine: str, reference: str, view: HostView) -> Com
     parts += [Flag((plan.recipe.model,), ""), *(plan.flags | {"host": inside}).values()]
     kill = (engine, "rm", "--force", name)
     return Command(tuple(parts), {}, passed, process.inherited(*ENGINE_CLIENT), kill)
-
-
-def _tag(reference: str) -> str:
-    return reference.rpartition("/")[2].partition(":")[2]
 
 
 def _groups(engine: str, view: HostView) -> Flag:

@@ -1,21 +1,27 @@
 """What the user asks of a server, and what is known before it starts: the model, GPU and build."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, Literal, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 from packaging.version import Version
 
+from rocmbuild import credentials
+from rocmbuild.builds.store import environment_of
 from rocmbuild.checks import Check, passed
+from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
 from rocmbuild.models import checkpoints, hub, lookup, recipes
 from rocmbuild.models.checkpoints import Checkpoint
 from rocmbuild.models.recipes import Layer, Recipe, ServingCatalogue, Target
 from rocmbuild.models.revisions import Revisions
-from rocmbuild.serving import flags, memory, plan, preflight, trust
+from rocmbuild.serving import command, flags, memory, plan, preflight, trust
 from rocmbuild.serving.access import Access
+from rocmbuild.serving.command import Container
 from rocmbuild.serving.memory import ServerGpus
 from rocmbuild.serving.plan import Plan
 from rocmbuild.serving.preflight import installed
@@ -23,8 +29,71 @@ from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.choice import require_known_targets
 
+TIMEOUT = 1800
+"""The seconds that the server of a trial or of `tune` has for its start and for each answer."""
+# What a recipe needs, by the check that it failed.
+_NEEDS = {
+    "files": "its files",
+    "gpu": "more GPUs",
+    "format": "FP8",
+    "memory": "more memory",
+    "kernels": "other kernels",
+    "tools": "a tool parser",
+    "devices": "other variables",
+    "machines": "other flags",
+}
+
+
+class ServeRequest(Struct, frozen=True, kw_only=True):
+    """The arguments of `serve` or `tune`. Most fields are named after their options."""
+
+    settings: Settings
+    view: HostView
+    name: str
+    """A recipe's name, a model's id, or a folder."""
+    given: tuple[str, ...] = ()
+    """The user's own flags for vLLM."""
+    purpose: Literal["serve", "trial", "tune"] = "serve"
+    model: str | None = None
+    host: str | None = None
+    port: str | None = None
+    access: Access = Access()
+    image: str | None = None
+    """The value of --container, which is empty for the default image."""
+    engine: str | None = None
+    build: str | None = None
+    log: Path | None = None
+    timeout: float = TIMEOUT
+    update: bool = False
+    untuned: bool = False
+    dry_run: bool = False
+    force: bool = False
+
+    @classmethod
+    def of(cls, settings: Settings, view: HostView, words: Sequence[str], **options: Any) -> Self:
+        """Return the request for `words`, which are a name if there is one, and vLLM's flags."""
+        given = credentials.restored(words, os.environ.get(credentials.SET_ASIDE, ""))
+        name = given.pop(0) if given and given[0][:1] != "-" else ""
+        if not name and (options.get("image") or "").lower() in recipes.load(settings.recipe):
+            name, options["image"] = options["image"], ""  # As in: serve --container RECIPE
+        if not (name := name or options.get("model") or ""):
+            raise UsageError(
+                "Name a recipe, a model or a folder.", "rocmbuild serve --list shows some."
+            )
+        return cls(settings=settings, view=view, name=name, given=tuple(given), **options)
+
+
+class RecipeList(Struct, frozen=True):
+    recipes: Mapping[str, Recipe]
+    needs: dict[str, list[str]]
+    """What this machine and build lack for each recipe, going by the recipe's figures."""
+    knows_memory: bool
+    has_build: bool
+
 
 class ServerInputs(Struct, frozen=True):
+    """All that a server's plan is made from, apart from the settings that `tune` chose."""
+
     name: str
     """The recipe's name, or the model's if the recipe is for another model."""
     recipe: Recipe
@@ -37,6 +106,7 @@ class ServerInputs(Struct, frozen=True):
     checkpoint: Checkpoint | None = None
     access: Access = Access()
     revisions: Revisions | None = None
+    container: Container | None = None
 
     def plan(self, tuned: Sequence[Layer] = ()) -> Plan:
         made = plan.make(
@@ -54,15 +124,43 @@ class ServerInputs(Struct, frozen=True):
 
     def checks(self, plan: Plan) -> list[Check]:
         checks = self.quick_checks(plan)
-        if passed(checks):
+        if self.container:
+            checks.append(command.check_image(self.container, plan))
+        elif passed(checks):
             checks.append(preflight.architecture(plan, self.venv, installed(self.venv, "vllm")))
         return checks
 
 
-def choose_gpu(settings: Settings, view: HostView) -> ServerGpus:
-    stacks = catalogue.load_catalogue(settings)
-    require_known_targets(settings.arch, stacks)
-    return memory.choose_gpus(settings.arch, stacks.pins.targets, view)
+def resolve(request: ServeRequest) -> ServerInputs:
+    """Find the recipe, the build or the container, the GPU and the checkpoint."""
+    settings, listed = request.settings, recipes.load(request.settings.recipe)
+    recipe = lookup.find_recipe(request.name, request.model, listed)
+    if request.purpose == "tune" or not request.force:
+        checkpoints.require_checkpoint(recipe.model)
+    container, venv = None, None
+    if request.image is not None or request.engine:
+        if request.build:
+            raise UsageError(
+                "--build can't go with a container, which has its own vLLM.", "Leave one out."
+            )
+        container = command.find_container(request.image, request.engine, request.view)
+    elif request.purpose == "tune":  # Another build may become the current one while tune runs.
+        venv = command.require_vllm(environment_of(settings, request.build)).resolve()
+    elif not request.dry_run or _has_build(settings, request.build):
+        venv = command.require_vllm(environment_of(settings, request.build))
+    address = (("--host", request.host), ("--port", request.port))
+    given = [*(word for flag, value in address if value for word in (flag, value)), *request.given]
+    gpu, release = _choose_gpu(settings, request.view), container.release if container else None
+    inputs = by_recipe(recipe, listed, gpu, venv, given, release)
+    return _with_checkpoint(replace(inputs, access=request.access, container=container), request)
+
+
+def list_recipes(settings: Settings, view: HostView, build: str | None) -> RecipeList:
+    listed, gpu = recipes.load(settings.recipe), _choose_gpu(settings, view)
+    has_build = _has_build(settings, build)
+    venv = command.require_vllm(environment_of(settings, build)) if has_build else None
+    needs = {name: _needs(by_recipe(one, listed, gpu, venv)) for name, one in listed.items()}
+    return RecipeList(listed, needs, bool(gpu.memory), has_build)
 
 
 def by_recipe(
@@ -82,10 +180,23 @@ def by_recipe(
     return ServerInputs(name, recipe, gpu, recipes.serving_catalogue(), tuple(given), venv, target)
 
 
-def with_checkpoint(
-    inputs: ServerInputs, *, offline: bool, dry_run: bool, update: bool = False
-) -> ServerInputs:
+def revision(plan: Plan) -> str:
+    return flags.text(plan.effective_flags, "revision") or "main"
+
+
+def _has_build(settings: Settings, build: str | None) -> bool:
+    return bool(build or settings.venv or Workspace(settings.work_dir).current_link.exists())
+
+
+def _choose_gpu(settings: Settings, view: HostView) -> ServerGpus:
+    stacks = catalogue.load_catalogue(settings)
+    require_known_targets(settings.arch, stacks)
+    return memory.choose_gpus(settings.arch, stacks.pins.targets, view)
+
+
+def _with_checkpoint(inputs: ServerInputs, request: ServeRequest) -> ServerInputs:
     """Return `inputs` updated from the model's own files. A dry run uses no network."""
+    offline, dry_run, update = request.settings.offline, request.dry_run, request.update
     if dry_run and not inputs.device.arch:
         raise UsageError("No AMD GPU was found.", "Name the one to plan for: --arch gfx1151.")
     recipe, online = inputs.recipe, not (dry_run or offline or hub.is_offline())
@@ -104,14 +215,17 @@ def with_checkpoint(
         endpoint = plan.env["HF_ENDPOINT"].value if "HF_ENDPOINT" in plan.env else None
         hub.refuse_token_in_clear(plan.secrets.get("HF_TOKEN"), endpoint)
     checkpoint = checkpoints.read(
-        recipe.model,
-        revision(plan),
-        online=online,
-        token=plan.secrets.get("HF_TOKEN"),
+        recipe.model, revision(plan), online=online, token=plan.secrets.get("HF_TOKEN")
     )
     target = replace(inputs.target, features=checkpoint.features if checkpoint else ())
     return replace(inputs, recipe=recipe, target=target, checkpoint=checkpoint)
 
 
-def revision(plan: Plan) -> str:
-    return flags.text(plan.effective_flags, "revision") or "main"
+def _needs(inputs: ServerInputs) -> list[str]:
+    try:
+        checks = inputs.quick_checks(inputs.plan())
+    except UsageError:
+        return ["other flags"]
+    release = preflight.release_needed(inputs.recipe, installed(inputs.venv, "vllm"))
+    failed = [_NEEDS[check.id] for check in checks if check.status == "fail"]
+    return failed + [f"vLLM {release}"] * bool(release)

@@ -14,10 +14,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from types import FrameType
+from typing import Protocol
 
 import platformdirs
 import psutil
@@ -33,6 +33,19 @@ from rocmbuild.serving.command import Command
 MOST_BYTES = 20 << 20
 EARLIER_LOGS = 9
 _LINES_IN_MEMORY = 20_000
+_GRACE_SECONDS = 30
+_QUIET_SECONDS = 60
+_LAST_LINES = 100
+_ENGINE_DIED = re.compile(r"EngineCore encountered|EngineDeadError|died unexpectedly")
+_DYING_SECONDS = 10
+
+
+class Watcher(Protocol):
+    """Is told of a server's output and progress. `seconds` is the time since the start."""
+
+    def line(self, text: str) -> None: ...
+    def step(self, text: str, seconds: float) -> None: ...
+    def ready(self, seconds: float) -> None: ...
 
 
 class ServerLog(RotatingFileHandler):
@@ -109,28 +122,8 @@ class ServerLog(RotatingFileHandler):
             super().close()
 
 
-_GRACE_SECONDS = 30
-_QUIET_SECONDS = 60
-_LAST_LINES = 100
-_ENGINE_DIED = re.compile(r"EngineCore encountered|EngineDeadError|died unexpectedly")
-_DYING_SECONDS = 10
-
-
-@dataclass(frozen=True)
-class Watcher:
-    """Callbacks for a server's progress. `step` and `ready` get the seconds since the start."""
-
-    line: Callable[[str], None]
-    step: Callable[[str, float], None]
-    ready: Callable[[float], None]
-
-
 def run(
-    command: Command,
-    url: str | None,
-    log: Path,
-    steps: Mapping[str, str],
-    watcher: Watcher,
+    command: Command, url: str | None, log: Path, steps: Mapping[str, str], watcher: Watcher
 ) -> int:
     """Run the server, and return the signal that stopped it. Any other exit raises an error.
 
@@ -183,11 +176,7 @@ def temporary(
 
 class _Server(contextlib.AbstractContextManager["_Server"]):
     def __init__(
-        self,
-        command: Command,
-        log: Path,
-        steps: Mapping[str, str],
-        watcher: Watcher,
+        self, command: Command, log: Path, steps: Mapping[str, str], watcher: Watcher
     ) -> None:
         self._command, self._watcher = command, watcher
         self._started, self._steps_ahead = time.monotonic(), dict(steps)

@@ -6,21 +6,39 @@ import itertools
 import os
 import re
 import shutil
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import platformdirs
 from msgspec import Struct
+from msgspec.structs import replace
 
-from rocmbuild import files, process
+from rocmbuild import credentials, files, process
 from rocmbuild.builds.store import BuildStore
+from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import HostError, UsageError
+from rocmbuild.events import Note
 from rocmbuild.host.view import HostView
 from rocmbuild.process import Completed, Task
+from rocmbuild.serving import command, flags
 from rocmbuild.serving.client import KEY_VARIABLE
+from rocmbuild.serving.launch import Launch, LaunchWatcher, Tuned, approved
+from rocmbuild.serving.plan import SECRET_FLAGS
+from rocmbuild.serving.request import ServeRequest
 
 # A restart waits for the server to stop, which systemd forces after TimeoutStopSec.
 _SYSTEMCTL_SECONDS = 120
+# The options that a unit doesn't take over as they were typed.
+_NOT_REPEATED = ("--service", "--dry-run", "--json", "--update", "--work-dir", "--container")
+_VARIABLES = (
+    *command.PASSED,
+    *command.NETWORK,
+    *command.ENGINE_CLIENT,
+    "ROCMBUILD_*",
+    "XDG_*_HOME",
+)
 _FIRST_LINE = "# Written by rocmbuild serve --service. Running that again replaces this file."
 _UNIT = """\
 {first_line}
@@ -132,6 +150,48 @@ class Service(Struct, frozen=True):
                 raise UsageError(f"rocmbuild didn't write {file}.", "Rename that file.")
 
 
+class Installation(Struct, frozen=True):
+    service: Service
+    launch: Launch
+    unit: str
+    """The text of the unit file."""
+    variables: tuple[str, ...]
+    """The names in the environment file."""
+
+
+class ServiceWatcher(LaunchWatcher, Protocol):
+    def installing(self, new: Installation) -> None: ...
+
+
+def install(
+    request: ServeRequest, options: Mapping[str, object], tuned: Tuned, watcher: ServiceWatcher
+) -> Installation:
+    """Check the server, and install a service that runs the same `serve` command.
+
+    `options` has the value of each option that the user typed, by its flag.
+    """
+    service, settings = named(request.name), request.settings
+    request = replace(request, access=replace(request.access, kept_key=service.key()))
+    is_running = not request.dry_run and service.is_active()
+    launch = approved(request, tuned, watcher, is_running=is_running)
+    public = [one for one in flags.parse(request.given, "") if one.name not in SECRET_FLAGS]
+    # Everyone can read a unit, so a secret in a flag goes to the environment file.
+    words, hidden = credentials.set_aside([word for one in public for word in one.words])
+    argv = [*_serve_command(request, options), *(["--", *words] if words else [])]
+    follows = not (launch.inputs.container or settings.venv) and request.build in (None, "current")
+    unit = service.unit(argv, Path.cwd(), settings.work_dir if follows else None)
+    variables = process.inherited(*_VARIABLES) | launch.plan.secrets | hidden
+    variables["PATH"] = process.search_path()
+    watcher.installing(new := Installation(service, launch, unit, tuple(sorted(variables))))
+    if not request.dry_run:
+        _require_systemd()
+    for advice in filter(None, (_lingering_advice(request.view), _cache_advice(Path(sys.prefix)))):
+        watcher.note(Note(advice, warning=True))
+    if not request.dry_run:
+        service.install(unit, variables)
+    return new
+
+
 def named(model: str) -> Service:
     """Return the service for a recipe's name, a model's id or a folder."""
     if model.startswith(("/", "~", ".")) or ("/" in model and Path(model).is_dir()):
@@ -170,7 +230,21 @@ def restart_followers(work: Path) -> list[str]:
     return running
 
 
-def require_systemd() -> None:
+def _serve_command(request: ServeRequest, options: Mapping[str, object]) -> list[str]:
+    work = request.settings.work_dir
+    argv = [sys.executable, "-P", "-m", "rocmbuild", "serve", request.name, f"--work-dir={work}"]
+    repeated = {flag: value for flag, value in options.items() if flag not in _NOT_REPEATED}
+    if request.build:
+        repeated["--build"] = BuildStore(Workspace(work)).lasting_name(request.build)
+    for flag, value in repeated.items():
+        if isinstance(value, bool):
+            argv.append(flag if value else f"--no-{flag.removeprefix('--')}")
+        else:
+            argv += [f"{flag}={one}" for one in (value if isinstance(value, tuple) else [value])]
+    return argv if request.image is None else [*argv, "--container", request.image]
+
+
+def _require_systemd() -> None:
     if not shutil.which("systemctl", path=process.search_path()):
         raise HostError(
             "--service needs systemd, and this machine has no systemctl.",
@@ -178,7 +252,7 @@ def require_systemd() -> None:
         )
 
 
-def lingering_advice(view: HostView) -> str | None:
+def _lingering_advice(view: HostView) -> str | None:
     """Return a warning if the user's services run only while the user is logged in."""
     if view.exists(Path("/var/lib/systemd/linger", getpass.getuser())):
         return None
@@ -188,7 +262,7 @@ def lingering_advice(view: HostView) -> str | None:
     )
 
 
-def cache_advice(environment: Path) -> str | None:
+def _cache_advice(environment: Path) -> str | None:
     """Return a warning if rocmbuild's `environment` lies in the user's cache, as under uvx."""
     if not environment.resolve().is_relative_to(platformdirs.user_cache_path().resolve()):
         return None
@@ -210,13 +284,13 @@ def _quoted(word: str) -> str:
     return '"' + escaped.replace("%", "%%").replace("$", "$$") + '"'
 
 
-def _words(command: str) -> list[str]:
+def _words(line: str) -> list[str]:
     """Return the words of a command line that `_quoted` wrote."""
 
     def plain(found: re.Match[str]) -> str:
         return chr(int(found[1], 16)) if found[1] else found[0][0]
 
-    words = re.findall(r'"[^"]*"|\S+', command)
+    words = re.findall(r'"[^"]*"|\S+', line)
     return [re.sub(r"\\x([0-9a-f]{2})|%%|\$\$", plain, word.strip('"')) for word in words]
 
 

@@ -8,16 +8,24 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from rocmbuild import files
 from rocmbuild.checks import Check, Verdict
 from rocmbuild.errors import CheckError, UsageError
 from rocmbuild.models.recipes import Recipe
-from rocmbuild.serving.client import Client, NoAnswer, Refused
+from rocmbuild.serving.client import (
+    Client,
+    Completion,
+    CompletionChoice,
+    Message,
+    NoAnswer,
+    Refused,
+    TokenCounts,
+    ToolFunction,
+)
 from rocmbuild.shipped import shipped
 
 COLOUR = "red"
@@ -81,52 +89,15 @@ _NAN_FIX = (
 )
 
 
-class _Function(Struct, frozen=True):
-    name: str = ""
-    arguments: str = ""
-
-
-class _Call(Struct, frozen=True):
-    function: _Function = _Function()
-
-
-class _Message(Struct, frozen=True):
-    content: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: tuple[_Call, ...] | None = None
-
-    @property
-    def thought(self) -> str:
-        return self.reasoning or self.reasoning_content or ""
-
-
-class _Choice(Struct, frozen=True):
-    text: str = ""
-    message: _Message = _Message()
-    delta: _Message = _Message()
-    finish_reason: str | None = None
-
-
 class _Chunk(Struct, frozen=True):
-    choices: list[_Choice]
-
-
-class _Usage(Struct, frozen=True):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-
-
-class _Reply(Struct, frozen=True):
-    choices: Annotated[list[_Choice], Meta(min_length=1)]
-    usage: _Usage | None = None
+    choices: list[CompletionChoice]
 
 
 class _Answer(Struct, frozen=True):
     text: str
     thought: str
     is_cut_off: bool
-    usage: _Usage = _Usage()
+    usage: TokenCounts = TokenCounts()
     seconds: float = 0
     pieces: int = 0
     """The number of pieces in which a streamed answer came."""
@@ -209,7 +180,16 @@ class Smoke:
         self._recipes, self._must_be_right, self._context = recipes, False, 0
         self.tokens_per_second: float | None = None
 
-    def checks(self) -> Iterator[Check]:
+    def run(self, on_check: Callable[[Check], None]) -> None:
+        """Report each check as it ends. Afterwards, raise an error if any failed."""
+        failed = []
+        for check in self._checks():
+            on_check(check)
+            failed += [check] * (check.status == "fail")
+        if failed:
+            raise CheckError(f"Failed: {', '.join(check.id for check in failed)}.", failed[0].fix)
+
+    def _checks(self) -> Iterator[Check]:
         steps: dict[str, Callable[[], Outcome]] = {
             "models": self._models,
             "completion": self._completion,
@@ -333,7 +313,7 @@ class Smoke:
         fix = f"A tiny model may just not think of it. Otherwise: {_PARSER_FIX}"
         return self._judge_call(forced.tool_calls[0].function, "warn", detail, fix)
 
-    def _judge_call(self, call: _Function, status: Verdict, detail: str, fix: str) -> Outcome:
+    def _judge_call(self, call: ToolFunction, status: Verdict, detail: str, fix: str) -> Outcome:
         shown = _quote(f"{call.name}({call.arguments})")
         with contextlib.suppress(msgspec.DecodeError):
             arguments = msgspec.json.decode(call.arguments, type=dict[str, object])
@@ -343,8 +323,8 @@ class Smoke:
                 return status, detail.format(shown), fix
         return "fail", f"The call doesn't fit the tool: {shown}", _PARSER_FIX
 
-    def _tool_message(self, body: Body) -> _Message:
-        return self._client.ask("chat/completions", _Reply, body).choices[0].message
+    def _tool_message(self, body: Body) -> Message:
+        return self._client.ask("chat/completions", Completion, body).choices[0].message
 
     def _shortened(self, body: Body) -> Body:
         usual = msgspec.convert(body["max_tokens"], int)
@@ -358,11 +338,13 @@ class Smoke:
 
     def _ask(self, route: str, body: Body) -> _Answer:
         started = time.monotonic()
-        reply = self._client.ask(route, _Reply, body)
+        reply = self._client.ask(route, Completion, body)
         seconds, choice = time.monotonic() - started, reply.choices[0]
         text = choice.text or choice.message.content or ""
         parts = self._parts(text, choice.message.thought, choice.finish_reason)
-        return _Answer(*parts, choice.finish_reason == "length", reply.usage or _Usage(), seconds)
+        return _Answer(
+            *parts, choice.finish_reason == "length", reply.usage or TokenCounts(), seconds
+        )
 
     def _parts(self, text: str, thought: str, finish_reason: str | None) -> tuple[str, str]:
         """Return the answer and the thinking, and fail if they are empty or show NaN."""

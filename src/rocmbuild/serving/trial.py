@@ -1,19 +1,66 @@
-"""Copy a checkpoint without weights and with only its first layers, for `serve --trial`.
+"""`serve --trial`: start a model's first layers with dummy weights, and send them requests.
 
 All layer widths are kept, because vLLM chooses its kernels by the widths and the number format.
 """
 
 import json
 import shutil
+import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+
+from msgspec.structs import replace
 
 from rocmbuild import files
+from rocmbuild.checks import Check
 from rocmbuild.errors import UsageError
 from rocmbuild.models import checkpoints, hub, model_config
+from rocmbuild.serving import server
+from rocmbuild.serving.client import KEY_VARIABLE, Client
+from rocmbuild.serving.launch import LaunchWatcher, Tuned, approved
+from rocmbuild.serving.plan import Plan, private, with_flags
+from rocmbuild.serving.request import ServeRequest, revision
+from rocmbuild.serving.smoke import Smoke
 
 _LAYERS = "num_hidden_layers"
 _FEWEST_LAYERS = 2
+_ANSWER_TOKENS = 4
+_BY_HEADERS = ("gptq", "awq")
+
+
+class TrialWatcher(LaunchWatcher, Protocol):
+    def trial_began(self, log: Path) -> None: ...
+    def fetching(self, model: str) -> None: ...
+    def cut_down(self, kept: int, layers: int, log: Path) -> None: ...
+    def answered(self, check: Check) -> None: ...
+    def trial_passed(self, model: str) -> None: ...
+
+
+def run(request: ServeRequest, tuned: Tuned, watcher: TrialWatcher) -> None:
+    """Start the cut-down model, and raise an error unless it answers every request."""
+    launch = approved(replace(request, purpose="trial"), tuned, watcher)
+    launch.make_folders()
+    plan, log, model = launch.plan, launch.log, launch.plan.recipe.model
+    watcher.trial_began(log)
+    source = Path(model)
+    if checkpoints.is_hub_id(model):
+        watcher.fetching(model)
+        token, offline = plan.secrets.get("HF_TOKEN"), request.settings.offline
+        source = hub.download_without_weights(model, revision(plan), token, offline)
+    with tempfile.TemporaryDirectory(prefix="rocmbuild-trial-") as folder:
+        kept, layers = write(source, Path(folder))
+        cut = checkpoints.read(folder, "", online=False, token=None)
+        if cut and cut.quantization in _BY_HEADERS:
+            write_headers(_headers(plan, source), Path(folder))
+        plan = replace(private(plan), recipe=replace(plan.recipe, model=folder))
+        plan = with_flags(plan, "a trial has no weights", {"load-format": "dummy"})
+        command, steps = launch.command(plan), launch.inputs.known.steps
+        watcher.cut_down(kept, layers, log)
+        with server.temporary(command, plan.url, log, steps, watcher, request.timeout):
+            client = Client(plan.url, request.timeout, command.env.get(KEY_VARIABLE))
+            smoke = Smoke(client, None, None, None, max_tokens=_ANSWER_TOKENS, judge=False)
+            smoke.run(watcher.answered)
+    watcher.trial_passed(model)
 
 
 def write(source: Path, target: Path) -> tuple[int, int]:
@@ -33,6 +80,29 @@ def write(source: Path, target: Path) -> tuple[int, int]:
         _keep_first(text, kept, layers)
     files.write(target / "config.json", json.dumps(config))
     return kept, layers
+
+
+def write_headers(entries: dict[str, object], target: Path) -> None:
+    """Write a safetensors file with no data.
+
+    For GPTQ and AWQ, vLLM learns from the headers which layers are quantized. Without them it would
+    run every layer unquantized, and the trial would say nothing about the number format.
+    """
+    header = json.dumps(entries).encode()
+    files.write(target / "model.safetensors", len(header).to_bytes(8, "little") + header)
+
+
+def _headers(plan: Plan, source: Path) -> dict[str, object]:
+    """Return each tensor's entry in the headers of the model's safetensors files."""
+    whole = checkpoints.read(str(source), "", online=False, token=None)
+    if whole and whole.weights:
+        return {**hub.headers_in(sorted(source.glob("[!.]*.safetensors")))}
+    if not checkpoints.is_hub_id(model := plan.recipe.model):
+        raise UsageError(
+            f"{model} lacks the weight files that say which of its layers are quantized.",
+            "Give the model's id instead.",
+        )
+    return hub.tensor_headers(model, revision(plan), plan.secrets.get("HF_TOKEN"))
 
 
 def _per_layer(text: dict[str, Any], layers: int) -> dict[str, list[Any] | str]:
@@ -67,18 +137,3 @@ def _keep_first(text: dict[str, Any], kept: int, layers: int) -> None:
         text["num_kv_shared_layers"] = 0
     if isinstance(own := text.get("per_layer_config"), dict):
         text["per_layer_config"] = {n: one for n, one in own.items() if int(n) < kept}
-
-
-def headers_in(folder: Path) -> dict[str, object]:
-    """Return each tensor's entry in the headers of a folder's safetensors files."""
-    return {**hub.headers_in(sorted(folder.glob("[!.]*.safetensors")))}
-
-
-def write_headers(entries: dict[str, object], target: Path) -> None:
-    """Write a safetensors file with no data.
-
-    For GPTQ and AWQ, vLLM learns from the headers which layers are quantized. Without them it would
-    run every layer unquantized, and the trial would say nothing about the number format.
-    """
-    header = json.dumps(entries).encode()
-    files.write(target / "model.safetensors", len(header).to_bytes(8, "little") + header)

@@ -5,25 +5,28 @@ import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rocmbuild.builds import verdict
-from rocmbuild.checks import Check, failures, known_faults, models_of
+from rocmbuild.checks import Check, failures, known_faults, models_of, passed, standing_checks
+from rocmbuild.events import Note
 from rocmbuild.host import gpus
-from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.kernels import families
 from rocmbuild.serving import flags, memory
 from rocmbuild.serving.plan import Plan
 from rocmbuild.serving.preflight import installed
+from rocmbuild.settings import Settings
 from rocmbuild.verify import answer, faults, gpu
 from rocmbuild.verify.faults import Fault
-from rocmbuild.verify.run import ON_THE_GPU
+from rocmbuild.verify.run import ON_THE_GPU, is_usable
 from rocmbuild.wheels.metadata import Label, is_without_fixes
 
 
-class Due(Struct, frozen=True):
+class _Due(Struct, frozen=True):
     """The checks that have yet to run on this GPU. `names` is empty if there are none."""
 
     names: tuple[str, ...]
@@ -35,10 +38,53 @@ class Due(Struct, frozen=True):
     """Why the checks on the GPU don't run."""
 
 
-def target(plan: Plan, venv: Path, view: HostView) -> list[Check]:
+class BuildWatcher(Protocol):
+    def note(self, note: Note) -> None: ...
+    def checking_build(self) -> None: ...
+    def build_checked(self, checks: Sequence[Check], log: Path | None) -> None: ...
+
+
+def with_build_checks(
+    plan: Plan,
+    venv: Path,
+    settings: Settings,
+    view: HostView,
+    checks: Sequence[Check],
+    watcher: BuildWatcher,
+    *,
+    dry_run: bool,
+    force: bool,
+) -> list[Check]:
+    """Return `checks` with the build's verdict, after checking a build that is new to this GPU.
+
+    Those checks take minutes, so they run only if nothing else stops the server.
+    """
+    checks, stored = [*checks, *_target(plan, venv, view)], verdict.stored(venv)
+    due = _due(plan, venv, stored, settings.skip_gpu_test, view)
+    if due.names and not dry_run and (force or (passed(checks) and is_usable(stored))):
+        watcher.checking_build()
+        settings, record = replace(settings, skip_gpu_test=due.skip), verdict.record_of(venv)
+        found, log = verdict.run(
+            venv, record, settings, view, archs=due.archs, only=due.names, models=due.models
+        )
+        watcher.build_checked(found, log)
+        kept = {check.id: check for check in verdict.record_results(venv, found, watcher.note)}
+        # What this run found counts now, even where the record keeps another GPU's result.
+        stored = tuple((kept | {one.id: one for one in standing_checks(stored, found)}).values())
+        due = replace(due, names=tuple(check.id for check in found if check.lacked_memory))
+    return [*_for_server(plan, stored, due), *checks]
+
+
+def spoiled_by(plan: Plan, names: Iterable[str]) -> list[Fault]:
+    """Return those of the known faults `names` that would spoil this server."""
+    listed = filter(None, map(faults.load().get, names))
+    return [fault for fault in listed if _is_among(plan, fault) and not _avoids(plan, fault)]
+
+
+def _target(plan: Plan, venv: Path, view: HostView) -> list[Check]:
     """Check that the build has code for the GPU. Only rocmbuild's builds name their targets."""
     label, device = Label.of(installed(venv, "vllm") or ""), plan.device
-    present = [one.arch for one in find_gpus(view)]
+    present = [one.arch for one in gpus.find_gpus(view)]
     if not label or not (arch := device.arch or next(iter(present), None)):
         return []
     if arch in label.archs:
@@ -54,9 +100,9 @@ def target(plan: Plan, venv: Path, view: HostView) -> list[Check]:
     return [Check("target", "fail" if arch in present else "warn", detail, fix)]
 
 
-def due(
+def _due(
     plan: Plan, venv: Path, stored: Sequence[Check], skip_patterns: Sequence[str], view: HostView
-) -> Due:
+) -> _Due:
     """Return the checks to run before a server starts, given the build's `stored` checks."""
     by_name = {check.id: check for check in stored}
     skip = gpu.skipped(skip_patterns)
@@ -84,10 +130,10 @@ def due(
             names += ["model"] * ("answer" in names and lacks("model", with_twins))
     if not obstacle and {*gpu.TESTS, "answer"} <= skip and lacks("gpu"):
         obstacle = "--skip-gpu-test names every test"
-    return Due(tuple(dict.fromkeys(names)), here, archs, models, tuple(sorted(skip)), obstacle)
+    return _Due(tuple(dict.fromkeys(names)), here, archs, models, tuple(sorted(skip)), obstacle)
 
 
-def checks(plan: Plan, stored: Sequence[Check], left: Due) -> list[Check]:
+def _for_server(plan: Plan, stored: Sequence[Check], left: _Due) -> list[Check]:
     """Return what a build's checks mean for this server. `left` holds those that didn't run."""
     found = [_verdict(stored, left)]
     if spoiling := spoiled_by(plan, known_faults(stored)):
@@ -98,13 +144,7 @@ def checks(plan: Plan, stored: Sequence[Check], left: Due) -> list[Check]:
     return found
 
 
-def spoiled_by(plan: Plan, names: Iterable[str]) -> list[Fault]:
-    """Return those of the known faults `names` that would spoil this server."""
-    listed = filter(None, map(faults.load().get, names))
-    return [fault for fault in listed if _is_among(plan, fault) and not _avoids(plan, fault)]
-
-
-def _verdict(stored: Sequence[Check], left: Due) -> Check:
+def _verdict(stored: Sequence[Check], left: _Due) -> Check:
     if failed := [check for check in stored if check.status == "fail"]:
         detail = f"The build failed these checks: {failures(failed)}. {failed[0].detail}."
         fix = (

@@ -3,12 +3,9 @@
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated
-
-from msgspec import Meta, Struct
 
 from rocmbuild.errors import CheckError
-from rocmbuild.serving.client import Client
+from rocmbuild.serving.client import Client, Completion
 from rocmbuild.serving.smoke import shows_nan
 from rocmbuild.tuning.results import LIKELIEST, Answer, Measurement, Token, TuningLoad
 
@@ -24,36 +21,6 @@ _TOKENS_PER_WORD = 1.25
 _FIX = "Run rocmbuild smoke on this server, and rocmbuild verify."
 
 
-class _Logprob(Struct):
-    token: str
-    logprob: float
-    top_logprobs: "list[_Logprob]" = []
-
-
-class _Logprobs(Struct):
-    content: list[_Logprob] | None = None
-
-
-class _Message(Struct):
-    content: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-
-
-class _Choice(Struct):
-    message: _Message
-    logprobs: _Logprobs | None = None
-
-
-class _Usage(Struct):
-    completion_tokens: Annotated[int, Meta(le=1 << 31)]
-
-
-class _Chat(Struct):
-    choices: Annotated[list[_Choice], Meta(min_length=1)]
-    usage: _Usage
-
-
 def measure(client: Client, load: TuningLoad) -> Measurement:
     """Time the load, and return the speeds with the answers to those very requests."""
     model = client.model(None).id
@@ -65,7 +32,7 @@ def measure(client: Client, load: TuningLoad) -> Measurement:
         started = time.monotonic()
         replies = _ask_at_once(client, bodies)
         seconds = time.monotonic() - started
-        speeds.append(sum(reply.usage.completion_tokens for reply in replies) / seconds)
+        speeds.append(sum(map(_tokens_in, replies)) / seconds)
         answers += map(_answer_of, replies)
     # The first requests of a size compile and tune kernels, so their time doesn't count.
     return Measurement(tuple(speeds[1:]), tuple(answers))
@@ -90,21 +57,25 @@ def _request(model: str, load: TuningLoad, number: int) -> dict[str, object]:
     }
 
 
-def _ask_at_once(client: Client, bodies: list[dict[str, object]]) -> list[_Chat]:
+def _ask_at_once(client: Client, bodies: list[dict[str, object]]) -> list[Completion]:
     pool = ThreadPoolExecutor(len(bodies))
     try:
-        return list(pool.map(lambda body: client.ask("chat/completions", _Chat, body), bodies))
+        return list(pool.map(lambda body: client.ask("chat/completions", Completion, body), bodies))
     finally:
         pool.shutdown(wait=False)  # After Ctrl-C, the requests end when the server is stopped.
 
 
-def _answer_of(reply: _Chat) -> Answer:
-    choice, said = reply.choices[0], reply.choices[0].message
+def _tokens_in(reply: Completion) -> int:
+    if not reply.usage:
+        raise CheckError("The server gave no count of its answer's tokens.", _FIX)
     if reply.usage.completion_tokens < 1:
         raise CheckError("The server gave an empty answer.", _FIX)
-    if any(
-        shows_nan(text or "") for text in (said.content, said.reasoning, said.reasoning_content)
-    ):
+    return reply.usage.completion_tokens
+
+
+def _answer_of(reply: Completion) -> Answer:
+    choice, said = reply.choices[0], reply.choices[0].message
+    if shows_nan(said.content or "") or shows_nan(said.thought):
         raise CheckError("The server answered with a run of '!', the sign of NaN.", _FIX)
     if not (choice.logprobs and choice.logprobs.content):
         raise CheckError(

@@ -2,6 +2,7 @@
 
 import re
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -146,11 +147,21 @@ def read(work: Path, inputs: ServerInputs) -> Results:
         return found
     # A winner's secrets aren't stored, so they come from the recipe again.
     secret = {one.name: one for one in inputs.recipe.candidate}
-    winners = tuple(
+    whole = tuple(
         secret.get(one.name) if credentials.STARS in str(one) else one
         for one in found.choice.winners
     )
-    return replace(found, choice=replace(found.choice, winners=tuple(filter(None, winners))))
+    return replace(found, choice=replace(found.choice, winners=tuple(filter(None, whole))))
+
+
+def winners(
+    work: Path, on_found: Callable[[TuningChoice], None], inputs: ServerInputs
+) -> tuple[Candidate, ...]:
+    """Return the settings that `tune` chose. `on_found` is told if `tune` has run at all."""
+    if not (choice := read(work, inputs).choice):
+        return ()
+    on_found(choice)
+    return choice.winners
 
 
 def _weights(inputs: ServerInputs) -> str | None:

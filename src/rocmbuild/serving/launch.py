@@ -1,0 +1,152 @@
+"""Check a server before it starts, and run it. `serve`, its trial and `tune` all come this way."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import platformdirs
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rocmbuild.checks import Check
+from rocmbuild.engine.workspace import claim_cache, kernels_of
+from rocmbuild.errors import CheckError, HostError, UsageError
+from rocmbuild.events import Note
+from rocmbuild.models import hub, recipes
+from rocmbuild.models.recipes import Layer
+from rocmbuild.serving import command, guard, preflight, server, verdict
+from rocmbuild.serving.command import Command
+from rocmbuild.serving.plan import Plan, private
+from rocmbuild.serving.request import ServeRequest, ServerInputs, resolve
+
+Tuned = Callable[[ServerInputs], Sequence[Layer]]
+"""A function that returns the settings which `tune` chose for a model, GPU and build."""
+
+
+class LaunchWatcher(server.Watcher, verdict.BuildWatcher, Protocol):
+    def planned(self, launch: "Launch") -> None: ...
+    def checked(self, checks: Sequence[Check]) -> None: ...
+
+
+class ServeWatcher(LaunchWatcher, Protocol):
+    def starting(self, launch: "Launch") -> None: ...
+    def stopped(self) -> None: ...
+
+
+class Launch(Struct, frozen=True):
+    """A server that is planned and checked, and hasn't started."""
+
+    request: ServeRequest
+    inputs: ServerInputs
+    plan: Plan
+    checks: tuple[Check, ...]
+
+    @property
+    def log(self) -> Path:
+        is_trial = self.request.purpose == "trial"
+        return self.request.log or log_file("trial" if is_trial else f"serve-{self.plan.port}")
+
+    def command(self, plan: Plan) -> Command:
+        """Return the command for this server's plan, or for a variation of it."""
+        if self.inputs.container:
+            return command.in_container(plan, self.inputs.container, self.request.view)
+        return command.in_venv(plan, self.inputs.venv, self.request.settings.cache_dir)
+
+    def require_passed(self, watcher: LaunchWatcher) -> None:
+        """Report the plan's warnings and the checks, and raise an error for the first failure."""
+        watcher.planned(self)
+        for warning in self.plan.warnings:
+            watcher.note(Note(warning, warning=True))
+        failures = [check for check in self.checks if check.status == "fail"]
+        refusal = f"{self.plan.recipe.name} was not started."
+        # --force is for a check that may be wrong, and must not open a server by the way.
+        if exposed := next((check for check in failures if check.id == "exposure"), None):
+            raise UsageError(f"{refusal} {exposed.detail}", exposed.fix)
+        failed = None if self.request.force else next(iter(failures), None)
+        watcher.checked([check for check in self.checks if check is not failed])
+        if failed:
+            others = self._other_recipes() if failed.id in ("gpu", "format", "memory") else ""
+            error = CheckError if failed.id in ("build", "faults") else HostError
+            raise error(f"{refusal} {failed.detail}", f"{failed.fix}{others} --force tries anyway.")
+
+    def pin_revisions(self, watcher: LaunchWatcher) -> None:
+        for sentence in self.inputs.revisions.save() if self.inputs.revisions else ():
+            watcher.note(Note(sentence))
+
+    def make_folders(self) -> None:
+        if self.inputs.container:
+            # podman refuses to mount a folder that is missing, and docker makes it as root.
+            hub.cache().mkdir(parents=True, exist_ok=True)
+        else:
+            cache = self.request.settings.cache_dir
+            claim_cache(cache, kernels_of(cache, self.inputs.venv))
+
+    def _other_recipes(self) -> str:
+        """Return a sentence with the recipes that fit this GPU and that this vLLM runs."""
+        device, target = self.plan.device, replace(self.plan.target, features=())
+        listed = recipes.load(self.request.settings.recipe).values()
+        usable = [one for one in listed if not preflight.release_needed(one, target.vllm)]
+        names = preflight.fitting(usable, device, self.inputs.known, target)
+        which = "fit this GPU" if device.memory else "this GPU may run, if it has the memory"
+        return f" Recipes that {which}: {', '.join(names) or 'none'}."
+
+
+def prepare(
+    request: ServeRequest,
+    inputs: ServerInputs,
+    plan: Plan,
+    watcher: LaunchWatcher,
+    *,
+    is_running: bool = False,
+) -> Launch:
+    """Run every check of a server. If it `is_running` already, it holds its port and memory."""
+    container, is_served = inputs.container, request.purpose == "serve"
+    checks = inputs.checks(plan)
+    checks += guard.checks(plan if is_served else private(plan), in_container=bool(container))
+    if request.purpose == "trial":  # A trial loads no weights, so their files may be missing.
+        checks = [check for check in checks if check.id != "files"]
+    starts = not (request.dry_run or is_running)
+    checks += preflight.free_memory(plan, starts=starts)
+    if starts and is_served and not plan.is_headless:
+        checks.append(preflight.port(plan))
+    if inputs.venv:
+        checks = verdict.with_build_checks(
+            plan,
+            inputs.venv,
+            request.settings,
+            request.view,
+            checks,
+            watcher,
+            dry_run=request.dry_run,
+            force=request.force,
+        )
+    return Launch(request, inputs, plan, tuple(checks))
+
+
+def approved(
+    request: ServeRequest, tuned: Tuned, watcher: LaunchWatcher, *, is_running: bool = False
+) -> Launch:
+    """Return a server that has its tuned settings and may start, or raise the reason why not."""
+    inputs = resolve(request)
+    plan = inputs.plan(tuned(inputs) if inputs.venv and not request.untuned else ())
+    launch = prepare(request, inputs, plan, watcher, is_running=is_running)
+    launch.require_passed(watcher)
+    if not (request.dry_run or (request.purpose == "trial" and request.update)):
+        launch.pin_revisions(watcher)
+    return launch
+
+
+def serve(request: ServeRequest, tuned: Tuned, watcher: ServeWatcher) -> int:
+    """Run the server until a signal stops it, and return that signal."""
+    launch = approved(request, tuned, watcher)
+    launch.make_folders()
+    watcher.starting(launch)
+    plan, steps = launch.plan, launch.inputs.known.steps
+    url = None if plan.is_headless else plan.url
+    number = server.run(launch.command(plan), url, launch.log, steps, watcher)
+    watcher.stopped()
+    return number
+
+
+def log_file(name: str) -> Path:
+    return platformdirs.user_log_path("rocmbuild") / f"{name}.log"
