@@ -2,14 +2,10 @@
 
 import random
 
-import pytest
-
 from rocmbuild import checks
-from rocmbuild.checks import Check, known_faults, passed, verdict_of
-from rocmbuild.verify import faults
+from rocmbuild.checks import Check, passed, verdict_of
 
 TESTS = ("a", "b", "c")
-MINICPM = "MiniCPMV4_6ForConditionalGeneration"
 
 
 def after(*runs):
@@ -61,11 +57,9 @@ def test_a_known_fault_stands_until_its_test_passes():
 def test_only_a_full_run_of_todays_checks_gives_passed():
     full = [Check("gpu", "ok", "", hosts=("x",)), Check("answer", "ok", "", models=("Own",))]
     some = Check("gpu", "ok", "", skipped=("a",), hosts=("x",))
-    old = checks.migrated_checks(
-        [Check("gpu", "ok", ""), Check("answer", "ok", "")], without_fixes=False
-    )
+    old = [Check(name, "ok", "", outdated=True) for name in ("gpu", "answer")]
     for runs in ([full[1], some], [*old], [*old, Check("gpu", "skip", "")], [*old, full[0]]):
-        stored = checks.migrated_checks(after(*runs), without_fixes=False)
+        stored = after(*runs)
         assert verdict_of(stored) == "partly-checked"
         assert verdict_of(checks.updated_checks(stored, full)) == "passed"
     assert verdict_of(after(full, some)) == "passed"
@@ -77,20 +71,3 @@ def test_a_model_that_a_build_was_not_made_for_counts_only_if_it_answers_wrongly
     wrong = Check("answer", "fail", "", failed=("Other",), models=("Other",))
     stored = after(own, wrong, own)
     assert not passed(stored) and checks.models_of(stored) == ("Own", "Other")
-
-
-@pytest.mark.parametrize(
-    ("name", "detail", "test", "fault"),
-    [
-        ("model", "a 1084x820 image gets 495 placeholders for 441 embeddings", MINICPM, "minicpmv"),
-        ("gpu", "long_row_gemm on gfx1151: 6144 inputs: 8 of 8 numbers", "long_row_gemm", "llmm1"),
-        ("answer", f"a twin of {MINICPM} on gfx1151, given video: vLLM's prompt", MINICPM, "video"),
-    ],
-)
-def test_an_earlier_releases_warning_of_wrong_numbers_is_a_failure(name, detail, test, fault):
-    stored = [Check(name, "warn", detail), Check("extensions", "warn", "two HIP run times")]
-    strict = checks.migrated_checks(stored, without_fixes=False)
-    assert (strict[0].status, strict[0].failed, strict[1]) == ("fail", (test,), stored[1])
-    (known,) = known_faults(lenient := checks.migrated_checks(stored, without_fixes=True))
-    assert known.startswith(fault) and known in faults.load()
-    assert checks.migrated_checks(lenient, without_fixes=True) == lenient

@@ -22,13 +22,11 @@ from urllib.parse import unquote
 import psutil
 import pytest
 
-from rehearsal import released
 from rocmbuild import files
 from tests import world as worlds
-from tests.builds.test_released_formats import ON_A_LARGE_DISK
 from tests.serving import standin_server
 from tests.serving.kit import checkpoint, free_port, program
-from tests.user import Result
+from tests.user import Result, released_program
 
 pytestmark = pytest.mark.long
 
@@ -154,8 +152,7 @@ class Gate(BaseHTTPRequestHandler):
 @pytest.fixture
 def search(user, tmp_path):
     if commit := os.environ.get("SECRETS_COMMIT"):
-        python, flag, start, folder = released.command(tmp_path / "released", commit)
-        user.program = python, flag, ON_A_LARGE_DISK + start, folder
+        user.program = released_program(commit, tmp_path)
     return Search(user)
 
 

@@ -74,11 +74,14 @@ def test_an_earlier_format_is_migrated(tmp_path):
         gib: int = 0
         mib: int = 0
 
-        def migrated(self):
-            return Size(mib=self.mib + self.gib * 1024)
+        @staticmethod
+        def migration(table):
+            return {"mib": table["gib"] * 1024}
 
     (file := tmp_path / "size.json").write_bytes(b'\xef\xbb\xbf{"format": 1,\r\n"gib": 2}')
     assert stored.read(file, Size, 2) == Size(mib=2048)
+    file.write_text('{"gib": null}')
+    assert stored.recall(file, Size, 2) is None
 
 
 def test_a_pin_gets_a_format_number_and_is_still_read_without_one(tmp_path):

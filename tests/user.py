@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from rehearsal import released
 from rocmbuild import files
 from rocmbuild.errors import CheckError
 from tests import world as worlds
@@ -28,6 +29,18 @@ _LATE_FLAGS = {
     *("--vllm", "--patch", "--with", "--without", "--debug", "--stock", "--only-for", "--editable"),
     *("--check-model", "--skip-gpu-test", "--name", "--venv", "--bundle"),
 }
+# A release wants the room of a real vLLM, and would refuse the settings that ask for less.
+_ON_A_LARGE_DISK = """import os, shutil
+os.environ["XDG_CONFIG_HOME"] = os.path.expanduser("~/no-settings")
+room = shutil.disk_usage("/")._replace(free=1 << 40)
+shutil.disk_usage = lambda path: room
+"""
+
+
+def released_program(commit, folder):
+    """Return the command that starts the rocmbuild of that commit, which git has to have."""
+    python, flag, start, unpacked = released.command(folder / commit, commit)
+    return python, flag, _ON_A_LARGE_DISK + start, unpacked
 
 
 def wait_for(file, child):

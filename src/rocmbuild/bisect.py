@@ -11,7 +11,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rocmbuild import diagnose, files, stored
+from rocmbuild import diagnose, files, migrations, stored
 from rocmbuild.builds import environment, record
 from rocmbuild.checks import Check, known_faults, passed
 from rocmbuild.errors import (
@@ -126,6 +126,8 @@ class CommitVerdict(Struct, frozen=True):
     checked: tuple[str, ...] = ()
     """The checks that ran on a good commit."""
 
+    migration = staticmethod(migrations.commit_verdict)
+
 
 @dataclass(frozen=True)
 class FirstBadCommit:
@@ -192,9 +194,7 @@ class Bisection:
 
     def _verdict(self, commit: str) -> CommitVerdict:
         file = self.folder / f"{commit}.json"
-        found = stored.recall(file, CommitVerdict)
-        # An earlier rocmbuild listed no checks, and called a commit with any known fault good.
-        if found and (found.verdict != "good" or found.checked):
+        if found := stored.recall(file, CommitVerdict):
             return found
         try:
             found = self._try(commit)

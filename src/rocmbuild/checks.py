@@ -3,7 +3,6 @@
 A failure stands until a later run passes the very tests that failed.
 """
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -60,21 +59,6 @@ def verdict_of(checks: Iterable[Check]) -> BuildVerdict:
 
 _ABOUT_MODELS = ("model", "answer")
 _NOT_AGAIN = "not run again since it failed: "
-_MINICPM = "MiniCPMV4_6ForConditionalGeneration"
-# The known faults that an earlier rocmbuild warned of without their names, and how it worded each.
-_EARLIER_WARNINGS = {
-    "minicpmv-image-size": "placeholders for",
-    "video-frame-size": "given video: (vLLM's prompt|.* placeholders)",
-    "minicpmv-merger-weights": "named '[qkv]_proj'",
-    "minicpmv-merger-names": "qkqkv_proj",
-    "gptq-zero-points": "^gptq_gemm",
-    "awq-bfloat16": "^awq_gemm",
-    "attention-past-the-end": "^hybrid_attention",
-    "gguf-iq3s-table": "^gguf_dequantize",
-    "mrope-past-the-end": "^multimodal_rotary|_triton_mrope_forward",
-    "llmm1-long-rows": ": 6144 inputs",
-    "wvsplitk-one-output": ": 512 inputs",
-}
 
 
 def standing_checks(earlier: Sequence[Check], found: Sequence[Check]) -> tuple[Check, ...]:
@@ -103,50 +87,10 @@ def models_of(checks: Sequence[Check]) -> tuple[str, ...]:
     models: list[str] = []
     for check in checks:
         if check.id == "registry":
-            # Before checks listed their models, only this text named them.
-            listed = re.fullmatch(r"ModelRegistry lists (.+)", check.detail)
-            models += check.models or (listed[1].split(", ") if listed else ())
+            models += check.models
         elif check.id in _ABOUT_MODELS:
             models += check.models if _held(check) else check.failed
     return tuple(dict.fromkeys(models))
-
-
-def migrated_checks(checks: Sequence[Check], *, without_fixes: bool) -> tuple[Check, ...]:
-    """Return stored checks as they are judged today.
-
-    An earlier rocmbuild didn't list the failed tests, and recorded a known fault as a plain
-    warning, also in builds that were meant to have its fix. Its `gpu` and `answer` were weaker.
-    """
-    is_earlier = not any(check.hosts or check.models for check in checks)
-
-    def today(check: Check) -> Check:
-        if check.id not in ("gpu", *_ABOUT_MODELS) or check.hosts or check.models:
-            return check
-        if check.status == "ok":
-            return replace(check, outdated=True) if is_earlier and check.id != "model" else check
-        if check.status == "skip" or check.failed or check.faults:
-            return check
-        tests = {text: test for text in check.detail.split("; ") if (test := _test_in(text))}
-        if check.status == "fail":
-            return replace(check, failed=_both([*tests.values()], ()))
-        faults = {
-            name: test
-            for text, test in tests.items()
-            for name, words in _EARLIER_WARNINGS.items()
-            if re.search(words, text)
-        }
-        if without_fixes:
-            return replace(check, faults=faults)
-        fix = "Build again with rocmbuild all, which patches this fault."
-        return replace(check, status="fail", fix=fix, failed=_both([*tests.values()], ()))
-
-    return tuple(map(today, checks))
-
-
-def _test_in(problem: str) -> str | None:
-    """Return the test or the model that a problem in an earlier rocmbuild's words is about."""
-    named = re.match(r"(?:a twin of )?(\w+) on gfx", problem)
-    return named[1] if named else _MINICPM if " placeholders for " in problem else None
 
 
 def _standing(old: Check, new: Check) -> Check:

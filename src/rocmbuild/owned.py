@@ -2,19 +2,19 @@
 
 A path is recorded before it is made, and forgotten after it is deleted, so the record is right
 wherever a run is killed. A recorded folder, such as a compile tree, is rocmbuild's with all that
-it holds. Environments are recorded file by file, in `wheelhouse.inventory`.
+it holds. Environments are recorded file by file, in `builds.inventory`.
 """
 
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
 
-from rocmbuild import files, stored
+from rocmbuild import files, migrations, stored
 from rocmbuild.errors import UsageError
 
 FORMAT = 1
@@ -23,8 +23,7 @@ STAGES = (
     *("source", "resolve", "venv", "torch", "triton", "amdsmi", "canary", "flash-attn", "vllm"),
     *("install", "verify", "wheelhouse"),
 )
-_HASH, _STAGE, _DRAFT = "[0-9a-f]{10}", "|".join(STAGES), r"\.[0-9a-f]{12}\.draft"
-_LOG = r"\A(# |\$ |\Z)"
+_HASH, _DRAFT = "[0-9a-f]{10}", r"\.[0-9a-f]{12}\.draft"
 
 # Folders whose entries aren't recorded one by one, mostly because another program makes them. Only
 # the entries with these names are deleted.
@@ -34,38 +33,6 @@ SHARED = {
     "objects": r"[0-9a-f]+-[0-9a-f]+\.zip",
     "downloads/by-address": rf"{_HASH}\.[\w.]+|\.{_HASH}\..+|{_DRAFT}",
     "records/git": rf"\.?{_HASH}\.(json|patch|model|download)(\..+)?|release-.+\.json|{_DRAFT}",
-}
-
-# What the releases that kept no record made, by its name and by how a line of its `_head` begins.
-_EARLIER = {
-    "work": {
-        rf"envs/run-{_HASH}(-\d+)?": rf"rocmbuild\.json$|rocmbuild-unfinished$|{FOLDER}$",
-        rf"envs/build-{_HASH}": r"pyvenv\.cfg$",
-        rf"out/({_STAGE})-{_HASH}": r"([\w.+!-]+\.whl|hashes\.json|complete|pylock\.build\.toml)$",
-        rf"records/({_STAGE})/{_HASH}\.json": r' *"inputs": ',
-        rf"records/({_STAGE})/{_HASH}\.log|logs/({_STAGE}|bisect|run)\.log": _LOG,
-        rf"records/({_STAGE})/latest": rf"-> {_HASH}\.json$",
-        "records/git": "(?!-> )",
-        r"records/no-ccache|tuning/\.lock": r"\A\Z",
-        rf"trees/(vllm|triton)-{_HASH}": r"(source|objects|toolchain\.cmake)$",
-        rf"trees/sdist-{_HASH}": r"(stamps|vllm|\.vllm\.unpacking)$",
-        rf"trees/bisect-{_HASH}": rf"(repository|{_HASH}\.json)$",
-        "trees/tools/patch": "#!",
-        rf"tuning/{_HASH}\.json": r' *"model": ',
-        rf"tuning/{_HASH}\.answers": rf"{_HASH}\.json$",
-        rf"tuning/{_HASH}\.svg": r"<(\?xml|svg) ",
-    },
-    "cache": {
-        "uv|ccache|objects|downloads/by-address": "(?!-> )",
-        rf"built/(rocmbuild-)?{_HASH}": r"[\w.+!-]+\.whl$",
-        "downloads/[0-9a-f]{64}": r"\.checked$",
-        rf"downloads/wheelhouses/{_HASH}": r"(SHA256SUMS|unpacked|stamps|\.\S+\.version)$",
-        rf"git/{_HASH}(-shallow)?": "HEAD$",
-        rf"git/{_HASH}(-shallow)?\.lock": r"\A\Z",
-        rf"indexes/{_HASH}": r"\Ahttps?://",
-        rf"triton/(checks|serve-{_HASH})": r"[\w-]{32,}$",
-        r"triton/\.triton": "(llvm|json|nvidia)$",
-    },
 }
 
 
@@ -89,8 +56,7 @@ class Ledger(Struct, frozen=True):
         """Return whether rocmbuild can write at `path` without replacing what is someone else's."""
         if self.owns(path) or not os.path.lexists(path) or _is_empty_folder(path):
             return True
-        # An earlier release may run here again. Only a hash makes its work certain.
-        return bool(re.search(_HASH, path.name) or path.is_symlink()) and self._is_earlier(path)
+        return migrations.is_surely_ours(self.root, self.kind, path)
 
     def record(self, path: Path) -> None:
         """Record a path that the caller knows to be rocmbuild's."""
@@ -179,24 +145,9 @@ class Ledger(Struct, frozen=True):
     def _note(self, path: Path) -> Path:
         return self._notes / path.relative_to(self.root)
 
-    def _earlier(self) -> Iterator[Path]:
-        if (marker := self.marker()) is None:
-            return
-        # A cache's marker lists the folders that didn't exist before rocmbuild came.
-        listed = marker.get("folders", ["envs", "logs", "out", "records", "scratch", "trees"])
-        for top in [*listed, "tuning"] if isinstance(listed, list) else []:
-            for pattern in ("*", "*/*"):
-                yield from filter(self._is_earlier, (self.root / top).glob(pattern))
-            if top in SHARED and self._is_earlier(self.root / top):
-                yield self.root / top
-
-    def _is_earlier(self, path: Path) -> bool:
-        name = str(path.relative_to(self.root))
-        for pattern, sign in _EARLIER.get(self.kind, {}).items():
-            if re.fullmatch(pattern, name):
-                with contextlib.suppress(OSError):
-                    return bool(re.search(f"(?m)^(?:{sign})", _head(path)))
-        return False
+    def _earlier(self) -> Iterable[Path]:
+        marker = self.marker()
+        return () if marker is None else migrations.unrecorded(self.root, self.kind, marker)
 
 
 def in_cache(cache: Path, name: str) -> Path:
@@ -227,13 +178,3 @@ def require_outside(folder: Path) -> None:
 
 def _is_empty_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink() and not any(path.iterdir())
-
-
-def _head(path: Path) -> str:
-    """Return a link's target, the names in a folder, or the beginning of a file."""
-    if path.is_symlink():
-        return f"-> {path.readlink()}"
-    if path.is_file():
-        with path.open("rb") as stream:
-            return stream.read(256).decode(errors="replace")
-    return "\n".join(entry.name for entry in path.iterdir())

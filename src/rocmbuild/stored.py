@@ -2,7 +2,7 @@
 
 A stored file has a format number, and a file without one has format 1. A later format than this
 rocmbuild knows is always an error, so that the file is never taken for damaged and replaced. An
-earlier format is read by the type's defaults, and then by its `migrated` method, if it has one.
+earlier format is read by the type's defaults, and by its `migration` from migrations.py.
 """
 
 import tomllib
@@ -80,11 +80,14 @@ def convert(
         if "format" not in getattr(kind, "__struct_fields__", ()):
             table = {key: value for key, value in table.items() if key != "format"}
     try:
-        value: Any = msgspec.convert(table, kind, str_keys=True, dec_hook=files.decode_path)
+        value = msgspec.convert(table, kind, str_keys=True, dec_hook=files.decode_path)
+        if migration := getattr(kind, "migration", None):
+            return msgspec.convert(
+                migration(table), kind, str_keys=True, dec_hook=files.decode_path
+            )
     except msgspec.ValidationError as error:
         raise Unreadable(file, error, fix) from None
-    current: T = value.migrated() if hasattr(value, "migrated") else value
-    return current
+    return value
 
 
 def read_toml(file: Path, what: str, fix: str = "Correct that line.") -> dict[str, Any]:

@@ -11,10 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from rehearsal import released
-from tests.builds.test_released_formats import ON_A_LARGE_DISK
 from tests.server import Server
-from tests.user import Result
+from tests.user import Result, released_program
 
 FIRST, _, LAST = os.environ.get("STRANGERS_SEEDS", "0-2").partition("-")
 STEPS = 14
@@ -47,11 +45,6 @@ NAMES = (
     *("run-{hash}/bin/python", "build-{hash}/notes", "vllm-{hash}/notes", "serve-{hash}/notes"),
     *("vllm-9.9-py3-none-any.whl", "pylock.mine.toml", "mine.log", "install/notes"),
 )
-
-
-def program_of(commit, folder):
-    python, flag, start, unpacked = released.command(folder / commit, commit)
-    return python, flag, ON_A_LARGE_DISK + start, unpacked
 
 
 def works(venv):
@@ -147,9 +140,9 @@ def start(user, words, kill_at=0):
 def test_random_commands_spare_a_strangers_files_and_the_last_good_build(user, tmp_path, seed):
     rng, home, tested = random.Random(seed), user.home, user.program
     if commit := os.environ.get("STRANGERS_COMMIT"):
-        tested = program_of(commit, tmp_path)
+        tested = released_program(commit, tmp_path)
     maker = MAKERS[seed % len(MAKERS)] or commit
-    user.program = program_of(maker, tmp_path) if maker else tested
+    user.program = released_program(maker, tmp_path) if maker else tested
     user.build()
     user.build(*user.answering(50))
     user.run("install", "wheelhouse", "--venv", "srv")

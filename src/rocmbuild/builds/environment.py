@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec import Struct
 from packaging.utils import canonicalize_name
 
-from rocmbuild import files, owned, stored
+from rocmbuild import files, migrations, owned, stored
 from rocmbuild.builds import inventory
 from rocmbuild.engine.workspace import HOLD_ENVIRONMENT, Workspace, leads_to_a_build
 from rocmbuild.errors import BusyError, UsageError
@@ -31,12 +31,6 @@ LOGS = "rocmbuild-logs"
 WHEEL_LINK = "rocmbuild-wheel"
 _ADDED_LATER = {MARKER, RECORD, WHEEL_LINK, integrity.FILE}
 _ADDED_LATER |= {f"{LOGS}/{stage}.log" for stage in owned.STAGES}
-# What the releases that kept no inventory left in an environment, besides its packages.
-_UNFINISHED, _BEFORE = "rocmbuild-unfinished", ".rocmbuild-before"
-_BY_UV = re.compile(
-    r"pyvenv\.cfg|CACHEDIR\.TAG|\.gitignore|\.lock|lib64|lib/[^/]+/site-packages/_virtualenv\.(py|pth)"
-    r"|bin/(python[\d.]*t?|activate(\.(bat|csh|fish|nu|ps1|xsh)|_this\.py)?|(deactivate|pydoc)\.bat)"
-)
 
 
 class Marker(Struct, frozen=True):
@@ -115,7 +109,7 @@ def _own_names(venv: Path) -> set[str]:
     They include any other version of the build's packages, as pip may have installed one.
     """
     names, marker = inventory.read(venv), marker_of(venv)
-    if not (marker or _is_unfinished(venv)):
+    if not (marker or migrations.is_unfinished(venv)):
         return names
     for record in venv.glob("lib/*/site-packages/*.dist-info/RECORD"):
         if not marker or canonicalize_name(record.parent.name.partition("-")[0]) in marker.packages:
@@ -123,14 +117,8 @@ def _own_names(venv: Path) -> set[str]:
             with record.open(newline="", errors="replace") as rows:
                 names.update(os.path.normpath(f"{site}/{r[0]}") for r in csv.reader(rows) if r)
     if not inventory.exists(venv):
-        near = (path for glob in ("*", "bin/*", "lib/*/*/_*") for path in venv.glob(glob))
-        names.update(filter(_BY_UV.fullmatch, (str(path.relative_to(venv)) for path in near)))
-        names |= {*_ADDED_LATER, _UNFINISHED}
+        names |= _ADDED_LATER | migrations.unlisted_in(venv)
     return names
-
-
-def _is_unfinished(venv: Path) -> bool:
-    return files.stamp(venv / _UNFINISHED).startswith("0:")
 
 
 def damaged_packages(venv: Path) -> list[str]:
@@ -175,7 +163,7 @@ def holding(venv: Path) -> Iterator[None]:
                 f"Another rocmbuild is installing into {venv}.", "Wait for it."
             ) from None
         inventory.finish_swap(venv)
-        if marker_of(before := venv / _BEFORE):  # An earlier release was killed in an upgrade.
+        if marker_of(before := venv / migrations.SET_ASIDE):
             inventory.swap(venv, before, _own_names(venv), _own_names(before))
         yield
 
@@ -186,8 +174,8 @@ def require_ours(venv: Path) -> None:
     if not os.path.lexists(venv):
         return
     is_empty = venv.is_dir() and all(path.name == owned.FOLDER for path in venv.iterdir())
-    is_earlier = marker_of(venv) or marker_of(venv / _BEFORE) or _is_unfinished(venv)
-    if not (is_empty or inventory.exists(venv) or is_earlier):
+    is_marked = marker_of(venv) or marker_of(venv / migrations.SET_ASIDE)
+    if not (is_empty or inventory.exists(venv) or is_marked or migrations.is_unfinished(venv)):
         raise UsageError(
             f"{venv} isn't empty.", "Name a new folder with --venv, or delete that one."
         )

@@ -13,15 +13,14 @@ from typing import Self
 import msgspec
 import platformdirs
 from msgspec import Struct
-from msgspec.structs import replace
 from packaging.version import Version
 
-from rocmbuild import files, stored
+from rocmbuild import files, migrations, stored
 from rocmbuild.builds import environment
-from rocmbuild.checks import Check, migrated_checks
+from rocmbuild.checks import Check
 from rocmbuild.shipped import shipped
 from rocmbuild.wheelhouse.manifest import Manifest
-from rocmbuild.wheels.metadata import Label, is_without_fixes
+from rocmbuild.wheels.metadata import Label
 
 FORMAT = 1
 FILE = environment.RECORD
@@ -49,11 +48,13 @@ class BuildRecord(Struct, frozen=True, kw_only=True):
     """For an install, a digest of the settings and the GPU with which the checks ran."""
     size: int = 0
 
+    migration = staticmethod(migrations.build_record)
+
     @classmethod
     def of_manifest(cls, manifest: Manifest) -> Self:
         settings = {k: v for k, v in manifest.inputs.items() if k not in _NO_SETTINGS}
         return cls(
-            id=manifest.build_id,
+            id=manifest.id,
             date=now(),
             vllm=manifest.vllm,
             commit=manifest.commit or _commit_in(settings.get("vllm")),
@@ -62,7 +63,7 @@ class BuildRecord(Struct, frozen=True, kw_only=True):
             arch=manifest.archs,
             patches=manifest.patches,
             settings=msgspec.convert(msgspec.to_builtins(settings), dict[str, Value]),
-            checks=manifest.judged_checks,
+            checks=manifest.checks,
         )
 
     @classmethod
@@ -72,18 +73,10 @@ class BuildRecord(Struct, frozen=True, kw_only=True):
         rocm, arch = (label.rocm, label.archs) if label else (None, ())
         return cls(id=build_id, date=now(), vllm=vllm, torch=torch, rocm=rocm, arch=arch)
 
-    def migrated(self) -> Self:
-        checks = migrated_checks(self.checks, without_fixes=self.is_without_fixes)
-        return msgspec.structs.replace(self, checks=checks)
-
     @property
     def release(self) -> str:
         """Return vLLM's version, with its commit if the source was git."""
         return Version(self.vllm).public + (f" (commit {self.commit[:12]})" if self.commit else "")
-
-    @property
-    def is_without_fixes(self) -> bool:
-        return is_without_fixes(self.vllm, self.settings)
 
     @property
     def own_patches(self) -> list[str]:
@@ -153,9 +146,7 @@ class _InRecord(Struct, frozen=True):
     settings: dict[str, object] = {}
     checks: tuple[Check, ...] = ()
 
-    def migrated(self) -> Self:
-        without_fixes = is_without_fixes(self.vllm, self.settings)
-        return replace(self, checks=migrated_checks(self.checks, without_fixes=without_fixes))
+    migration = staticmethod(migrations.build_record)
 
 
 class _Outside(Struct, frozen=True):

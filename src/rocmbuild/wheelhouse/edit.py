@@ -321,7 +321,7 @@ def _require_something_whole(house: Wheelhouse, sums: dict[str, str]) -> None:
 
 
 def _records_failure(entry: ListedBuild) -> bool:
-    return bool(entry.manifest and failures(entry.manifest.judged_checks))
+    return bool(entry.manifest and failures(entry.manifest.checks))
 
 
 def files_freed(house: Wheelhouse, doomed: Collection[str]) -> set[str]:

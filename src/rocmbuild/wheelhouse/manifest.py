@@ -8,13 +8,12 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rocmbuild import files, stored
-from rocmbuild.checks import Check, migrated_checks, passed, updated_checks
+from rocmbuild import files, migrations, stored
+from rocmbuild.checks import Check, passed, updated_checks
 from rocmbuild.errors import CheckError, RocmbuildError, UsageError, suggest
 from rocmbuild.network import BadStatus
 from rocmbuild.packages.download import NotCached
 from rocmbuild.wheelhouse.lock import LockedSettings
-from rocmbuild.wheels.metadata import is_without_fixes
 
 T = TypeVar("T")
 FORMAT = 1
@@ -50,17 +49,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     checks: tuple[Check, ...]
     commit: str | None = None
 
-    @property
-    def build_id(self) -> str:
-        """Return the build's id. An older rocmbuild stored none, and ended the name with a
-        digest."""
-        return self.id or self.name[-10:]
-
-    @property
-    def judged_checks(self) -> tuple[Check, ...]:
-        """Return the checks as they are judged today, whichever rocmbuild wrote them."""
-        without_fixes = is_without_fixes(self.vllm, self.inputs)
-        return migrated_checks(self.checks, without_fixes=without_fixes)
+    migration = staticmethod(migrations.manifest)
 
 
 class Choices(Struct):
@@ -95,9 +84,7 @@ class ListedBuild(Struct, frozen=True):
 
     @property
     def id(self) -> str:
-        return (
-            self.manifest.build_id if self.manifest else re.sub(r"-\d{1,3}$", "", self.name)[-10:]
-        )
+        return self.manifest.id if self.manifest else re.sub(r"-\d{1,3}$", "", self.name)[-10:]
 
 
 class Wheelhouse(Struct, frozen=True):
@@ -196,7 +183,7 @@ class Wheelhouse(Struct, frozen=True):
 
         found, checks = sorted(map(entry, _names(sums)), key=age), dict[str, tuple[Check, ...]]()
         for one in found:
-            own = one.manifest.judged_checks if one.manifest else ()
+            own = one.manifest.checks if one.manifest else ()
             checks[one.id] = updated_checks(checks.get(one.id, ()), own)
         checks |= choices.rechecked
         judged = [replace(one, checks=checks[one.id]) for one in reversed(found)]
