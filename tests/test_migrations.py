@@ -1,6 +1,8 @@
 """What the two releases of rocmbuild stored opens whole. Each release is run from git's history."""
 
+import ast
 import json
+import re
 import shutil
 import subprocess
 import tomllib
@@ -24,7 +26,7 @@ from tests.server import Server
 from tests.serving import standin_server
 from tests.serving.kit import answering, checkpoint, program
 from tests.serving.test_bench import MODELS, VLLM
-from tests.user import User, released_program
+from tests.user import CHECKOUT, User, released_program
 
 FIRST, SECOND = "985f356", "759aee6"
 MINICPM = "MiniCPMV4_6ForConditionalGeneration"
@@ -262,8 +264,13 @@ def test_a_tuning_result_is_used_and_its_short_answers_are_not(server, tmp_path,
     monkeypatch.chdir(user.home)
     model = checkpoint("m", {"architectures": ["Model"]})
     tune = ("tune", model, "--json", "--only=eager", "--output-len=4")
+    venv = standin_server.install({"eager": 8})
+    # The release asks its server other questions, which only its own stand-in answers.
+    show = ["git", "-C", CHECKOUT, "show", f"{SECOND}:tests/serving/standin_server.py"]
+    source = re.search(r'(?s)_SOURCE = (""".*?""")', subprocess.check_output(show, text=True))
+    program(Path("v/bin/vllm"), ast.literal_eval(source[1]))
     with user.before_the_upgrade():
-        user.run(*tune, standin_server.install({"eager": 8}))
+        user.run(*tune, venv)
     assert user.run("serve", model, "--venv=v", "--dry-run", "--json").json["tuned"] == ["eager"]
     again = user.run(*tune, standin_server.install({"eager": "is wrong"}))
     assert (again.json["winners"], len(standin_server.starts())) == ([], 3)

@@ -135,7 +135,8 @@ def test_a_patch_by_address_is_recorded_by_hash_and_stays_until_it_is_upgraded(u
     sha256 = hashlib.sha256(diff.read_bytes()).hexdigest()
     with Server(user.home / "served") as server:
         page = f"{server.url}/owner/vllm/pull/7"
-        assert user.run("plan", "--patch", page) and not server.requests
+        user.run("plan", "--patch", page)
+        assert not server.requests
         user.build("--patch", page)
         recorded = tomllib.loads((user.out / "pylock.toml").read_text())["tool"]["rocmbuild"]
         assert (user.answer(), recorded["patches"]) == (50, {"7.diff": sha256})

@@ -103,19 +103,6 @@ def test_an_untuned_server_that_answers_nonsense_is_an_error(model):
     assert "run of '!'" in tune(model, {"serve": "has NaN"})["error"]["message"]
 
 
-def test_a_result_of_an_earlier_release_is_used_and_its_short_answers_are_not(model):
-    file = Path(tune(model, {"eager": 8}, "--only=eager", "--output-len=4")["file"])
-    # As 759aee6 stored it: each measurement has its three answers in this file.
-    stored, token = json.loads(file.read_text()), {"chosen": "a", "likeliest": {"a": -0.1}}
-    for measurement in stored["measured"].values():
-        measurement["answers"] = [[token]] * 3
-    file.write_text(json.dumps(stored))
-    files.remove(file.with_suffix(".answers"))
-    assert dry(model, "--venv=v")["tuned"] == ["eager"]
-    answer = tune(model, {"eager": "is wrong"}, "--only=eager", "--output-len=4")
-    assert (answer["winners"], len(standin_server.starts())) == ([], 3)
-
-
 def test_a_failure_is_measured_again_once_the_timeout_is_higher(model):
     def starts(timeout):
         tune(model, {"eager": "crashes"}, "--only=eager", f"--timeout={timeout}")

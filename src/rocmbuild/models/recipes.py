@@ -198,7 +198,3 @@ def _with_base(table: dict[str, Any], earlier: dict[str, dict[str, Any]]) -> dic
         both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = merged[key] | value if both_tables else value
     return merged
-
-
-# Scripts may still use the former name.
-Knowledge = ServingCatalogue

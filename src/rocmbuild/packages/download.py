@@ -123,7 +123,7 @@ class Downloads:
             if found := self.cached(expected):
                 if sha256 or is_what_its_name_says(found, name):
                     return found
-                expected = ""  # An earlier rocmbuild kept a login page.
+                expected = ""  # The cache holds something else, such as a login page.
             was_begun = part.exists()
             self._obtain(url, expected, part, most)
             actual = files.sha256(part)

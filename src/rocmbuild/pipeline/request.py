@@ -324,7 +324,7 @@ def _require_fitting_lock(
     if locked and not locked.version.startswith(f"{vllm.torch}."):
         needs = f"vLLM {vllm.version} needs {vllm.torch}"
         misfit = f"{settings.lock} has torch {locked.version}, and {needs}."
-        # An earlier rocmbuild gave every git ref and folder torch 2.11, and those locks still work.
+        # A git ref or a folder may well work with another torch than the one that it names.
         if not isinstance(vllm, Release):
             choice.notes.append(Note(misfit, warning=True))
         elif not naming.git_ref(settings.vllm):

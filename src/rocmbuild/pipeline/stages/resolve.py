@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from rocmbuild import files
+from rocmbuild import files, migrations
 from rocmbuild.credentials import redact, storable
 from rocmbuild.engine import records
 from rocmbuild.engine.stage import Inputs, Job, Keyed, Reason
@@ -54,7 +54,7 @@ class _FromIndexes(Inputs, frozen=True):
     """Not in the cache key: only used to reject a Python that the source doesn't support."""
     essential_extras: Keyed[tuple[str, ...]]
     """Not in the cache key: only makes an extra that the index lacks an error."""
-    torchvision: str = "0.26"
+    torchvision: str = migrations.TORCHVISION
     without: tuple[str, ...] = ()
     local_files: dict[str, str] | None = None
     """The hash of each file that a requirement names on this machine."""
@@ -100,7 +100,7 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
             return "--upgrade was given"
         if outcome.only_cache_asked and not self.settings.offline:
             return "the index may have the extras that were left out under --offline"
-        # Older locks have no pkgconf. They stay valid if the machine has a pkg-config.
+        # A lock with no pkgconf stays valid while the machine has a pkg-config.
         needs_ours = self.request.sdk_family and not self.request.view.which("pkg-config")
         if needs_ours and not (outcome.lock.pin(_FOR_THE_SDK) or self.request.locked_build):
             return "its lock has no pkg-config, and neither has this machine"
