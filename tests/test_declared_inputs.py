@@ -3,8 +3,11 @@
 import json
 import os
 import random
+import select
+import shutil
 import subprocess
 import sys
+import time
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -218,6 +221,38 @@ def test_random_damage_is_found_and_reaches_no_new_environment(tmp_path, uv, mon
         os.utime(site / name, (2, 2))  # On a coarse clock, the edit could get the install's time.
         damage(site / name)
         assert integrity.damage_of(venv).names == ([] if damage is Path.touch else [name[0]])
+
+
+@pytest.mark.parametrize("damage", [lambda file: files.write(file, "edited"), Path.unlink])
+def test_a_check_ahead_spares_the_work_and_hides_no_damage(tmp_path, monkeypatch, damage):
+    venv, names = tmp_path / "venv", "abcde"
+    site = venv / "lib/python3/site-packages"
+    for name in names:
+        wheel = write.make(tmp_path, name, "1", {f"{name}.py": b"right"})
+        shutil.unpack_archive(wheel, site, "zip")
+    integrity.trust(venv, names)
+    with integrity.check_ahead(venv), monkeypatch.context() as patched:
+        patched.delattr(integrity, "_fingerprinted")
+        assert integrity.damage_of(venv, {("a", "1"), ("gone", "1")}).names == ["gone"]
+    for name in names:
+        with integrity.check_ahead(venv):
+            assert name not in integrity.damage_of(venv).names
+            damage(site / f"{name}.py")
+            assert name in integrity.damage_of(venv).names, "the findings count only once"
+        with integrity.check_ahead(venv):
+            assert integrity.damage_of(venv).names == [*names[: names.index(name) + 1]]
+
+
+def test_the_findings_of_a_check_ahead_expire(tmp_path, monkeypatch):
+    site = tmp_path / "lib/python3/site-packages"
+    shutil.unpack_archive(write.make(tmp_path, "a", "1", {"a.py": b"right"}), site, "zip")
+    integrity.trust(tmp_path, ["a"])
+    with integrity.check_ahead(tmp_path):
+        started, findings = integrity._ahead[str(tmp_path.resolve())]
+        select.select([findings], [], [])  # A child has found the package whole.
+        (site / "a.py").unlink()
+        monkeypatch.setattr(time, "monotonic", lambda: started + 60)
+        assert integrity.damage_of(tmp_path).names == ["a"]
 
 
 @pytest.mark.long

@@ -61,6 +61,17 @@ def test_a_second_run_starts_nothing_and_asks_no_server(builder):
     assert {step["action"] for step in builder.run("plan", "--json").json["stages"]} == {"skip"}
 
 
+def test_a_second_run_imports_no_large_library(builder):
+    said = builder.build(env={"PYTHONPROFILEIMPORTTIME": "1"}).err
+    imported = {line.rpartition("| ")[2].strip() for line in said.splitlines()}
+    assert "rocmbuild.pipeline.stages.vllm" in imported
+    assert not imported & {
+        *("rich", "requests", "urllib3", "ssl", "psutil", "yaml", "huggingface_hub"),
+        *("elftools.elf", "packaging.pylock", "xml.etree"),
+        *("rocmbuild.diagnose", "rocmbuild.serving", "rocmbuild.tuning", "rocmbuild.ui.plots"),
+    }
+
+
 def test_another_package_compiles_nothing_and_the_run_says_why(builder):
     result = builder.build("--with", "soundfile")
     assert result.ran == ["resolve", "install", "verify", "wheelhouse"]

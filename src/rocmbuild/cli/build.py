@@ -12,9 +12,11 @@ from msgspec.structs import replace
 
 from rocmbuild.cli.common import BUILD_SETTINGS, Call, subcommand
 from rocmbuild.credentials import storable
+from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import counted
 from rocmbuild.events import Compared, Event, Finished
 from rocmbuild.owned import STAGES
+from rocmbuild.packages import integrity
 from rocmbuild.ui import messages, progress
 from rocmbuild.ui.messages import say, show
 
@@ -39,7 +41,8 @@ def all_command(call: Call, name: str | None, force: bool) -> None:
     """
     if name and "venv" not in call.flags:  # The link in the settings is what the user serves from.
         call.settings = replace(call.settings, venv=None)
-    _show_result(call, _run(call, name=name, force=force))
+    with integrity.check_ahead(Workspace(call.settings.work_dir).current_link):
+        _show_result(call, _run(call, name=name, force=force))
 
 
 @subcommand("stage", BUILD_SETTINGS)

@@ -3,25 +3,33 @@
 Hashing an environment takes seconds. So each environment keeps a fingerprint of the sizes and times
 of each package that was found whole, and only a package with an unknown fingerprint is read. uv
 links the same files into every environment, so one environment's fingerprints serve the next.
+
+Even the fingerprints take as long as all the rest of a run with nothing to do, so `check_ahead` has
+other cores take them while rocmbuild is still starting.
 """
 
 import contextlib
 import csv
-import functools
 import hashlib
 import os
+import signal
+import time
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TextIO
 
 from msgspec import Struct
 from packaging.utils import canonicalize_name
 
 from rocmbuild import files, stored
 from rocmbuild.errors import UsageError
-from rocmbuild.wheels.write import record_hash
 
 FILE = "rocmbuild-files.json"
+_MOST_CHILDREN = 4
+_FRESH_SECONDS = 5
+_ahead: dict[str, tuple[float, TextIO]] = {}
+"""By an environment's real path, when `check_ahead` began and the pipe with its findings."""
 
 
 class _Checked(Struct, frozen=True):
@@ -51,9 +59,12 @@ class _Part:
         """Raise FileNotFoundError if a file is missing."""
         site = os.open(self.site, os.O_PATH)
         try:
-            found = map(functools.partial(os.stat, dir_fd=site), (row[0] for row in self.rows))
             # ctime shows an edit that kept the size and mtime, but it also moves with each link.
-            stamps = [(s.st_size, s.st_mtime_ns, s.st_nlink == 1 and s.st_ctime_ns) for s in found]
+            stamps = [
+                (s.st_size, s.st_mtime_ns, s.st_nlink == 1 and s.st_ctime_ns)
+                for row in self.rows
+                for s in [os.stat(row[0], dir_fd=site)]
+            ]
         finally:
             os.close(site)
         return hashlib.sha256(files.to_json([self.rows, stamps])).hexdigest()[:16]
@@ -64,6 +75,10 @@ class _Part:
 
     def differing(self) -> set[tuple[str, str]]:
         """Return the path and the actual hash of each file that doesn't have its row's hash."""
+        from rocmbuild.wheels.write import (
+            record_hash,  # Imported late, to start `check_ahead` soon.
+        )
+
         found = set()
         for path, listed, _ in self.rows:
             if listed.startswith("sha256="):
@@ -82,6 +97,8 @@ def damage_of(
     records = _records(venv)
     damage = Damage({name for name, _ in set(packages or ()) - records.keys()})
     wanted = {key: file for key, file in records.items() if packages is None or key in packages}
+    if wanted.keys() <= _found_whole(venv):
+        return damage
     before = _checked(venv)
     whole = before.union(*map(_checked, known))
     parts = dict(_fingerprinted(wanted, damage))
@@ -103,11 +120,59 @@ def damage_of(
     return damage
 
 
+@contextlib.contextmanager
+def check_ahead(venv: Path) -> Iterator[None]:
+    """Have child processes look at `venv`, for the body's first `damage_of` that environment.
+
+    They only report the packages with known fingerprints. If one is left, or if `damage_of` comes
+    late, it does all its work as usual. Call this before any thread is started.
+    """
+    real, children = os.path.realpath(venv), []
+    count = min(len(os.sched_getaffinity(0)), _MOST_CHILDREN) if Path(real).is_dir() else 0
+    reader, writer = os.pipe()
+    with os.fdopen(reader, encoding="utf-8") as findings:
+        _ahead[real] = time.monotonic(), findings
+        try:
+            with os.fdopen(writer, "wb"):
+                for number in range(count):
+                    if not (pid := os.fork()):
+                        try:
+                            findings.close()
+                            _report_whole(Path(real), slice(number, None, count), writer)
+                        finally:
+                            os._exit(0)
+                    children.append(pid)
+            yield
+        finally:
+            _ahead.pop(real, None)
+            for pid in children:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+
+
 def trust(venv: Path, names: Collection[str]) -> None:
     """Record packages as whole, since they were just unpacked from wheels with the right hashes."""
     records = {key: file for key, file in _records(venv).items() if key[0] in names}
     found = (fingerprint for fingerprint, _ in _fingerprinted(records, Damage()))
     stored.write(venv / FILE, _Checked(_checked(venv).union(found)))
+
+
+def _report_whole(venv: Path, share: slice, pipe: int) -> None:
+    # In the order of their sizes, the packages are shared out evenly.
+    records = sorted(_records(venv).items(), key=lambda item: (item[1].stat().st_size, item[0]))
+    known = _checked(venv)
+    for (name, version), record in records[share]:
+        damage = Damage()
+        parts = dict(_fingerprinted({(name, version): record}, damage))
+        if parts.keys() <= known and not damage.names:
+            os.write(pipe, f"{name} {version}\n".encode())  # So short a write is never split.
+
+
+def _found_whole(venv: Path) -> set[tuple[str, ...]]:
+    """Return the name and version of each package that `check_ahead` has just found whole."""
+    started, findings = _ahead.pop(os.path.realpath(venv), (0, None))
+    is_fresh = time.monotonic() - started < _FRESH_SECONDS
+    return {tuple(line.split()) for line in findings} if findings and is_fresh else set()
 
 
 def _checked(venv: Path) -> frozenset[str]:
@@ -130,14 +195,15 @@ def _fingerprinted(
             listed = list(csv.reader(files.read_text(record, "file", files.MOST_DATA).split("\n")))
         except (UsageError, csv.Error):
             listed = []
-        site, info = record.parent.parent, f"{record.parent.name}/"
-        rows = [row for row in listed if len(row) == 3 and row[1] and row[0][-4:] != ".pyc"]
-        linked = [row for row in rows if not row[0].startswith((info, "../"))]
-        # uv writes some of these anew for each environment.
-        others = [row for row in rows if row[0].startswith((info, "../"))]
+        site, anew = record.parent.parent, (f"{record.parent.name}/", "../")
+        linked: list[list[str]] = []
+        others: list[list[str]] = []  # uv writes some of these anew for each environment.
+        for row in listed:
+            if len(row) == 3 and row[1] and row[0][-4:] != ".pyc":
+                (others if row[0].startswith(anew) else linked).append(row)
         # A script names the environment's folder, and is rewritten when that is moved.
         scripts = [row for row in others if "/../bin/" in row[0]]
-        if not (rows and all((site / row[0]).exists() for row in scripts)):
+        if not ((linked or others) and all((site / row[0]).exists() for row in scripts)):
             damage.incomplete.add(package)
         for chosen in (linked, [row for row in others if row not in scripts]):
             part = _Part(package, site, chosen)
