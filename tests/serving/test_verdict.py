@@ -161,7 +161,7 @@ def test_a_read_only_build_is_checked_only_once(monkeypatch):
         raise PermissionError
 
     build()
-    monkeypatch.setattr(records, "write", refuse)
+    monkeypatch.setattr("rocmbuild.builds.verdict.write_record", refuse)
     assert [serve()["ran"] for _ in range(2)] == [["gpu", "answer", "server"], ["server"]]
 
 

@@ -25,7 +25,6 @@ from rocmbuild.ui import messages
 BUILD_SETTINGS = tuple(option.name for option in settings.options())
 
 SERVER_SETTINGS = ("arch", "venv", "skip-gpu-test", "offline", "work-dir", "cache-dir")
-SECONDS = click.FloatRange(0, 86400, min_open=True)
 model_option = click.option(
     "--model", metavar="DIR", help="A folder or an id, in place of the recipe's model."
 )
@@ -92,6 +91,11 @@ class _Command(click.Command):
                 hint = f"vLLM's own flags go after --, as in: -- {error.option_name}"
                 raise click.UsageError(f"{error.format_message()} {hint}", ctx) from None
             raise
+
+
+def timeout_option(text: str, default: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    kind, text = click.FloatRange(0, 86400, min_open=True), f"{text} Default: {default}."
+    return click.option("--timeout", type=kind, default=default, metavar="SECONDS", help=text)
 
 
 def subcommand(

@@ -7,15 +7,8 @@ from typing import Any
 import click
 
 from rocmbuild.checks import Check
-from rocmbuild.cli.common import (
-    SECONDS,
-    SERVER_SETTINGS,
-    Call,
-    build_option,
-    force_option,
-    model_option,
-    subcommand,
-)
+from rocmbuild.cli import common
+from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
 from rocmbuild.models import recipes
@@ -40,13 +33,7 @@ _LOAD = {"The load": ("concurrency", "input-len", "output-len", "prompts", "repe
 @click.option("--model", metavar="NAME", help="Default: the server's first model.")
 @click.option("--image", type=Path, metavar="FILE", help="Send this image, not the built-in one.")
 @click.option("--video", type=Path, metavar="FILE", help="Send this video, not the built-in one.")
-@click.option(
-    "--timeout",
-    type=SECONDS,
-    default=900,
-    metavar="SECONDS",
-    help="How long to wait for each answer. Default: 900.",
-)
+@common.timeout_option("How long to wait for each answer.", 900)
 @click.option(
     "--max-tokens", type=click.IntRange(1), metavar="N", help="Shorter answers, for a slow server."
 )
@@ -93,23 +80,11 @@ def smoke_command(
 @click.argument("extra", nargs=-1, metavar="[-- VLLM_FLAGS]")
 @click.option("--url", default=DEFAULT_URL, metavar="URL", show_default=True, help="The server.")
 @click.option("--model", metavar="NAME", help="Default: the server's first model.")
-@click.option(
-    "--concurrency",
-    default="1,2,4,8",
-    metavar="N,N",
-    show_default=True,
-    help="Concurrent requests.",
-)
+@click.option("--concurrency", default="1,2,4,8", metavar="N,N", help="Default: 1,2,4,8 requests.")
 @click.option("--input-len", type=_COUNT, default=1024, metavar="N", help="Default: 1024 tokens.")
 @click.option("--output-len", type=_COUNT, default=128, metavar="N", help="Default: 128 tokens.")
 @click.option("--prompts", type=_COUNT, metavar="N", help="Default: 4 x concurrency, at least 16.")
-@click.option(
-    "--timeout",
-    type=SECONDS,
-    default=900,
-    metavar="SECONDS",
-    help="How long an answer may take, on average. Default: 900.",
-)
+@common.timeout_option("How long an answer may take, on average.", 900)
 @click.option("--key-over-http", is_flag=True, help=_KEY_OVER_HTTP)
 @click.option("--save", type=_FILE, help="Save the results as JSON.")
 @click.option("--plot", type=_FILE, help="Plot the results as SVG.")
@@ -154,9 +129,9 @@ def bench_command(
     bench.run(venv, Client(url, timeout, key_over_http=key_over_http), model, load, levels, view)
 
 
-@subcommand("tune", SERVER_SETTINGS, _LOAD)
+@subcommand("tune", common.SERVER_SETTINGS, _LOAD)
 @click.argument("words", nargs=-1, metavar="RECIPE [-- VLLM_FLAGS]")
-@model_option
+@common.model_option
 @click.option("--only", multiple=True, metavar="NAME", help="Try only this candidate or group.")
 @click.option("--input-len", type=_COUNT, default=1024, metavar="N", help="Default: about 1024.")
 @click.option("--output-len", type=_COUNT, default=256, metavar="N", help="Default: 256 tokens.")
@@ -169,18 +144,12 @@ def bench_command(
     help="The largest allowed change in an answer's log-probabilities. Default: taken from the"
     " noise between two untuned starts.",
 )
-@click.option(
-    "--timeout",
-    type=SECONDS,
-    default=TIMEOUT,
-    metavar="SECONDS",
-    help=f"How long a start or an answer may take. Default: {TIMEOUT}.",
-)
+@common.timeout_option("How long a start or an answer may take.", TIMEOUT)
 @click.option("--plot", type=Path, metavar="FILE", help="Where the SVG plot goes.")
 @click.option("--again", is_flag=True, help="Repeat earlier measurements.")
 @click.option("--dry-run", is_flag=True, help="List the candidates; start nothing.")
-@force_option
-@build_option
+@common.force_option
+@common.build_option
 def tune_command(
     call: Call,
     words: tuple[str, ...],

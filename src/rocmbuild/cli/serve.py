@@ -7,15 +7,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from rocmbuild.cli.common import (
-    SECONDS,
-    SERVER_SETTINGS,
-    Call,
-    build_option,
-    force_option,
-    model_option,
-    subcommand,
-)
+from rocmbuild.cli import common
+from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
 from rocmbuild.serving import access, launch, service, trial
@@ -26,20 +19,14 @@ from rocmbuild.ui import servers
 
 _GROUPS = {
     "Who can connect": ("no-key", "allow-host", "allow-origin", "allow-media", "usage-stats"),
-    "Trial, service and container": (
-        "trial",
-        "timeout",
-        "service",
-        "remove-service",
-        "container",
-        "engine",
-    ),
+    "Trial": ("trial", "timeout"),
+    "Service and container": ("service", "remove-service", "container", "engine"),
 }
 
 
-@subcommand("serve", SERVER_SETTINGS, _GROUPS)
+@subcommand("serve", common.SERVER_SETTINGS, _GROUPS)
 @click.argument("words", nargs=-1, metavar="RECIPE [-- VLLM_FLAGS]")
-@model_option
+@common.model_option
 @click.option("--host", metavar="ADDRESS", help="Default: 127.0.0.1, for this machine only.")
 @click.option("--port", metavar="N", help="Default: 8000.")
 @click.option("--no-key", is_flag=True, help="Listen beyond loopback with no key, behind a proxy.")
@@ -63,22 +50,16 @@ _GROUPS = {
 @click.option(
     "--trial", "as_trial", is_flag=True, help="Test that the model starts, without its weights."
 )
-@click.option(
-    "--timeout",
-    type=SECONDS,
-    default=TIMEOUT,
-    metavar="SECONDS",
-    help=f"How long a trial's start or answer may take. Default: {TIMEOUT}.",
-)
+@common.timeout_option("How long a trial's start or answer may take.", TIMEOUT)
 @click.option(
     "--service", "as_service", is_flag=True, help="Install and start a systemd user unit."
 )
 @click.option("--remove-service", is_flag=True, help="Stop and remove the systemd unit.")
 @click.option("--untuned", is_flag=True, help="Leave out the settings that tune chose.")
-@force_option
+@common.force_option
 @click.option("--log", type=Path, metavar="FILE", help="Where the server's output goes.")
 @click.option("--verbose", is_flag=True, help="Show the server's output too.")
-@build_option
+@common.build_option
 def command(
     call: Call,
     words: tuple[str, ...],

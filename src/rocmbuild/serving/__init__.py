@@ -1,1 +1,1 @@
-"""Serve a model from an environment: plans, launching, smoke tests and benchmarks."""
+"""Serve a model from a build or a container, and test and measure a running server."""

@@ -29,32 +29,6 @@ from rocmbuild.serving.client import (
 from rocmbuild.shipped import shipped
 
 COLOUR = "red"
-
-
-def sample_image() -> str:
-    """Return a data URL of a red square on white."""
-    return _data_url("image/png", (shipped("build") / "samples/square.png").read_bytes())
-
-
-def sample_video() -> str:
-    """Return a data URL of a video in which the red square moves to the right."""
-    return _data_url("video/x-msvideo", (shipped("build") / "samples/square.avi").read_bytes())
-
-
-def data_url(path: Path, kind: str) -> str:
-    """Return the file at `path` as a data URL. `kind` is "image" or "video"."""
-    content = files.read_bytes(files.expand(path), kind, files.MOST_DATA)
-    if not content:
-        raise UsageError(f"The {kind} {path} is empty.", f"Leave out --{kind} to use the sample.")
-    # vLLM goes by the content, so a type that Python doesn't know needn't be exact.
-    guessed = mimetypes.guess_type(path.name)[0] or ""
-    return _data_url(guessed if guessed.startswith(f"{kind}/") else f"{kind}/unknown", content)
-
-
-def _data_url(media_type: str, content: bytes) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
-
-
 Body = dict[str, object]
 Outcome = tuple[Verdict, str, str]
 
@@ -105,6 +79,26 @@ class _Answer(Struct, frozen=True):
     def mentions(self, word: str) -> bool:
         """Return whether `word` is in the answer, or in the thinking if no answer has begun."""
         return bool(re.search(rf"\b{word}\b", self.text or self.thought, re.IGNORECASE))
+
+
+def sample_image() -> str:
+    """Return a data URL of a red square on white."""
+    return _data_url("image/png", (shipped("build") / "samples/square.png").read_bytes())
+
+
+def sample_video() -> str:
+    """Return a data URL of a video in which the red square moves to the right."""
+    return _data_url("video/x-msvideo", (shipped("build") / "samples/square.avi").read_bytes())
+
+
+def data_url(path: Path, kind: str) -> str:
+    """Return the file at `path` as a data URL. `kind` is "image" or "video"."""
+    content = files.read_bytes(files.expand(path), kind, files.MOST_DATA)
+    if not content:
+        raise UsageError(f"The {kind} {path} is empty.", f"Leave out --{kind} to use the sample.")
+    # vLLM goes by the content, so a type that Python doesn't know needn't be exact.
+    guessed = mimetypes.guess_type(path.name)[0] or ""
+    return _data_url(guessed if guessed.startswith(f"{kind}/") else f"{kind}/unknown", content)
 
 
 def shows_nan(text: str) -> bool:
@@ -359,6 +353,10 @@ class Smoke:
         if not (text or (thought and finish_reason == "length")):
             raise CheckError("The answer is empty.", _EXPLAIN)
         return text, thought
+
+
+def _data_url(media_type: str, content: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
 def _quote(text: str) -> str:
