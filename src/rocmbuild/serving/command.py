@@ -20,7 +20,7 @@ from rocmbuild.models import checkpoints, hub, recipes
 from rocmbuild.models.recipes import Image
 from rocmbuild.serving import flags, guard, verdict
 from rocmbuild.serving.flags import Flag
-from rocmbuild.serving.plan import Plan, Variable
+from rocmbuild.serving.plan import ServerPlan, Variable
 from rocmbuild.verify import faults
 
 HUB = ("HF_*", "HUGGING_FACE_HUB_TOKEN")
@@ -115,7 +115,7 @@ def require_vllm(venv: Path) -> Path:
     return venv
 
 
-def in_venv(plan: Plan, venv: Path | None, cache: Path) -> Command:
+def in_venv(plan: ServerPlan, venv: Path | None, cache: Path) -> Command:
     """Return the command that serves `plan` from `venv`, or else with the vllm on PATH."""
     plan, program = guard.guarded(plan), str(venv / "bin/vllm") if venv else "vllm"
     passed = process.inherited(*PASSED) | plan.secrets
@@ -146,7 +146,7 @@ def find_container(reference: str | None, engine: str | None, view: HostView) ->
     return Container(engine, match[0], None)
 
 
-def check_image(container: Container, plan: Plan) -> Check:
+def check_image(container: Container, plan: ServerPlan) -> Check:
     """Check the image against the plan by its name and tag alone, without pulling it."""
     reference, image, release = container.reference, container.image, container.release
     oldest, arch = plan.recipe.oldest_vllm, plan.device.arch
@@ -177,7 +177,7 @@ def check_image(container: Container, plan: Plan) -> Check:
     return Check("image", "skip", "The oldest vLLM that knows this model is not recorded.")
 
 
-def in_container(plan: Plan, container: Container, view: HostView) -> Command:
+def in_container(plan: ServerPlan, container: Container, view: HostView) -> Command:
     """Return the docker or podman command that serves `plan` from an image."""
     plan = guard.guarded(plan, in_container=True)
     engine, reference, name = container.engine, container.reference, f"rocmbuild-serve-{plan.port}"

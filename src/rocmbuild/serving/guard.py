@@ -13,7 +13,7 @@ from rocmbuild.network import is_loopback
 from rocmbuild.serving import flags
 from rocmbuild.serving.client import KEY_VARIABLE
 from rocmbuild.serving.flags import Flag
-from rocmbuild.serving.plan import Plan, Variable
+from rocmbuild.serving.plan import ServerPlan, Variable
 
 _MIDDLEWARE = Flag(
     ("--middleware", "rocmbuild_guard.Guard"),
@@ -29,7 +29,7 @@ def folder() -> Path:
     return shipped.shipped("build") / "guard"
 
 
-def guarded(plan: Plan, *, in_container: bool = False) -> Plan:
+def guarded(plan: ServerPlan, *, in_container: bool = False) -> ServerPlan:
     """Return `plan` with the guard's flag and variables, which the user's own can't replace."""
     merged, env = plan.flags, dict(plan.env)
     if not in_container:
@@ -59,7 +59,7 @@ def guarded(plan: Plan, *, in_container: bool = False) -> Plan:
     return replace(plan, flags=merged, env=env, secrets=plan.secrets | hidden)
 
 
-def checks(plan: Plan, *, in_container: bool = False) -> list[Check]:
+def checks(plan: ServerPlan, *, in_container: bool = False) -> list[Check]:
     """Return the `exposure` check, and a `guard` check if the guard may not cover everything."""
     gap = None if plan.is_headless else _gap(plan, in_container)
     found = [] if plan.is_headless else [_exposure(plan, is_guarded=not gap)]
@@ -69,7 +69,7 @@ def checks(plan: Plan, *, in_container: bool = False) -> list[Check]:
     return [*found, *filter(None, [gap])]
 
 
-def _exposure(plan: Plan, is_guarded: bool) -> Check:
+def _exposure(plan: ServerPlan, is_guarded: bool) -> Check:
     has_key, where = bool(plan.secrets.get(KEY_VARIABLE)), f"The server listens on {plan.host}"
     if is_loopback(plan.host):
         return Check("exposure", "ok", f"Only this machine can connect to {plan.host}.")
@@ -87,7 +87,7 @@ def _exposure(plan: Plan, is_guarded: bool) -> Check:
     return Check("exposure", "fail", detail, fix)
 
 
-def _gap(plan: Plan, in_container: bool) -> Check | None:
+def _gap(plan: ServerPlan, in_container: bool) -> Check | None:
     is_local = is_loopback(plan.host)
     stay = "Leave out --host, and reach the server through ssh or a proxy of your own."
     if other := _other_front_end(plan):
@@ -105,7 +105,7 @@ def _gap(plan: Plan, in_container: bool) -> Check | None:
     return None
 
 
-def _other_front_end(plan: Plan) -> str | None:
+def _other_front_end(plan: ServerPlan) -> str | None:
     """Return the setting that replaces vLLM's Python API server, which alone takes a middleware."""
     name = "VLLM_USE_RUST_FRONTEND"
     value = plan.env[name].value if name in plan.env else os.environ.get(name, "0")
@@ -114,7 +114,7 @@ def _other_front_end(plan: Plan) -> str | None:
     return next((f"--{one}" for one in plan.effective_flags if one.startswith("grp")), None)
 
 
-def _links(plan: Plan) -> list[str]:
+def _links(plan: ServerPlan) -> list[str]:
     """Return the flags, apart from --nnodes, by which the server talks to other machines."""
     starts = (*_LINKS, "data-parallel-address", "dpa")
     found = [f"--{name}" for name in plan.effective_flags if name.lstrip("-").startswith(starts)]

@@ -16,7 +16,7 @@ from rocmbuild.models import hub, recipes
 from rocmbuild.models.recipes import Layer
 from rocmbuild.serving import command, guard, preflight, server, verdict
 from rocmbuild.serving.command import Command
-from rocmbuild.serving.plan import Plan, private
+from rocmbuild.serving.plan import ServerPlan, private
 from rocmbuild.serving.request import ServeRequest, ServerInputs, resolve
 
 Tuned = Callable[[ServerInputs], Sequence[Layer]]
@@ -38,7 +38,7 @@ class Launch(Struct, frozen=True):
 
     request: ServeRequest
     inputs: ServerInputs
-    plan: Plan
+    plan: ServerPlan
     checks: tuple[Check, ...]
 
     @property
@@ -46,7 +46,7 @@ class Launch(Struct, frozen=True):
         is_trial = self.request.purpose == "trial"
         return self.request.log or log_file("trial" if is_trial else f"serve-{self.plan.port}")
 
-    def command(self, plan: Plan) -> Command:
+    def command(self, plan: ServerPlan) -> Command:
         """Return the command for this server's plan, or for a variation of it."""
         if self.inputs.container:
             return command.in_container(plan, self.inputs.container, self.request.view)
@@ -94,7 +94,7 @@ class Launch(Struct, frozen=True):
 def prepare(
     request: ServeRequest,
     inputs: ServerInputs,
-    plan: Plan,
+    plan: ServerPlan,
     watcher: LaunchWatcher,
     *,
     is_running: bool = False,

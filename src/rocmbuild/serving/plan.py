@@ -32,7 +32,7 @@ class Variable(Struct, frozen=True):
     why: str
 
 
-class Plan(Struct, frozen=True):
+class ServerPlan(Struct, frozen=True):
     recipe: Recipe
     device: ServerGpus
     flags: dict[str, Flag]
@@ -90,7 +90,7 @@ def make(
     target: Target | None = None,
     tuned: Sequence[Layer] = (),
     access: Access | None = None,
-) -> Plan:
+) -> ServerPlan:
     """Return a plan that uses the recipe's estimates. No checkpoint is read."""
     target, access = target or Target(device.arch), access or Access()
     gpu, on = ([one for one in some if one.applies_to(target)] for some in (known.gpu, recipe.on))
@@ -132,14 +132,14 @@ def make(
     hidden |= _key(hidden.get(KEY_VARIABLE) or flags.text(configured, "api-key"), access)
     credentials.remember(hidden, *(one.words for one in (*merged.values(), *configured.values())))
     estimate = checkpoints.of_recipe(recipe)
-    plan = Plan(
+    plan = ServerPlan(
         recipe, device, merged, env, hidden, estimate, tuple(warnings), access, configured, target
     )
     _require_sound(plan)
     return plan
 
 
-def sized(plan: Plan, checkpoint: Checkpoint | None) -> Plan:
+def sized(plan: ServerPlan, checkpoint: Checkpoint | None) -> ServerPlan:
     """Return `plan` with the checkpoint's sizes, its KV cache's format, and a share of memory."""
     estimate = plan.checkpoint
     if checkpoint and not checkpoint.weights and estimate.weights:
@@ -152,12 +152,12 @@ def sized(plan: Plan, checkpoint: Checkpoint | None) -> Plan:
     return with_flags(plan, default[1], {memory.SHARE: default[0]})
 
 
-def with_flags(plan: Plan, why: str, values: Mapping[str, FlagValue]) -> Plan:
+def with_flags(plan: ServerPlan, why: str, values: Mapping[str, FlagValue]) -> ServerPlan:
     made = {name: flags.make(name, value, why) for name, value in values.items()}
     return replace(plan, flags=plan.flags | made)
 
 
-def private(plan: Plan) -> Plan:
+def private(plan: ServerPlan) -> ServerPlan:
     """Return `plan` for a server that only rocmbuild talks to, on a free port of this machine."""
     if plan.machines > 1:
         raise UsageError("This command runs on one machine only.", "Leave out --nnodes.")
@@ -178,7 +178,7 @@ def _key(given: str, access: Access) -> dict[str, str]:
     return {KEY_VARIABLE: key} if key or KEY_VARIABLE in os.environ else {}
 
 
-def _require_sound(plan: Plan) -> None:
+def _require_sound(plan: ServerPlan) -> None:
     if not 0 < plan.port < 65536:
         raise UsageError(f"There is no port {plan.port}.", "Give one from 1 to 65535.")
     if "model" in plan.flags:
@@ -187,7 +187,7 @@ def _require_sound(plan: Plan) -> None:
         raise UsageError("serve needs a TCP port, not --uds.", "Edit what --dry-run prints.")
 
 
-def _cache_flags(plan: Plan, checkpoint: Checkpoint) -> dict[str, Flag]:
+def _cache_flags(plan: ServerPlan, checkpoint: Checkpoint) -> dict[str, Flag]:
     """Return the flags that keep the KV cache in 16 bits on a GPU that has no FP8."""
     made: dict[str, tuple[FlagValue, str]] = {}
     seen, target, name = plan.effective_flags, plan.target, memory.CACHE_DTYPE

@@ -21,7 +21,7 @@ from rocmbuild.process import Task
 from rocmbuild.serving import memory
 from rocmbuild.serving.flags import Flags, is_on, number, text
 from rocmbuild.serving.memory import CACHE_DTYPE, ServerGpus, cache_dtype
-from rocmbuild.serving.plan import Plan, make, sized
+from rocmbuild.serving.plan import ServerPlan, make, sized
 from rocmbuild.stacks.catalogue import OLDEST, is_among
 from rocmbuild.verify.prober import ProbeFailed, Prober
 
@@ -34,7 +34,7 @@ def installed(venv: Path | None, package: str) -> str | None:
     return None
 
 
-def architecture(plan: Plan, venv: Path | None, vllm: str | None = None) -> Check:
+def architecture(plan: ServerPlan, venv: Path | None, vllm: str | None = None) -> Check:
     """Check that the build supports the model's architecture. `vllm` is the version in `venv`."""
     wanted = plan.checkpoint.architectures
     if not venv:
@@ -66,7 +66,7 @@ def release_needed(recipe: Recipe, vllm: str | None) -> str | None:
     return oldest if oldest and not is_among(vllm or OLDEST, f">={oldest}") else None
 
 
-def fit(plan: Plan, known: ServingCatalogue) -> list[Check]:
+def fit(plan: ServerPlan, known: ServingCatalogue) -> list[Check]:
     number_format = _number_format(plan.checkpoint, plan.effective_flags, plan.target, known)
     checks = [*_files(plan), _gpus(plan), number_format, _memory(plan)]
     if plan.checkpoint.ngram_table and number(plan.effective_flags, "pipeline-parallel-size") > 1:
@@ -97,7 +97,7 @@ def fitting(
     return [plan.recipe.name for plan in made if passed(fit(sized(plan, None), known))]
 
 
-def free_memory(plan: Plan, *, starts: bool) -> list[Check]:
+def free_memory(plan: ServerPlan, *, starts: bool) -> list[Check]:
     """Check that other programs leave vLLM its share. Unless it `starts` now, this only warns.
 
     vLLM's own check asks the GPU's driver, which doesn't count the programs in an APU's memory.
@@ -114,7 +114,7 @@ def free_memory(plan: Plan, *, starts: bool) -> list[Check]:
     return [Check("free-memory", "fail" if starts and is_short else "warn", detail, fix)]
 
 
-def port(plan: Plan) -> Check:
+def port(plan: ServerPlan) -> Check:
     """Check that the port is free.
 
     vLLM silently shares its port with another vLLM, and the two then split the requests.
@@ -128,7 +128,7 @@ def port(plan: Plan) -> Check:
     return Check("port", "ok", f"{plan.port} is free.")
 
 
-def kernel_checks(plan: Plan, venv: Path, name: str) -> list[Check]:
+def kernel_checks(plan: ServerPlan, venv: Path, name: str) -> list[Check]:
     """Check that the build has the model's kernels. A build for every model needs no check.
 
     `name` is the model's name as --only-for takes it.
@@ -183,7 +183,7 @@ def _weights(
     return Check("format", "ok", f"vLLM has kernels for unquantized weights on {target.arch}.")
 
 
-def _machines(plan: Plan) -> Check:
+def _machines(plan: ServerPlan) -> Check:
     machines, gpus = plan.machines, plan.need.gpus
     if gpus * max(1, number(plan.flags, "data-parallel-size")) % machines:
         detail = f"The model is spread over {gpus} GPUs, which {machines} machines can't share."
@@ -201,7 +201,7 @@ def _machines(plan: Plan) -> Check:
     return Check("machines", "warn", detail, "Use a cable or a network that only they share.")
 
 
-def _gpus(plan: Plan) -> Check:
+def _gpus(plan: ServerPlan) -> Check:
     device, needed = plan.device, plan.need.gpus
     have = (device.count or int(device.is_apu)) * plan.machines
     where = f" on the {plan.machines} machines" if plan.machines > 1 else ""
@@ -218,7 +218,7 @@ def _gpus(plan: Plan) -> Check:
     return Check("gpu", "ok", f"{have} x {device.arch}{where}.")
 
 
-def _files(plan: Plan) -> list[Check]:
+def _files(plan: ServerPlan) -> list[Check]:
     """Check that the weights are whole, unless vLLM will download the rest or doesn't read them."""
     missing, model = plan.checkpoint.missing, plan.recipe.model
     downloads = checkpoints.is_hub_id(model) and "HF_HUB_OFFLINE" not in plan.env
@@ -231,13 +231,13 @@ def _files(plan: Plan) -> list[Check]:
     return [Check("files", "fail", detail, fix)]
 
 
-def _budget(plan: Plan) -> float:
+def _budget(plan: ServerPlan) -> float:
     """Return the bytes that vLLM will ask for on each GPU."""
     share = number(plan.effective_flags, memory.SHARE)
     return plan.device.memory * (share if share > 0 else memory.VLLMS_SHARE)
 
 
-def _memory(plan: Plan) -> Check:
+def _memory(plan: ServerPlan) -> Check:
     need, device, budget = plan.need, plan.device, _budget(plan)
     if not device.memory:
         return Check("memory", "skip", f"{_needs(plan)}; the GPU's memory is unknown.")
@@ -254,7 +254,7 @@ def _memory(plan: Plan) -> Check:
     return Check("memory", "ok" if plan.checkpoint.weights else "skip", detail)
 
 
-def _needs(plan: Plan) -> str:
+def _needs(plan: ServerPlan) -> str:
     need = plan.need
     if not plan.checkpoint.weights:
         return "The size of the weights is unknown"
@@ -267,7 +267,7 @@ def _needs(plan: Plan) -> str:
     )
 
 
-def _ways_to_fit(plan: Plan, budget: float, largest_share: float) -> str:
+def _ways_to_fit(plan: ServerPlan, budget: float, largest_share: float) -> str:
     need, device, ways = plan.need, plan.device, []
     most = device.memory * largest_share
     if budget < need.least <= most:
@@ -287,7 +287,7 @@ def _gib(size: float) -> str:
     return f"{size / GIB:.1f} GiB"
 
 
-def _only_for(model: KernelNeeds, plan: Plan, built: Kernels, venv: Path) -> Check:
+def _only_for(model: KernelNeeds, plan: ServerPlan, built: Kernels, venv: Path) -> Check:
     only = f"This build has only the kernels for {', '.join(one.name for one in built.only_for)}"
     bare = families.describe(model.name, plan.checkpoint, {})
     is_covered = any(

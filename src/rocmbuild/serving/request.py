@@ -23,7 +23,7 @@ from rocmbuild.serving import command, flags, memory, plan, preflight, trust
 from rocmbuild.serving.access import Access
 from rocmbuild.serving.command import Container
 from rocmbuild.serving.memory import ServerGpus
-from rocmbuild.serving.plan import Plan
+from rocmbuild.serving.plan import ServerPlan
 from rocmbuild.serving.preflight import installed
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
@@ -108,21 +108,21 @@ class ServerInputs(Struct, frozen=True):
     revisions: Revisions | None = None
     container: Container | None = None
 
-    def plan(self, tuned: Sequence[Layer] = ()) -> Plan:
+    def plan(self, tuned: Sequence[Layer] = ()) -> ServerPlan:
         made = plan.make(
             self.recipe, self.device, self.known, self.given, self.target, tuned, self.access
         )
         made = trust.pinned(trust.limited(made), self.revisions) if self.revisions else made
         return plan.sized(made, self.checkpoint)
 
-    def quick_checks(self, plan: Plan) -> list[Check]:
+    def quick_checks(self, plan: ServerPlan) -> list[Check]:
         """Return the checks of the GPU and the build that need no import of vLLM."""
         checks = preflight.fit(plan, self.known)
         if self.venv:
             checks += preflight.kernel_checks(plan, self.venv, self.name)
         return checks
 
-    def checks(self, plan: Plan) -> list[Check]:
+    def checks(self, plan: ServerPlan) -> list[Check]:
         checks = self.quick_checks(plan)
         if self.container:
             checks.append(command.check_image(self.container, plan))
@@ -180,7 +180,7 @@ def by_recipe(
     return ServerInputs(name, recipe, gpu, recipes.serving_catalogue(), tuple(given), venv, target)
 
 
-def revision(plan: Plan) -> str:
+def revision(plan: ServerPlan) -> str:
     return flags.text(plan.effective_flags, "revision") or "main"
 
 

@@ -18,7 +18,7 @@ from rocmbuild.models import checkpoints, hub, model_config
 from rocmbuild.serving import server
 from rocmbuild.serving.client import KEY_VARIABLE, Client
 from rocmbuild.serving.launch import LaunchWatcher, Tuned, approved
-from rocmbuild.serving.plan import Plan, private, with_flags
+from rocmbuild.serving.plan import ServerPlan, private, with_flags
 from rocmbuild.serving.request import ServeRequest, revision
 from rocmbuild.serving.smoke import Smoke
 
@@ -92,7 +92,7 @@ def write_headers(entries: dict[str, object], target: Path) -> None:
     files.write(target / "model.safetensors", len(header).to_bytes(8, "little") + header)
 
 
-def _headers(plan: Plan, source: Path) -> dict[str, object]:
+def _headers(plan: ServerPlan, source: Path) -> dict[str, object]:
     """Return each tensor's entry in the headers of the model's safetensors files."""
     whole = checkpoints.read(str(source), "", online=False, token=None)
     if whole and whole.weights:

@@ -11,7 +11,7 @@ from rocmbuild.models import hub
 from rocmbuild.models.checkpoints import is_hub_id
 from rocmbuild.models.revisions import Revisions
 from rocmbuild.serving import flags
-from rocmbuild.serving.plan import YOURS, Plan, with_flags
+from rocmbuild.serving.plan import YOURS, ServerPlan, with_flags
 
 _PINNED = "the revision that was first downloaded; serve --update takes the newest"
 _DRAFT = "speculative-config"
@@ -22,7 +22,7 @@ class _Config(Struct):
     speculators_config: object = None
 
 
-def limited(plan: Plan) -> Plan:
+def limited(plan: ServerPlan) -> ServerPlan:
     """Return `plan` without a recipe's --trust-remote-code, if another model would share the trust.
 
     vLLM has one switch for the model, its tokenizer and its draft model.
@@ -40,7 +40,7 @@ def limited(plan: Plan) -> Plan:
     return replace(plan, flags=kept, warnings=(*plan.warnings, warning))
 
 
-def pinned(plan: Plan, revisions: Revisions) -> Plan:
+def pinned(plan: ServerPlan, revisions: Revisions) -> ServerPlan:
     """Return `plan` with a commit for the model, and for any other tokenizer or draft model."""
 
     def commit(model: str, revision: object) -> str | None:
@@ -92,7 +92,7 @@ def _refuse_draft(model: str, commit: str | None) -> None:
         )
 
 
-def _draft(plan: Plan) -> tuple[str, dict[str, object]]:
+def _draft(plan: ServerPlan) -> tuple[str, dict[str, object]]:
     """Return the draft model's name, and the settings for speculation, however spelt."""
     seen = plan.effective_flags
     try:
@@ -105,6 +105,6 @@ def _draft(plan: Plan) -> tuple[str, dict[str, object]]:
     return str(settings.get("model") or flags.text(seen, "spec-model")), settings
 
 
-def _dotted(plan: Plan) -> dict[str, object]:
+def _dotted(plan: ServerPlan) -> dict[str, object]:
     keys = {name: name.partition(".")[2] for name in plan.flags if name.startswith(f"{_DRAFT}.")}
     return {key: flags.text(plan.flags, name) for name, key in keys.items()}

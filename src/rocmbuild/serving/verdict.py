@@ -17,7 +17,7 @@ from rocmbuild.host import gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.kernels import families
 from rocmbuild.serving import flags, memory
-from rocmbuild.serving.plan import Plan
+from rocmbuild.serving.plan import ServerPlan
 from rocmbuild.serving.preflight import installed
 from rocmbuild.settings import Settings
 from rocmbuild.verify import answer, faults, gpu
@@ -45,7 +45,7 @@ class BuildWatcher(Protocol):
 
 
 def with_build_checks(
-    plan: Plan,
+    plan: ServerPlan,
     venv: Path,
     settings: Settings,
     view: HostView,
@@ -75,13 +75,13 @@ def with_build_checks(
     return [*_for_server(plan, stored, due), *checks]
 
 
-def spoiled_by(plan: Plan, names: Iterable[str]) -> list[Fault]:
+def spoiled_by(plan: ServerPlan, names: Iterable[str]) -> list[Fault]:
     """Return those of the known faults `names` that would spoil this server."""
     listed = filter(None, map(faults.load().get, names))
     return [fault for fault in listed if _is_among(plan, fault) and not _avoids(plan, fault)]
 
 
-def _target(plan: Plan, venv: Path, view: HostView) -> list[Check]:
+def _target(plan: ServerPlan, venv: Path, view: HostView) -> list[Check]:
     """Check that the build has code for the GPU. Only rocmbuild's builds name their targets."""
     label, device = Label.of(installed(venv, "vllm") or ""), plan.device
     present = [one.arch for one in gpus.find_gpus(view)]
@@ -101,7 +101,11 @@ def _target(plan: Plan, venv: Path, view: HostView) -> list[Check]:
 
 
 def _due(
-    plan: Plan, venv: Path, stored: Sequence[Check], skip_patterns: Sequence[str], view: HostView
+    plan: ServerPlan,
+    venv: Path,
+    stored: Sequence[Check],
+    skip_patterns: Sequence[str],
+    view: HostView,
 ) -> _Due:
     """Return the checks to run before a server starts, given the build's `stored` checks."""
     by_name = {check.id: check for check in stored}
@@ -133,7 +137,7 @@ def _due(
     return _Due(tuple(dict.fromkeys(names)), here, archs, models, tuple(sorted(skip)), obstacle)
 
 
-def _for_server(plan: Plan, stored: Sequence[Check], left: _Due) -> list[Check]:
+def _for_server(plan: ServerPlan, stored: Sequence[Check], left: _Due) -> list[Check]:
     """Return what a build's checks mean for this server. `left` holds those that didn't run."""
     found = [_verdict(stored, left)]
     if spoiling := spoiled_by(plan, known_faults(stored)):
@@ -173,7 +177,7 @@ def _verdict(stored: Sequence[Check], left: _Due) -> Check:
     return Check("build", "ok", f"The build passed {ran} on this GPU, driver and firmware.")
 
 
-def _models(plan: Plan, venv: Path, stored: Sequence[Check]) -> tuple[str, ...]:
+def _models(plan: ServerPlan, venv: Path, stored: Sequence[Check]) -> tuple[str, ...]:
     """Return the build's own models, and the served model if it may show a known fault."""
     own, record = models_of(stored), verdict.record_of(venv)
     vllm = installed(venv, "vllm")
@@ -186,7 +190,7 @@ def _models(plan: Plan, venv: Path, stored: Sequence[Check]) -> tuple[str, ...]:
     return tuple(dict.fromkeys((*own, *more)))
 
 
-def _is_among(plan: Plan, fault: Fault) -> bool:
+def _is_among(plan: ServerPlan, fault: Fault) -> bool:
     checkpoint, spoils = plan.checkpoint, fault.spoils
     methods = [checkpoint.quantization or "", flags.text(plan.effective_flags, "quantization")]
     named = (
@@ -200,7 +204,7 @@ def _is_among(plan: Plan, fault: Fault) -> bool:
     )
 
 
-def _avoids(plan: Plan, fault: Fault) -> bool:
+def _avoids(plan: ServerPlan, fault: Fault) -> bool:
     def value(name: str) -> str | bool | None:
         if name.isupper():
             return plan.env[name].value if name in plan.env else os.environ.get(name)

@@ -19,7 +19,7 @@ from rocmbuild.models.recipes import Candidate
 from rocmbuild.serving import flags, server
 from rocmbuild.serving.client import KEY_VARIABLE, Client
 from rocmbuild.serving.launch import Launch, LaunchWatcher, log_file, prepare
-from rocmbuild.serving.plan import Plan, private
+from rocmbuild.serving.plan import ServerPlan, private
 from rocmbuild.serving.request import ServeRequest, ServerInputs, resolve
 from rocmbuild.serving.verdict import spoiled_by
 from rocmbuild.tuning import measurement, results
@@ -28,7 +28,7 @@ from rocmbuild.tuning.results import Measurement, Row, TuningChoice, TuningLoad,
 
 BASELINE = "untuned"
 LEAST_LEAD = 0.03
-Measure = Callable[[str, Plan], Measurement]
+Measure = Callable[[str, ServerPlan], Measurement]
 """A function that starts a server with the plan and measures it. The name is shown to the user."""
 
 
@@ -100,7 +100,7 @@ def candidates(inputs: ServerInputs) -> list[Candidate]:
     return [one for one in by_name.values() if one.applies_to(inputs.target)]
 
 
-def settings_of(plan: Plan) -> tuple[list[tuple[str, ...]], dict[str, str]]:
+def settings_of(plan: ServerPlan) -> tuple[list[tuple[str, ...]], dict[str, str]]:
     """Return a server's flags and variables, without its address."""
     names = plan.flags.keys() - {"host", "port"}
     if not flags.is_on(plan.flags, "enforce-eager"):  # Graphs are vLLM's default.
@@ -161,7 +161,7 @@ def _measure(
     store: TuningStore,
     watcher: TuningWatcher,
     name: str,
-    plan: Plan,
+    plan: ServerPlan,
 ) -> Measurement:
     """Return the stored measurement of `plan`. Without one, start a server and store a new one."""
     key, timeout = store.key(name, settings_of(plan), load), launch.request.timeout
@@ -186,8 +186,8 @@ def _measure(
 
 
 def _changing(
-    inputs: ServerInputs, winners: list[Candidate], before: Plan, group: list[Candidate]
-) -> Iterator[tuple[Candidate, Plan]]:
+    inputs: ServerInputs, winners: list[Candidate], before: ServerPlan, group: list[Candidate]
+) -> Iterator[tuple[Candidate, ServerPlan]]:
     """Yield each candidate that changes the server's settings, with its plan.
 
     This skips a candidate that is already the default, or that the user's flags override.
