@@ -365,3 +365,9 @@ def test_the_list_fits_a_terminal_of_80_columns(monkeypatch):
         monkeypatch.setenv(name, text)
     said = ask("serve", "--list", build_of("0.22.0"))["said"]
     assert max(map(len, said.splitlines())) <= 80 and "openbmb/MiniCPM-V-4.6" in said
+
+
+@pytest.mark.parametrize("command", ["serve", "tune", "bench"])
+def test_the_help_of_a_command_with_arguments_lists_its_options(command):
+    done = run(command, "--help")
+    assert done.exit_code == 0 and "--timeout SECONDS" in done.stdout

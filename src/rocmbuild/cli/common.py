@@ -71,7 +71,7 @@ class _Command(click.Command):
         rows = {
             next(flag[2:] for flag in param.opts if flag.startswith("--")): row
             for param in self.get_params(ctx)
-            if (row := param.get_help_record(ctx))
+            if isinstance(param, click.Option) and (row := param.get_help_record(ctx))
         }
         sections: dict[str, list[tuple[str, str]]] = {settings.EVERYDAY: []}
         general = ("General", ("config", "json", "help"))
