@@ -259,7 +259,7 @@ def test_a_pattern_matches_whole_words_only():
 
 def test_every_built_in_pattern_has_a_word_to_filter_by():
     sources = [source for signature in KNOWN for source in signature.sources()]
-    assert [source for source in sources if not all(compile_pattern(source).wordings)] == []
+    assert [source for source in sources if not compile_pattern(source).words] == []
 
 
 def test_a_users_signature_replaces_ours_of_that_kind():

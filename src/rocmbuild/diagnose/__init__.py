@@ -29,7 +29,7 @@ class Diagnosis(Struct, frozen=True):
 def of_output(output: str | bytes) -> Diagnosis:
     """Return the diagnosis of what a program printed. The likeliest root cause comes first."""
     data = output if isinstance(output, bytes) else output.encode(errors="replace")
-    return _report(log.read(io.BytesIO(data)))
+    return _diagnosis(log.read(io.BytesIO(data)))
 
 
 def examine(stream: BinaryIO, name: str) -> Diagnosis:
@@ -42,7 +42,7 @@ def examine(stream: BinaryIO, name: str) -> Diagnosis:
             require_size(name, index * log.BLOCK_SIZE)
             yield block
 
-    return _report(checked())
+    return _diagnosis(checked())
 
 
 def explain(error: RocmbuildError, output: str | bytes, *, weak: bool = True) -> Finding | None:
@@ -59,6 +59,14 @@ def explain(error: RocmbuildError, output: str | bytes, *, weak: bool = True) ->
     error.message += f" {finding.cause}"
     error.kind, error.fix = finding.kind, finding.fix
     return finding
+
+
+def require_size(name: str, size: int) -> None:
+    if size > MOST_BYTES:
+        raise UsageError(
+            f"{name} is over {MOST_BYTES >> 30} GiB.",
+            "Give its end: tail -c 1G LOG | rocmbuild explain -",
+        )
 
 
 def _is_text(block: Block) -> bool:
@@ -87,9 +95,9 @@ class _Errors:
         return tool.line_number, tool.text
 
 
-def _report(log: Iterable[Block]) -> Diagnosis:
+def _diagnosis(blocks: Iterable[Block]) -> Diagnosis:
     search, errors = SignatureSearch(signatures.load(users_signatures())), _Errors()
-    for block in log:
+    for block in blocks:
         search.feed(block)
         errors.feed(block)
     found, raised, (start, text) = search.findings(), errors.python.found, errors.first()
@@ -100,11 +108,3 @@ def _report(log: Iterable[Block]) -> Diagnosis:
     lines = {*range(start, start + 2 * text.count("\n") + 2), raised.line_number if raised else 0}
     about_it = [one for one in found if one.line_number in lines]
     return Diagnosis(about_it, text, raised, [one for one in found if one not in about_it])
-
-
-def require_size(name: str, size: int) -> None:
-    if size > MOST_BYTES:
-        raise UsageError(
-            f"{name} is over {MOST_BYTES >> 30} GiB.",
-            "Give its end: tail -c 1G LOG | rocmbuild explain -",
-        )

@@ -5,13 +5,10 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from rocmbuild.diagnose.log import Block, Vocabulary, decode, lines_around, printable
+from rocmbuild.diagnose.log import Block, decode, lines_around, printable
 from rocmbuild.diagnose.signatures import Clue, Signature, compile_pattern
 
 _WIDTH = 400
-# Running this many patterns costs no more than finding out whether they need to run.
-_FEW_PATTERNS = 6
-_MOST_SHAPES = 200_000
 
 
 class Finding(Struct, frozen=True):
@@ -43,31 +40,14 @@ class SignatureSearch:
         self._unseen = {
             source: compile_pattern(source) for entry in signatures for source in entry.sources()
         }
-        self._vocabulary = Vocabulary(
-            word for p in self._unseen.values() for words in p.wordings for word in words
-        )
         self._hits: dict[str, _Hit] = {}
-        self._searched: set[int] = set()
 
     def feed(self, block: Block) -> None:
-        words = block.words(self._vocabulary)
-        possible = {source: p for source, p in self._unseen.items() if p.may_match(words)}
-        if len(possible) > _FEW_PATTERNS and self._is_more_of_the_same(block):
-            possible = {source: p for source, p in possible.items() if p.reads_numbers}
-        for source, pattern in possible.items():
-            if match := pattern.search(block.lowered):
+        words = block.words()
+        for source, pattern in list(self._unseen.items()):
+            if pattern.words <= words and (match := pattern.search(block.lowered)):
                 self._hits[source] = _hit(block, match)
                 del self._unseen[source]
-
-    def _is_more_of_the_same(self, block: Block) -> bool:
-        """Return whether all the block's lines were searched before, as in a warning flood."""
-        shapes = block.shapes()
-        if shapes <= self._searched:
-            return True
-        if len(self._searched) > _MOST_SHAPES:
-            self._searched.clear()
-        self._searched |= shapes
-        return False
 
     def findings(self) -> list[Finding]:
         best: dict[str, _Suspect] = {}

@@ -1,10 +1,9 @@
 """Read a log of any size in overlapping blocks, and strip the prefixes that loggers add."""
 
 import io
-import itertools
 import re
 import string
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, BinaryIO
 
@@ -17,7 +16,6 @@ BLOCK_SIZE = 256 * 1024
 OVERLAP = 6 * 1024
 # A line longer than this may be split between blocks.
 _LONG_LINE = 64 * 1024
-_MOST_REMEMBERED = 32 << 20
 
 # Colours and cursor moves, then the hyperlinks that gcc puts around option names.
 _ESCAPES = re.compile(rb"\x1b(?:\[[0-9;?]*+[A-Za-z]|\(B|\][^\x07\x1b\n]{0,500}+(?:\x07|\x1b\\))")
@@ -42,7 +40,6 @@ _PREFIXES = re.compile(
 # Text that is only quoted: a stage log's own commands and notes, and source under a diagnostic.
 _QUOTED = re.compile(rb"\n(?:[$#] | *+\d++ \| )[^\n]*+")
 _JSON_LINE = re.compile(rb"(?m)^\{.*\}")
-_DIGITS_ALIKE = bytes.maketrans(b"123456789", b"000000000")
 _ONLY_LETTERS = bytes(
     ord(chr(byte).lower()) if chr(byte) in string.ascii_letters + "\n" else ord(" ")
     for byte in range(256)
@@ -54,24 +51,6 @@ class _Record(msgspec.Struct):
 
     log: str | None = None
     MESSAGE: str | list[Annotated[int, msgspec.Meta(ge=0, le=255)]] | None = None
-
-
-class Vocabulary(dict[bytes, frozenset[bytes]]):
-    """A cache of which of the given words each line contains.
-
-    Without their numbers most lines of a big log repeat, and need splitting only once.
-    """
-
-    def __init__(self, words: Iterable[bytes]) -> None:
-        self._words, self._size = frozenset(words), 0
-
-    def __missing__(self, line: bytes) -> frozenset[bytes]:
-        if self._size > _MOST_REMEMBERED:
-            self.clear()
-            self._size = 0
-        self._size += len(line) + 500
-        found = self[line] = self._words.intersection(line.split())
-        return found
 
 
 class Block:
@@ -87,15 +66,11 @@ class Block:
         """How many of the last lines the next block begins with."""
         self.plain = b"\n" + (_ESCAPES.sub(b"", raw) if b"\x1b" in raw else raw)
 
-    def words(self, vocabulary: Vocabulary) -> frozenset[bytes]:
-        """Return the vocabulary's lower-case words that occur in this block as whole words."""
+    def words(self) -> frozenset[bytes]:
+        """Return the block's runs of letters, in lower case."""
+        # Without their numbers most lines of a big log repeat, and need splitting only once.
         lines = set(self.plain.translate(_ONLY_LETTERS).split(b"\n"))
-        return frozenset().union(*set(map(vocabulary.__getitem__, lines)))
-
-    def shapes(self) -> set[int]:
-        """Return a hash of each pair of consecutive lines, with all digits treated alike."""
-        lines = self.plain.translate(_DIGITS_ALIKE).split(b"\n")
-        return set(map(hash, itertools.pairwise(lines)))
+        return frozenset(b" ".join(lines).split())
 
     @cached_property
     def bare(self) -> bytes:

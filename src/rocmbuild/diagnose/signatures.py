@@ -5,7 +5,6 @@ the blocks that contain all its literal words, which takes one set comparison to
 """
 
 import functools
-import itertools
 import re
 from typing import Annotated, Literal
 
@@ -28,19 +27,13 @@ _SPACE = r"(?:[\s\xe2\x94\x82]{1,200}+)"
 _ANYTHING = {"*": r"[^\n]{0,400}?", "+": r"[^\n]{1,400}?"}
 _NOT_INSIDE_A_WORD = r"(?<![a-z](?=[a-z]))"
 _UNKNOWN = "\0"
-# Each alternation that is expanded multiplies the number of word sets.
-_MOST_CHOICES = 2
+Text = Annotated[str, Meta(min_length=1)]
 
 
 class Pattern(Struct, frozen=True):
-    wordings: frozenset[frozenset[bytes]]
-    """Sets of words. Every match contains all the words of at least one set."""
-    reads_numbers: bool
-    """Whether the pattern can tell apart two lines that differ only in their digits."""
+    words: frozenset[bytes]
+    """Words that every match contains."""
     regex: re.Pattern[bytes]
-
-    def may_match(self, words: frozenset[bytes]) -> bool:
-        return any(map(words.issuperset, self.wordings))
 
     def search(self, lowered: bytes) -> re.Match[bytes] | None:
         # Tested here, as a look-behind would stop `re` from skipping to the first literal.
@@ -61,68 +54,7 @@ def compile_pattern(source: str) -> Pattern:
     regex = re.compile(f"(?:{body}){_NOT_INSIDE_A_WORD}".encode(), re.MULTILINE)
     if regex.match(b""):
         raise re.error("it matches every log")
-    reads_numbers = any(re.search(r"\d", token) for token in tokens if token[0] != "{")
-    wordings = frozenset(map(_required_words, _spelled_out(tokens, _MOST_CHOICES)))
-    return Pattern(wordings, reads_numbers, regex)
-
-
-def _rewritten(token: str) -> str:
-    if token[0] == " ":
-        return _SPACE
-    if token[:2] in (".*", ".+"):
-        return _ANYTHING[token[1]]
-    # Lower case on both sides is ten times faster than re.IGNORECASE. But \S is not \s.
-    return re.sub(r"(?<![\\?])[A-Z]", lambda letter: letter[0].lower(), token)
-
-
-def _spelled_out(tokens: list[str], choices: int) -> list[list[str]]:
-    """Expand the first `choices` simple alternations, so `a (b|c)` becomes `a b` and `a c`."""
-    depth = 0
-    for start, token in enumerate(tokens):
-        depth += (token[0] == "(") - (token == ")")
-        if token != "(" or depth != 1 or not choices:
-            continue
-        end = tokens.index(")", start)
-        inside, rest = tokens[start + 1 : end], tokens[end + 1 :]
-        plain = "|" in inside and inside[0] != "?" and all(part[0] != "(" for part in inside)
-        if plain and not (rest and rest[0][0] in "?*+{"):
-            bars = [-1, *(at for at, part in enumerate(inside) if part == "|"), len(inside)]
-            return [
-                spelling
-                for before, after in itertools.pairwise(bars)
-                for spelling in _spelled_out(
-                    tokens[:start] + inside[before + 1 : after] + rest, choices - 1
-                )
-            ]
-    return [tokens]
-
-
-def _required_words(tokens: list[str]) -> frozenset[bytes]:
-    """Return the literal words that are outside all groups and touch no variable part."""
-    outline: list[str] = []
-    depth = 0
-    for token in tokens:
-        depth += token[0] == "("
-        if depth:
-            outline.append(_UNKNOWN)
-        elif token == "|":
-            return frozenset()
-        elif token in "?*+" and outline[-2:] == [" ", " "]:
-            continue  # However often the second separator is there, the first one is.
-        elif token == "+" and outline[-1:] == [" "]:
-            continue
-        elif token[0] in "?*+{":
-            outline[-1:] = [_UNKNOWN]
-        elif re.fullmatch(r"\\[\WbdnsW]|[$^]", token):
-            outline.append(" ")
-        else:
-            outline.append(_UNKNOWN if token[0] in "\\[." else token)
-        depth -= token == ")"
-    runs = re.findall(rb"[a-z\0]+", "".join(outline).encode().lower())
-    return frozenset(run for run in runs if run.isalpha())
-
-
-Text = Annotated[str, Meta(min_length=1)]
+    return Pattern(_required_words(tokens), regex)
 
 
 class Clue(Struct, frozen=True, forbid_unknown_fields=True):
@@ -167,6 +99,40 @@ def load(extra: Tables = ()) -> list[Signature]:
     built_in = msgspec.convert(tables("signatures", "signature"), list[Signature])
     taken = {signature.kind for signature in own}
     return own + [signature for signature in built_in if signature.kind not in taken]
+
+
+def _rewritten(token: str) -> str:
+    if token[0] == " ":
+        return _SPACE
+    if token[:2] in (".*", ".+"):
+        return _ANYTHING[token[1]]
+    # Lower case on both sides is ten times faster than re.IGNORECASE. But \S is not \s.
+    return re.sub(r"(?<![\\?])[A-Z]", lambda letter: letter[0].lower(), token)
+
+
+def _required_words(tokens: list[str]) -> frozenset[bytes]:
+    """Return the literal words that are outside all groups and touch no variable part."""
+    outline: list[str] = []
+    depth = 0
+    for token in tokens:
+        depth += token[0] == "("
+        if depth:
+            outline.append(_UNKNOWN)
+        elif token == "|":
+            return frozenset()
+        elif token in "?*+" and outline[-2:] == [" ", " "]:
+            continue  # However often the second separator is there, the first one is.
+        elif token == "+" and outline[-1:] == [" "]:
+            continue
+        elif token[0] in "?*+{":
+            outline[-1:] = [_UNKNOWN]
+        elif re.fullmatch(r"\\[\WbdnsW]|[$^]", token):
+            outline.append(" ")
+        else:
+            outline.append(_UNKNOWN if token[0] in "\\[." else token)
+        depth -= token == ")"
+    runs = re.findall(rb"[a-z\0]+", "".join(outline).encode().lower())
+    return frozenset(run for run in runs if run.isalpha())
 
 
 def _checked(table: dict[str, object], number: int) -> Signature:
