@@ -25,7 +25,7 @@ def check_gpu(prober, _devices, findings, *, skip, **_) -> Check:
     words = os.environ.get("STANDIN_GPU", "") + "".join(file.read_text() for file in sources)
     for word, (test, text) in PROBLEMS.items():
         if word in words and test not in skip:
-            findings.add_problem(test, f"{test} on gfx1151: {text}")
+            findings.add_problem(test, f"{test} on gfx1151: {text}", "", faults.Symptom(said=text))
     return findings.check("the stand-in's kernels match")
 
 

@@ -99,6 +99,7 @@ def test_kernels_that_match_pass(host):
         ("error = 'RuntimeError: no such op'", "no such op"),
         ("os.abort()", "it crashed with SIGABRT"),
         (PAGE_FAULT, "it crashed with SIGABRT: Memory access fault by GPU"),
+        ("given['results'] = os.devnull", "there was no reply"),
         ("sys.exit('HIP error: invalid device function')", "invalid device function"),
     ],
 )
@@ -139,6 +140,8 @@ def test_a_misspelt_test_is_refused():
         ("gptq_gemm", "error = 'AssertionError: qzeros shape mismatch'"),
         ("hybrid_attention", "label, got = 'decoding', [float('nan')] * 2"),
         ("gguf_dequantize", "label, got = 'IQ3_S', [1, 2.07]"),
+        ("gguf_partial_tile", "label, got = 'Q8_0', [float('nan')] * 2"),
+        ("long_row_gemm", "label, got = '6144 inputs', [1, 2.5]"),
         ("multimodal_rotary", PAGE_FAULT),
     ],
 )

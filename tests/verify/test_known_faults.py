@@ -17,8 +17,8 @@ NO_MEMORY = ("graph", "graph on gfx1151: OutOfMemoryError: HIP out of memory.")
 
 def judged(*problems, tolerated=("gptq-zero-points",)):
     findings = Findings("gpu", tolerated)
-    for problem in problems:
-        findings.add_problem(*problem)
+    for test, text in problems:
+        findings.add_problem(test, text, "", faults.Symptom(said=text))
     return findings.check("all is well")
 
 
@@ -65,3 +65,12 @@ def test_nothing_hides_a_wrong_number(other):
 )
 def test_other_talk_of_memory_fails(text):
     assert judged(("graph", text)).status == "fail"
+
+
+def test_the_wording_of_a_problem_decides_nothing():
+    findings = Findings("model", faults.of_release("0.22.0"))
+    size = faults.Symptom("placeholders", "1084x820")
+    findings.add_problem("MiniCPMV4_6ForConditionalGeneration", "any words", "", size)
+    assert findings.check("").faults.keys() == {"minicpmv-image-size"}
+    findings.add_problem("gptq_gemm", f"{GPTQ[1]} {NO_MEMORY[1]}", "", faults.Symptom())
+    assert findings.check("").failed == ("gptq_gemm",)

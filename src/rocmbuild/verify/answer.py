@@ -1,11 +1,11 @@
-"""The `answer` check: vLLM and transformers agree on a twin, which is a tiny model of each kind.
+"""The `answer` check: vLLM and transformers agree on a twin.
 
 A twin is a tiny model with the architecture of a real one.
 """
 
+import copy
 import math
 import re
-import tomllib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -13,12 +13,30 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
+from rocmbuild import shipped
 from rocmbuild.checks import Check
-from rocmbuild.shipped import shipped
 from rocmbuild.verify.checked_environment import Findings
+from rocmbuild.verify.faults import Kind, Symptom
 from rocmbuild.verify.gpu import DOCTOR, CheckedGpu, fix_for
 from rocmbuild.verify.prober import Prober
+
+# The largest error of a reply. The docs' status page gives the reason for the figure.
+LIMIT = 0.06
+# The error is averaged over this many positions, which evens out the rounding of bfloat16.
+_WINDOW = 8
+# A sound sampler does something this unlikely once in a billion tries.
+_NEVER = 1e-9
+# Logits are known only up to the error of their offset, which a repetition penalty scales.
+_SLACK, _SLACK_WITH_PENALTY = 1e-3, 0.2
+# The first run compiles the model and its Triton kernels, on one core.
+SECONDS = 1800
+# So that an error of the engine's reaches the probe.
+_ENGINE = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+_NO_GRAPHS = {"compilation_config": {"cudagraph_mode": "NONE"}}
+# The scenes of probes/twin_answer.py that every twin plays. Its kinds of media follow.
+_SCENES = ("batch", "prefix", "sampling")
 
 
 class Twin(Struct, frozen=True, forbid_unknown_fields=True):
@@ -37,34 +55,6 @@ class Twin(Struct, frozen=True, forbid_unknown_fields=True):
     def requests(self) -> tuple[str, ...]:
         """The kinds of request that the model takes, in the order in which they are sent."""
         return ("text", *self.placeholders)
-
-
-def load_twins() -> dict[str, Twin]:
-    """Return each twin by the name of its architecture."""
-    catalogue = tomllib.loads((shipped("build") / "catalogue/twins.toml").read_text())
-    twins: dict[str, Twin] = {}
-    for table in catalogue["twin"]:
-        base = msgspec.to_builtins(twins[table.pop("base")]) if "base" in table else {}
-        parts = [
-            *(catalogue["text"][name] for name in table.pop("text-from")),
-            table.get("text", {}),
-        ]
-        fields = base | {key.replace("-", "_"): value for key, value in table.items()}
-        fields["text"] = {key: value for part in parts for key, value in part.items()}
-        fields["config"] = base.get("config", {}) | table.get("config", {})
-        fields["weight_scales"] = catalogue["weight-scales"] | fields.get("weight_scales", {})
-        twins[table["architecture"]] = msgspec.convert(fields, Twin)
-    return twins
-
-
-# The largest error of a reply. docs/proof.md gives the reason for the figure.
-LIMIT = 0.06
-# The error is averaged over this many positions, which evens out the rounding of bfloat16.
-_WINDOW = 8
-# A sound sampler does something this unlikely once in a billion tries.
-_NEVER = 1e-9
-# Logits are known only up to the error of their offset, which a repetition penalty scales.
-_SLACK, _SLACK_WITH_PENALTY = 1e-3, 0.2
 
 
 class Sampling(Struct, frozen=True, forbid_unknown_fields=True):
@@ -177,22 +167,27 @@ class Reply(Struct, kw_only=True):
             yield "the answer always has the likeliest token, although it should be random"
 
 
-def _ascii(text: str) -> str:
-    return re.sub(r"[^!-~]", "", text)
-
-
-# The first run compiles the model and its Triton kernels, on one core.
-SECONDS = 1800
-# So that an error of the engine's reaches the probe.
-_ENGINE = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-_NO_GRAPHS = {"compilation_config": {"cudagraph_mode": "NONE"}}
-# The scenes of probes/twin_answer.py that every twin plays. Its kinds of media follow.
-_SCENES = ("batch", "prefix", "sampling")
-
-
 class _Scene(Struct):
     replies: list[Reply]
     lacks_default_kv_cache: bool = False
+
+
+def load_twins() -> dict[str, Twin]:
+    """Return each twin by the name of its architecture."""
+    catalogue: dict[str, Any] = copy.deepcopy(dict(shipped.catalogue("twins")))
+    twins: dict[str, Twin] = {}
+    for table in catalogue["twin"]:
+        base = msgspec.to_builtins(twins[table.pop("base")]) if "base" in table else {}
+        parts = [
+            *(catalogue["text"][name] for name in table.pop("text-from")),
+            table.get("text", {}),
+        ]
+        fields = base | {key.replace("-", "_"): value for key, value in table.items()}
+        fields["text"] = {key: value for part in parts for key, value in part.items()}
+        fields["config"] = base.get("config", {}) | table.get("config", {})
+        fields["weight_scales"] = catalogue["weight-scales"] | fields.get("weight_scales", {})
+        twins[table["architecture"]] = msgspec.convert(fields, Twin)
+    return twins
 
 
 def check_answer(
@@ -232,6 +227,7 @@ def ask(
     scenes, failure = prober.with_env(device.env | _ENGINE).collect(
         probe,
         _Scene,
+        len(names),
         twin=msgspec.to_builtins(twin),
         scenes=names,
         device=device.index,
@@ -241,18 +237,19 @@ def ask(
     )
     played, checked = dict(zip(names, scenes, strict=False)), f"a twin of {twin.architecture}"
 
-    def add(scene: str, problem: str, fix: str) -> None:
-        detail = f"{checked} on {device.arch}, given {scene}: {problem}"
-        findings.add_problem(twin.architecture, detail, fix)
+    def add(problem: str, fix: str, symptom: Symptom) -> None:
+        detail = f"{checked} on {device.arch}, given {symptom.case}: {problem}"
+        findings.add_problem(twin.architecture, detail, fix, symptom)
 
     for name, scene in played.items():
         for reply in scene.replies:
             prober.task.log(f"# {name}, {reply.request}: error {reply.error:.3f}")
             if problem := reply.problem:
-                add(name, f"{problem}, for {reply.request}", DOCTOR)
-    if failure or len(scenes) < len(names):
-        fix = fix_for(failure.output) if failure else DOCTOR
-        add(names[min(len(scenes), len(names) - 1)], str(failure or "there was no reply"), fix)
+                kind: Kind = "other" if reply.prompt == reply.expected_prompt else "prompt"
+                add(f"{problem}, for {reply.request}", DOCTOR, Symptom(kind, name))
+    if failure:
+        culprit = names[min(len(scenes), len(names) - 1)]
+        add(str(failure), fix_for(failure.output), replace(failure.symptom, case=culprit))
     error = max((reply.error for scene in scenes for reply in scene.replies), default=math.nan)
     not_run = [f"{name} (no decoder)" for name, scene in played.items() if not scene.replies]
     not_run += ["graphs (skipped as asked)"] * (not graphs)
@@ -263,3 +260,7 @@ def ask(
         f"{checked}, compiled, on {device} matches transformers within {error:.3f} (limit {LIMIT})"
         f" for {answered}" + (f"; not run: {', '.join(not_run)}" if not_run else "")
     )
+
+
+def _ascii(text: str) -> str:
+    return re.sub(r"[^!-~]", "", text)

@@ -1,4 +1,4 @@
-"""The environment that verify checks, and what is expected of it."""
+"""The environment that verify checks, what is expected of it, and what a check finds."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -8,6 +8,7 @@ from msgspec import Struct
 from rocmbuild.checks import Check, Verdict
 from rocmbuild.stacks.catalogue import Release
 from rocmbuild.verify import faults
+from rocmbuild.verify.faults import NO_SYMPTOM, Symptom
 from rocmbuild.verify.prober import Prober
 from rocmbuild.wheels import metadata
 from rocmbuild.wheels.metadata import Label, Modules
@@ -72,22 +73,24 @@ class Findings:
         self._name, self._tolerated = name, tolerated
         self._found: list[Check] = []
 
-    def add(self, status: Verdict, detail: str, fix: str = "") -> None:
+    def add(
+        self, status: Verdict, detail: str, fix: str = "", symptom: Symptom = NO_SYMPTOM
+    ) -> None:
         """Add a problem of the check as a whole."""
-        if status == "fail" and faults.is_lack_of_memory(detail):
-            self.add_lack_of_memory(detail)
+        if status == "fail" and faults.is_lack_of_memory(symptom):
+            self._add_lack_of_memory(detail)
         else:
             self._found.append(Check(self._name, status, detail, fix))
 
-    def add_problem(self, test: str, detail: str, fix: str = "") -> None:
+    def add_problem(self, test: str, detail: str, fix: str, symptom: Symptom) -> None:
         """Add one problem of `test`, which is a kernel test's name or a model's architecture."""
-        fault = faults.behind(test, detail)
+        fault = faults.behind(test, symptom)
         if fault and fault.name in self._tolerated:
             fix = "A built-in patch fixes this fault of vLLM's. serve refuses the models it spoils."
             detail = f"{detail} (the known fault {fault.name})"
             self._found.append(Check(self._name, "warn", detail, fix, faults={fault.name: test}))
-        elif faults.is_lack_of_memory(detail):
-            self.add_lack_of_memory(detail)
+        elif faults.is_lack_of_memory(symptom):
+            self._add_lack_of_memory(detail)
         else:
             if fault:
                 fix = (
@@ -97,7 +100,7 @@ class Findings:
                 )
             self._found.append(Check(self._name, "fail", detail, fix, failed=(test,)))
 
-    def add_lack_of_memory(self, detail: str) -> None:
+    def _add_lack_of_memory(self, detail: str) -> None:
         """Add a test that could not run for want of the GPU's or the host's memory."""
         detail = f"not run for want of memory: {detail}"
         self._found.append(Check(self._name, "skip", detail, _FREE_MEMORY, lacked_memory=True))

@@ -14,6 +14,7 @@ from rocmbuild.host.view import HostView
 from rocmbuild.kernels.families import LEFT_OUT
 from rocmbuild.models import recipes
 from rocmbuild.verify.checked_environment import Findings
+from rocmbuild.verify.faults import NO_SYMPTOM, Kind, Symptom
 from rocmbuild.verify.prober import LONGEST, ProbeFailed, Prober
 
 DOCTOR = "Run rocmbuild doctor: the cause is often the kernel, the firmware or an override."
@@ -21,6 +22,27 @@ _ONE_GPU = (
     "vLLM asks amdsmi for the first GPU, whatever HIP_VISIBLE_DEVICES says. Run it where it sees"
     " only the target, such as a container that is given only that GPU's render node."
 )
+# A first call may compile a Triton kernel or tune a GEMM. A bad driver never returns.
+SECONDS = 180
+# bfloat16 keeps between two and three digits, and every test's results are of the order of 1.
+_TOLERANCE = 2e-2
+# Each probe module, and its tests. The last two can spoil the process: stock vLLM's multimodal
+# rotary kernel reads out of bounds, and a capture that fails never ends.
+_MODULES = (
+    ("gpu_torch", "torch_matmul torch_convolution torch_sdpa triton_kernel"),
+    ("gpu_layers", "silu_and_mul rms_norm rotary_embedding repetition_penalties"),
+    ("gpu_layers", "moe_sum moe_top_k skinny_gemm long_row_gemm selective_scan"),
+    ("gpu_attention", "triton_attention paged_attention hybrid_attention vision_attention"),
+    ("gpu_attention", "causal_convolution linear_attention"),
+    ("gpu_layers", "top_k_top_p log_probabilities random_choice"),
+    ("gpu_quantization", "gptq_gemm awq_gemm compressed_tensors_gemm int4_moe"),
+    ("gpu_experts", "many_experts experts gptq_experts compressed_tensors_experts"),
+    ("gpu_experts", "mxfp4_experts"),
+    ("gpu_quantization", "gguf_dequantize gguf_gemv gguf_gemm gguf_partial_tile"),
+    ("gpu_layers", "multimodal_rotary"),
+    ("gpu_torch", "graph"),
+)
+TESTS = {name: module for module, names in _MODULES for name in names.split()}
 
 
 class CheckedGpu(Struct, frozen=True):
@@ -40,6 +62,7 @@ class NoGpu(Struct, frozen=True):
     status: Verdict
     detail: str
     fix: str = ""
+    symptom: Symptom = NO_SYMPTOM
 
 
 class _Platform(Struct):
@@ -49,6 +72,17 @@ class _Platform(Struct):
     amdsmi_after_torch: int
     archs: list[str]
     names: list[str]
+
+
+class _Case(Struct):
+    label: str
+    got: list[float]
+    expected: list[float]
+
+
+class _Result(Struct):
+    cases: list[_Case] = []
+    error: str = ""
 
 
 def obstacle(view: HostView, archs: Sequence[str]) -> str | None:
@@ -81,7 +115,8 @@ def find_gpus_to_check(
     try:
         seen = prober.ask("gpu_platform", _Platform, seconds=seconds)
     except ProbeFailed as failure:
-        return NoGpu("fail", f"starting vLLM's platform: {failure}", fix_for(failure.output))
+        detail = f"starting vLLM's platform: {failure}"
+        return NoGpu("fail", detail, fix_for(failure.output), failure.symptom)
     if seen.amdsmi_before_torch != seen.amdsmi_after_torch or not seen.archs:
         detail = (
             f"amdsmi counts {seen.amdsmi_before_torch} GPUs before torch is imported and"
@@ -113,49 +148,6 @@ def fix_for(output: str) -> str:
     return known[0].fix if known else DOCTOR
 
 
-def _defaults(
-    arch: str, versions: Mapping[str, str]
-) -> tuple[dict[str, recipes.FlagValue], dict[str, str]]:
-    target = recipes.Target(arch, versions["vllm"], versions["torch"])
-    layers = [one for one in recipes.serving_catalogue().gpu if one.applies_to(target)]
-    flags = {name.replace("-", "_"): value for one in layers for name, value in one.flags.items()}
-    return flags, {name: str(value) for one in layers for name, value in one.env.items()}
-
-
-# A first call may compile a Triton kernel or tune a GEMM. A bad driver never returns.
-SECONDS = 180
-# bfloat16 keeps between two and three digits, and every test's results are of the order of 1.
-_TOLERANCE = 2e-2
-# Each probe module, and its tests. The last two can spoil the process: stock vLLM's multimodal
-# rotary kernel reads out of bounds, and a capture that fails never ends.
-_MODULES = (
-    ("gpu_torch", "torch_matmul torch_convolution torch_sdpa triton_kernel"),
-    ("gpu_layers", "silu_and_mul rms_norm rotary_embedding repetition_penalties"),
-    ("gpu_layers", "moe_sum moe_top_k skinny_gemm long_row_gemm selective_scan"),
-    ("gpu_attention", "triton_attention paged_attention hybrid_attention vision_attention"),
-    ("gpu_attention", "causal_convolution linear_attention"),
-    ("gpu_layers", "top_k_top_p log_probabilities random_choice"),
-    ("gpu_quantization", "gptq_gemm awq_gemm compressed_tensors_gemm int4_moe"),
-    ("gpu_experts", "many_experts experts gptq_experts compressed_tensors_experts"),
-    ("gpu_experts", "mxfp4_experts"),
-    ("gpu_quantization", "gguf_dequantize gguf_gemv gguf_gemm gguf_partial_tile"),
-    ("gpu_layers", "multimodal_rotary"),
-    ("gpu_torch", "graph"),
-)
-TESTS = {name: module for module, names in _MODULES for name in names.split()}
-
-
-class _Case(Struct):
-    label: str
-    got: list[float]
-    expected: list[float]
-
-
-class _Result(Struct):
-    cases: list[_Case] = []
-    error: str = ""
-
-
 def skipped(patterns: Sequence[str]) -> set[str]:
     """Return the tests that --skip-gpu-test names. The `answer` check counts as one."""
     known, found = [*TESTS, "answer"], set()
@@ -180,6 +172,7 @@ def check_gpu(
         results, failure = prober.with_env(device.env).collect(
             "gpu_tests",
             _Result,
+            len(names),
             tests=[(TESTS[name], name) for name in names],
             device=device.index,
             seconds_each=seconds,
@@ -188,7 +181,7 @@ def check_gpu(
         if failure:  # A GPU that crashed or hung isn't asked again.
             culprit = names[min(len(results), len(names) - 1)]
             detail = f"{culprit} on {device.arch}: {failure}"
-            findings.add_problem(culprit, detail, fix_for(failure.output))
+            findings.add_problem(culprit, detail, fix_for(failure.output), failure.symptom)
         by_name = dict(zip(names, results, strict=False))
         left_out = [name for name, one in by_name.items() if LEFT_OUT in one.error]
         absent = [name for name, one in by_name.items() if one == _Result()]
@@ -204,8 +197,22 @@ def check_gpu(
 
 
 def mismatch(got: Sequence[float], expected: Sequence[float]) -> str | None:
+    return found[1] if (found := _difference(got, expected)) else None
+
+
+def _defaults(
+    arch: str, versions: Mapping[str, str]
+) -> tuple[dict[str, recipes.FlagValue], dict[str, str]]:
+    target = recipes.Target(arch, versions["vllm"], versions["torch"])
+    layers = [one for one in recipes.serving_catalogue().gpu if one.applies_to(target)]
+    flags = {name.replace("-", "_"): value for one in layers for name, value in one.flags.items()}
+    return flags, {name: str(value) for one in layers for name, value in one.env.items()}
+
+
+def _difference(got: Sequence[float], expected: Sequence[float]) -> tuple[Kind, str] | None:
+    """Return the kind of the first wrong number and a description, if any number is wrong."""
     if not expected or len(got) != len(expected):
-        return f"it gave {len(got)} numbers for {len(expected)}"
+        return "other", f"it gave {len(got)} numbers for {len(expected)}"
     wrong = [
         (one, other)
         for one, other in zip(got, expected, strict=True)
@@ -213,7 +220,9 @@ def mismatch(got: Sequence[float], expected: Sequence[float]) -> str | None:
     ]
     if not wrong:
         return None
-    return f"{len(wrong)} of {len(got)} numbers are wrong, as {wrong[0][0]:g} for {wrong[0][1]:g}"
+    one, other = wrong[0]
+    kind: Kind = "nan" if math.isnan(one) else "infinity" if math.isinf(one) else "numbers"
+    return kind, f"{len(wrong)} of {len(got)} numbers are wrong, as {one:g} for {other:g}"
 
 
 def _applies(test: str, arch: str) -> bool:
@@ -223,8 +232,11 @@ def _applies(test: str, arch: str) -> bool:
 
 
 def _judge(findings: Findings, name: str, result: _Result, device: CheckedGpu) -> None:
-    differences = ((case.label, mismatch(case.got, case.expected)) for case in result.cases)
-    problems = [f"{label}: {difference}" for label, difference in differences if difference]
-    for problem in filter(None, [result.error, *problems]):
-        fix = fix_for(problem) if result.error else DOCTOR
-        findings.add_problem(name, f"{name} on {device.arch}: {problem}", fix)
+    place = f"{name} on {device.arch}"
+    if error := result.error:
+        findings.add_problem(name, f"{place}: {error}", fix_for(error), Symptom(said=error))
+    for case in result.cases:
+        if found := _difference(case.got, case.expected):
+            kind, text = found
+            detail = f"{place}: {case.label}: {text}"
+            findings.add_problem(name, detail, DOCTOR, Symptom(kind, case.label))

@@ -16,19 +16,29 @@ from rocmbuild.verify.checked_environment import (
     TorchBuild,
     required_modules,
 )
+from rocmbuild.verify.faults import Symptom
 from rocmbuild.verify.prober import ProbeFailed
 from rocmbuild.wheels.bundles import covers
 
 _REMAKE = "Make a new environment with rocmbuild all, or rocmbuild install WHEELHOUSE."
+# Common sizes, for which even a swap of width and height goes unnoticed, and some that show it.
+IMAGE_SIZES = ((448, 448), (640, 480), (1920, 1080), (1084, 820), (820, 1084), (300, 1400))
+
+
+class _Loaded(Struct):
+    ops: dict[str, int]
+    errors: dict[str, str]
+    hip_runtimes: list[str]
 
 
 def check_environment(checked: CheckedEnvironment) -> Check:
     findings, prober, installed = Findings("environment"), checked.prober, checked.installed
     try:
         for fault in torch_faults(prober.ask("torch_build", TorchBuild), checked.archs):
-            findings.add("fail", fault, _REMAKE)
+            # A fault may quote torchvision's error.
+            findings.add("fail", fault, _REMAKE, Symptom(said=fault))
     except ProbeFailed as failure:
-        findings.add("fail", f"torch doesn't import: {failure}", _REMAKE)
+        findings.add("fail", f"torch doesn't import: {failure}", _REMAKE, failure.symptom)
 
     if len(owners := installed.triton_owners) != 1:
         detail = f"{' and '.join(owners)} overwrite each other" if owners else "Triton is missing"
@@ -38,7 +48,8 @@ def check_environment(checked: CheckedEnvironment) -> Check:
     try:
         prober.ask("amdsmi_library", str)
     except ProbeFailed as failure:
-        findings.add("fail", f"amdsmi doesn't work, so vLLM won't pick ROCm: {failure}", _REMAKE)
+        detail = f"amdsmi doesn't work, so vLLM won't pick ROCm: {failure}"
+        findings.add("fail", detail, _REMAKE, failure.symptom)
 
     result = Uv(prober.task, prober.venv).run("pip", "check", "--python", prober.venv)
     without = listed.without if (listed := checked.listed_modules) else ()
@@ -48,7 +59,7 @@ def check_environment(checked: CheckedEnvironment) -> Check:
             if lacking and canonicalize_name(lacking[1]) in without:
                 findings.add("warn", conflict.replace("`", ""), "The build was made --without it.")
             else:
-                findings.add("fail", conflict.replace("`", ""), _REMAKE)
+                findings.add("fail", conflict.replace("`", ""), _REMAKE, Symptom(said=conflict))
     return findings.check(
         f"torch {installed.versions.get('torch')} for ROCm, one Triton, amdsmi, no CUDA;"
         f" {len(installed.versions)} packages are consistent"
@@ -67,12 +78,6 @@ def torch_faults(torch: TorchBuild, archs: tuple[str, ...]) -> list[str]:
     return faults
 
 
-class _Loaded(Struct):
-    ops: dict[str, int]
-    errors: dict[str, str]
-    hip_runtimes: list[str]
-
-
 def check_extensions(checked: CheckedEnvironment) -> Check:
     findings, release = Findings("extensions"), checked.release
     present = {
@@ -84,9 +89,9 @@ def check_extensions(checked: CheckedEnvironment) -> Check:
             findings.add("fail", f"vllm.{name} is not installed", REBUILD)
     loaded = checked.prober.ask("extension_modules", _Loaded, modules=present)
     for name in present:
-        if name in loaded.errors:
+        if (error := loaded.errors.get(name)) is not None:
             fix = "vLLM has to run with the very torch that it was built against. " + REBUILD
-            findings.add("fail", f"vllm.{name} doesn't load: {loaded.errors[name]}", fix)
+            findings.add("fail", f"vllm.{name} doesn't load: {error}", fix, Symptom(said=error))
         elif name in required.hip and not loaded.ops[name]:
             findings.add("fail", f"vllm.{name} registers no op", REBUILD)
     if len(loaded.hip_runtimes) > 1:
@@ -98,10 +103,6 @@ def check_extensions(checked: CheckedEnvironment) -> Check:
     return findings.check(
         f"{len(present)} modules load and register {sum(loaded.ops.values())} ops"
     )
-
-
-# Common sizes, for which even a swap of width and height goes unnoticed, and some that show it.
-IMAGE_SIZES = ((448, 448), (640, 480), (1920, 1080), (1084, 820), (820, 1084), (300, 1400))
 
 
 def check_registry(checked: CheckedEnvironment) -> Check:
@@ -133,6 +134,7 @@ def check_model(checked: CheckedEnvironment) -> Check:
                 f"{model} doesn't load with transformers {version}: {failure}",
                 "MiniCPM-V 4.6 needs transformers 5.7. One that is much newer than vLLM can break"
                 " it too: build with --exclude-newer and a date soon after that vLLM's.",
+                failure.symptom,
             )
             continue
         compared += len(counts)
@@ -143,6 +145,7 @@ def check_model(checked: CheckedEnvironment) -> Check:
                     f"a {width}x{height} image gets {placeholders} placeholders for"
                     f" {embeddings} embeddings",
                     "Build with --exclude-newer and a date soon after this vLLM's.",
+                    Symptom("placeholders", f"{width}x{height}"),
                 )
     sizes = f"; token counts agree for {compared} image sizes" if compared else ""
     return findings.check(f"{', '.join(checked.models)} imports{sizes}")

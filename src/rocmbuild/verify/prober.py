@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from rocmbuild import files, shipped
 from rocmbuild.process import GPU, Task, inherited
+from rocmbuild.verify.faults import NO_SYMPTOM, Symptom
 
 T = TypeVar("T")
 _PROBES = Path(__file__).with_name("probes")
@@ -37,9 +38,9 @@ _QUIET = {
 class ProbeFailed(Exception):
     """The probe raised, crashed or hung. `output` is the end of what it printed."""
 
-    def __init__(self, message: str, output: str) -> None:
+    def __init__(self, message: str, output: str, symptom: Symptom = NO_SYMPTOM) -> None:
         super().__init__(message)
-        self.output = output
+        self.output, self.symptom = output, symptom
 
 
 class Prober(Struct, frozen=True):
@@ -51,9 +52,9 @@ class Prober(Struct, frozen=True):
         return replace(self, env={**self.env, **env})
 
     def collect(
-        self, name: str, line: type[T], **arguments: Any
+        self, name: str, line: type[T], count: int, **arguments: Any
     ) -> tuple[list[T], ProbeFailed | None]:
-        """Run a probe that writes lines of JSON to its file `results`.
+        """Run a probe that writes `count` lines of JSON to its file `results`.
 
         Return the lines that it wrote, and the failure that cut it short, if one did.
         """
@@ -65,7 +66,10 @@ class Prober(Struct, frozen=True):
                 failure = error
             # Unlike msgspec, json reads NaN, which is just what a faulty kernel gives.
             whole = (json.loads(text) for text in results if text.endswith("\n"))
-            return [msgspec.convert(one, line, str_keys=True) for one in whole], failure
+            lines = [msgspec.convert(one, line, str_keys=True) for one in whole]
+        if not failure and len(lines) < count:
+            failure = ProbeFailed("there was no reply", "")
+        return lines, failure
 
     def ask(
         self, name: str, answer: type[T], *, seconds: float = LONGEST, **arguments: object
@@ -85,14 +89,17 @@ class Prober(Struct, frozen=True):
         if result.code == -signal.SIGALRM:  # The probe's own limit for one of its steps.
             raise ProbeFailed("it hung, and was stopped", result.tail)
         if result.code < 0:
-            said = _LAST_WORDS.search(result.tail)
+            said = found[0] if (found := _LAST_WORDS.search(result.tail)) else ""
             crash = f"it crashed with {signal.Signals(-result.code).name}"
-            raise ProbeFailed(f"{crash}: {said[0]}" if said else crash, result.tail)
+            # The kernel's out-of-memory killer is what sends SIGKILL.
+            symptom = Symptom("killed" if result.code == -signal.SIGKILL else "crash", said=said)
+            raise ProbeFailed(f"{crash}: {said}" if said else crash, result.tail, symptom)
         reply = result.stdout.rpartition("\n")[2]
         if not reply.startswith("{"):
             last = result.tail.rpartition("\n")[2]
-            raise ProbeFailed(f"it ended with code {result.code}: {last}", result.tail)
+            message = f"it ended with code {result.code}: {last}"
+            raise ProbeFailed(message, result.tail, Symptom(said=last))
         body = json.loads(reply)
         if "error" in body:
-            raise ProbeFailed(body["error"], result.tail)
+            raise ProbeFailed(body["error"], result.tail, Symptom(said=body["error"]))
         return msgspec.convert(body["answer"], answer, str_keys=True, dec_hook=files.decode_path)

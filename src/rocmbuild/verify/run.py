@@ -13,7 +13,6 @@ from rocmbuild.checks import Check, Verdict
 from rocmbuild.engine.workspace import claim_cache
 from rocmbuild.errors import CheckError, UsageError
 from rocmbuild.host import gpus, resources
-from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.kernels import families
 from rocmbuild.process import Background, Task, inherited
@@ -21,8 +20,8 @@ from rocmbuild.settings import Settings
 from rocmbuild.stacks.catalogue import Catalogue
 from rocmbuild.verify import answer, faults, gpu, imports, wheel
 from rocmbuild.verify.checked_environment import REBUILD, CheckedEnvironment, Findings, Installed
+from rocmbuild.verify.faults import NO_SYMPTOM, Symptom
 from rocmbuild.verify.gpu import CheckedGpu, NoGpu
-from rocmbuild.verify.imports import check_model, check_registry
 from rocmbuild.verify.prober import ProbeFailed, Prober
 from rocmbuild.wheels.metadata import Label
 
@@ -30,8 +29,8 @@ _WITHOUT_A_GPU: dict[str, Callable[[CheckedEnvironment], Check]] = {
     "wheel": wheel.check_wheel,
     "environment": imports.check_environment,
     "extensions": imports.check_extensions,
-    "registry": check_registry,
-    "model": check_model,
+    "registry": imports.check_registry,
+    "model": imports.check_model,
 }
 ON_THE_GPU = ("gpu", "answer")
 _OF_MODELS = ("registry", "model", "answer")
@@ -93,7 +92,7 @@ def run_checks(
         label = Label.of(version)
         if not label:  # An environment made by hand may well depend on these.
             env |= inherited("LD_LIBRARY_PATH", "ROCM_*", "FLASH_ATTENTION_*")
-        here = sorted({found.arch for found in find_gpus(view)} & set(catalogue.pins.targets))
+        here = sorted({found.arch for found in gpus.find_gpus(view)} & set(catalogue.pins.targets))
         if not models and installed.vllm_info and "check-model" not in settings.given:
             models = families.architectures(
                 families.installed_kernels(installed.vllm_info).only_for
@@ -134,7 +133,9 @@ def _blames_unloadable_model(
     by_name = {check.id: check for check in checks}
     if "answer" not in by_name or not by_name["answer"].failed:
         return False
-    model = by_name.get("model") or (_guarded("model", check_model, checked) if is_asked else None)
+    model = by_name.get("model") or (
+        _guarded("model", imports.check_model, checked) if is_asked else None
+    )
     return bool(model and model.status == "fail" and not model.failed)
 
 
@@ -198,28 +199,30 @@ def _on_the_gpu(
             checked.prober, view, checked.archs, gpu.SECONDS, checked.installed.versions
         )
 
-    def climb_gpu(_: CheckedEnvironment) -> Check:
+    def run_gpu(_: CheckedEnvironment) -> Check:
         if gpu.TESTS.keys() <= set(skip):
             return Check("gpu", "skip", "no kernel was run: --skip-gpu-test names every test")
         if isinstance(usable := found(), NoGpu):
             prefix = "no kernel was run: " if usable.status == "skip" else ""
-            return _only_problem("gpu", usable.status, prefix + usable.detail, usable.fix)
+            return _only_problem(
+                "gpu", usable.status, prefix + usable.detail, usable.fix, usable.symptom
+            )
         prober = _with_shared_kernels(checked.prober, cache)
         return gpu.check_gpu(prober, usable, Findings("gpu", checked.tolerated), skip=skip)
 
-    def climb_answer(_: CheckedEnvironment) -> Check:
+    def run_answer(_: CheckedEnvironment) -> Check:
         if "answer" in skip:
             return Check("answer", "skip", "no model was run, because of the setting skip-gpu-test")
         if isinstance(usable := found(), NoGpu):
             detail = f"no model was run: {usable.detail}"
-            return _only_problem("answer", usable.status, detail, usable.fix)
+            return _only_problem("answer", usable.status, detail, usable.fix, usable.symptom)
         prober = _with_shared_kernels(checked.prober, cache)
         findings = Findings("answer", checked.tolerated)
         return answer.check_answer(
             prober, usable, findings, checked.models, graphs="graph" not in skip
         )
 
-    return {"gpu": climb_gpu, "answer": climb_answer}
+    return {"gpu": run_gpu, "answer": run_answer}
 
 
 def _with_shared_kernels(prober: Prober, cache: Path) -> Prober:
@@ -243,10 +246,11 @@ def _guarded(
     try:
         return function(checked)
     except (ProbeFailed, UsageError) as failure:
-        return _only_problem(name, "fail", str(failure), REBUILD)
+        symptom = failure.symptom if isinstance(failure, ProbeFailed) else NO_SYMPTOM
+        return _only_problem(name, "fail", str(failure), REBUILD, symptom)
 
 
-def _only_problem(name: str, status: Verdict, detail: str, fix: str) -> Check:
+def _only_problem(name: str, status: Verdict, detail: str, fix: str, symptom: Symptom) -> Check:
     findings = Findings(name)
-    findings.add(status, detail, fix)
+    findings.add(status, detail, fix, symptom)
     return findings.check("")
