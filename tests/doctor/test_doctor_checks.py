@@ -8,9 +8,8 @@ from typing import Any
 import pytest
 
 from rocmbuild import settings
-from rocmbuild.doctor import build_checks
 from rocmbuild.doctor.bug_report import save
-from rocmbuild.doctor.examination import examine
+from rocmbuild.doctor.examination import build_checks, examine
 from rocmbuild.host.resources import GIB
 from rocmbuild.host.saved import Recorder, open_root
 from rocmbuild.host.view import HostView

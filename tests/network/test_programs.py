@@ -176,7 +176,7 @@ def test_a_hub_on_plain_http_gets_no_token(serve, hub_at, monkeypatch, source):
         monkeypatch.setenv("HF_TOKEN", "hunter2")
     if source == "stored":
         files.write(Path(constants.HF_TOKEN_PATH), "hunter2")
-    for call in (*HUB_CALLS, lambda token: hub.config_and_sizes("a/b", "main", token)):
+    for call in (*HUB_CALLS, lambda token: hub.files_and_sizes("a/b", "main", token, list)):
         with pytest.raises(UsageError, match="unencrypted"):
             call("hunter2" if source == "flag" else None)
     assert server.seen == []
@@ -187,7 +187,7 @@ def test_a_hub_that_stalls_is_given_up(serve, hub_at, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setattr(hub, "_SECONDS", 0.1)
     hub_at(server.url)
-    assert hub.config_and_sizes("a/b", "main", None) is None
+    assert hub.files_and_sizes("a/b", "main", None, list) is None
     for call in HUB_CALLS:
         with pytest.raises(FetchError, match="in time"):
             call(None)

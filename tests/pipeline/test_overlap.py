@@ -93,7 +93,7 @@ def test_both_sides_can_be_the_first_to_look_for_uv():
     script = """if True:
         import sysconfig, time
         from uv import find_uv_bin
-        from rocmbuild.engine.background import Background
+        from rocmbuild.process import Background
 
         load = sysconfig._init_posix
         sysconfig._init_posix = lambda values: (time.sleep(0.5), load(values))

@@ -97,7 +97,7 @@ def test_a_command_that_only_reads_installs_no_system_package(tmp_path):
     for name in ("apt-get", "sudo"):
         files.write(tmp_path / "bin" / name, f"#!/bin/sh\n: >{tmp_path}/installed\n")
         (tmp_path / "bin" / name).chmod(0o755)
-    for name in ("dirname", "id", "env"):
+    for name in ("dirname", "id", "env", "mkdir"):
         (tmp_path / "bin" / name).symlink_to(f"/usr/bin/{name}")
     script, env = CHECKOUT / "scripts/rocmbuild", {"PATH": f"{tmp_path}/bin"}
     for command, installs in (("doctor", False), ("all", True)):
