@@ -11,6 +11,8 @@ from msgspec.structs import replace
 
 Verdict = Literal["ok", "warn", "fail", "skip"]
 BuildVerdict = Literal["passed", "partly-checked", "unchecked", "known-faults", "failed"]
+_ABOUT_MODELS = ("model", "answer")
+_NOT_AGAIN = "not run again since it failed: "
 
 
 class Check(Struct, frozen=True, omit_defaults=True):
@@ -55,10 +57,6 @@ def verdict_of(checks: Iterable[Check]) -> BuildVerdict:
     if not listed or any(check.status == "skip" for check in listed):
         return "unchecked"
     return "partly-checked" if any(one.skipped or one.outdated for one in listed) else "passed"
-
-
-_ABOUT_MODELS = ("model", "answer")
-_NOT_AGAIN = "not run again since it failed: "
 
 
 def standing_checks(earlier: Sequence[Check], found: Sequence[Check]) -> tuple[Check, ...]:

@@ -8,6 +8,12 @@ from pathlib import Path
 from typing import Self
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# A terminal's escape sequences, the control characters but for tabs and newlines, and the
+# characters that turn the direction of text around.
+_CONTROLS = re.compile(
+    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\(B|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\))"
+    r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+)
 
 
 class RocmbuildError(Exception):
@@ -83,14 +89,6 @@ def suggest(word: str, known: Iterable[str]) -> str:
     names = list(known)
     close = difflib.get_close_matches(word, names, n=1)
     return (f"Did you mean {close[0]}? " if close else "") + f"Known: {', '.join(names)}."
-
-
-# A terminal's escape sequences, the control characters but for tabs and newlines, and the
-# characters that turn the direction of text around.
-_CONTROLS = re.compile(
-    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\(B|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\))"
-    r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
-)
 
 
 class ShellCommand(str):

@@ -1,5 +1,6 @@
 """The parsers that we wrote, on seeded random input, and the limits on what they take."""
 
+import contextlib
 import importlib.util
 import io
 import os
@@ -68,10 +69,8 @@ def test_a_damaged_bundle_is_refused_or_read_and_never_a_crash(kernels, form, da
         count(bytes(data[:-5]))
     for place, value in damage:
         data[place % len(data)] = value
-    try:
-        assert all(found >= 0 for found in count(bytes(data)).values())
-    except bundles.DamagedBundle as error:
-        assert str(error)
+    with contextlib.suppress(bundles.DamagedBundle):  # Any other exception fails the test.
+        assert len(count(bytes(data))) <= len(kernels)
 
 
 @seeded

@@ -13,6 +13,11 @@ from rocmbuild.host.view import HostView
 
 _NODES = "/sys/class/kfd/kfd/topology/nodes"
 _APUS = ("gfx90c", "gfx1035", "gfx1036", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153")
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+AMD_VENDOR = "0x1002"
+PAGE = 4096
+COMMAND_LINE = Path("/proc/cmdline")
+_DRM = Path("/sys/class/drm")
 
 
 class Gpu(Struct, frozen=True):
@@ -65,23 +70,6 @@ def visible(gpus: Sequence[Gpu]) -> list[Gpu]:
             indices += found
         left = [left[n] for n in indices]
     return left
-
-
-def _is_uuid(word: str, gpu: Gpu) -> bool:
-    uuid = f"gpu-{gpu.properties.get('unique_id', 0):016x}"
-    return word.startswith("gpu-") and uuid.startswith(word)
-
-
-def _properties(view: HostView, file: Path) -> dict[str, int]:
-    pairs = (line.split() for line in view.read(file).splitlines())
-    return {p[0]: int(p[1]) for p in pairs if len(p) == 2 and p[1].isdecimal()}
-
-
-PCI_DEVICES = Path("/sys/bus/pci/devices")
-AMD_VENDOR = "0x1002"
-PAGE = 4096
-COMMAND_LINE = Path("/proc/cmdline")
-_DRM = Path("/sys/class/drm")
 
 
 def sysfs_number(view: HostView, file: Path | str) -> int | None:
@@ -157,10 +145,6 @@ def amd_pci_devices(view: HostView, wanted: Container[str]) -> list[str]:
     return [found for found in ids if found in wanted]
 
 
-def _has_mes(view: HostView, device: Path) -> bool:
-    return mes_version(view, device) is not None
-
-
 def describe_gpus(view: HostView, archs: Collection[str]) -> str:
     """Return a line that changes whenever a check of the targets `archs` could end otherwise."""
     gpus = find_gpus(view)
@@ -173,6 +157,20 @@ def describe_gpus(view: HostView, archs: Collection[str]) -> str:
         *(f"{name}={value}" for name, value in sorted(process.inherited(*process.GPU).items())),
     ]
     return ", ".join(parts)
+
+
+def _is_uuid(word: str, gpu: Gpu) -> bool:
+    uuid = f"gpu-{gpu.properties.get('unique_id', 0):016x}"
+    return word.startswith("gpu-") and uuid.startswith(word)
+
+
+def _properties(view: HostView, file: Path) -> dict[str, int]:
+    pairs = (line.split() for line in view.read(file).splitlines())
+    return {p[0]: int(p[1]) for p in pairs if len(p) == 2 and p[1].isdecimal()}
+
+
+def _has_mes(view: HostView, device: Path) -> bool:
+    return mes_version(view, device) is not None
 
 
 def _facts(view: HostView, gpu: Gpu, gpus: list[Gpu]) -> list[object]:

@@ -18,6 +18,7 @@ from rocmbuild.settings import Settings
 
 GIB = 1 << 30
 BYTES_PER_JOB = int(2.5 * GIB)
+_Gib = Annotated[float, Meta(ge=0, le=1_000_000)]
 
 
 def job_count(view: HostView, largest_gib: float = 0) -> int:
@@ -108,29 +109,6 @@ def own_cgroups(view: HostView) -> list[tuple[str, Path]]:
     return [(controllers, Path(name)) for controllers, name in lines]
 
 
-def _memory_limits(view: HostView) -> Iterator[tuple[Path, int]]:
-    for group in _cgroups(view, "memory"):
-        limit = view.read(group / "memory.max") or view.read(group / "memory.limit_in_bytes")
-        if limit.isdecimal():
-            yield group, int(limit)
-
-
-def _cgroups(view: HostView, controller: str) -> Iterator[Path]:
-    """Yield this process's cgroup and its ancestors, since a limit on any of them applies."""
-    for controllers, own in own_cgroups(view):
-        if not controllers or controller in controllers.split(","):
-            for group in (own, *own.parents):
-                yield Path("/sys/fs/cgroup", controllers, group)
-
-
-def _number(text: str, key: str) -> int:
-    match = re.search(rf"^{key}\s*(\d+)", text, re.MULTILINE)
-    return int(match[1]) if match else 0
-
-
-_Gib = Annotated[float, Meta(ge=0, le=1_000_000)]
-
-
 class DiskNeeds(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
     """The sizes of build/catalogue/disk.toml, in bytes."""
 
@@ -156,3 +134,23 @@ def disk_needs(settings: Settings) -> DiskNeeds:
             f"The [disk-gib] table in the settings file is wrong: {error}.",
             f"Give a number of GiB for any of these: {', '.join(built_in)}.",
         ) from None
+
+
+def _memory_limits(view: HostView) -> Iterator[tuple[Path, int]]:
+    for group in _cgroups(view, "memory"):
+        limit = view.read(group / "memory.max") or view.read(group / "memory.limit_in_bytes")
+        if limit.isdecimal():
+            yield group, int(limit)
+
+
+def _cgroups(view: HostView, controller: str) -> Iterator[Path]:
+    """Yield this process's cgroup and its ancestors, since a limit on any of them applies."""
+    for controllers, own in own_cgroups(view):
+        if not controllers or controller in controllers.split(","):
+            for group in (own, *own.parents):
+                yield Path("/sys/fs/cgroup", controllers, group)
+
+
+def _number(text: str, key: str) -> int:
+    match = re.search(rf"^{key}\s*(\d+)", text, re.MULTILINE)
+    return int(match[1]) if match else 0

@@ -18,6 +18,9 @@ _HOME = "/home/_me_"
 # Nobody's name is here, though a user or host may well be called rocm, amd or root.
 _SYSTEM = re.compile(r"/(usr|sys|proc|dev|etc|bin|lib|lib64|var/lib|opt/rh|opt/rocm[-\d.]*)(/|$)")
 _OTHER_HOME = re.compile(r"^(/home|/var/home|/mnt/\w/Users)/[^/]+")
+_MODULES = ("amdgpu.", "ttm.", "amdttm.")
+FORMAT = 1
+MANIFEST = "rocmbuild-host.json"
 
 
 class Anonymiser:
@@ -55,9 +58,6 @@ class Anonymiser:
 
     def reveal_path(self, path: str) -> Path:
         return Path(self.reveal(path))
-
-
-_MODULES = ("amdgpu.", "ttm.", "amdttm.")
 
 
 class Recorder(HostView):
@@ -113,10 +113,6 @@ class Recorder(HostView):
 
     def platform(self) -> str:
         return self._view.platform()
-
-
-FORMAT = 1
-MANIFEST = "rocmbuild-host.json"
 
 
 class SavedHost(Struct):

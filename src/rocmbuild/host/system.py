@@ -10,6 +10,7 @@ from rocmbuild.host.view import HostView
 
 DPKG_STATUS = Path("/var/lib/dpkg/status")
 KERNEL_RELEASE = Path("/proc/sys/kernel/osrelease")
+_TRIPLE = "x86_64*linux*"
 
 
 def os_release(view: HostView) -> dict[str, str]:
@@ -56,9 +57,6 @@ def has_library(view: HostView, name: str) -> bool:
 def numbers(version: str) -> tuple[int, ...]:
     """Return the numbers in `version`, as a key for comparing versions."""
     return tuple(map(int, re.findall(r"\d+", version)))
-
-
-_TRIPLE = "x86_64*linux*"
 
 
 class Gcc(Struct, frozen=True):

@@ -1,1 +1,1 @@
-"""Models: their recipes, what their files say, and which kernels they can use."""
+"""Models: their recipes, what their files say, and the hub that they come from."""

@@ -92,11 +92,11 @@ class Downloads:
     def cached(self, sha256: str) -> Path | None:
         """Return the cached file with that hash, if it is intact."""
         for target in (self._folder / sha256).glob("[!.]*") if sha256 else ():
-            seal = target.with_name(".checked")
-            if seal.exists() and seal.read_text() == files.stamp(target):
+            checked = target.with_name(".checked")
+            if checked.exists() and checked.read_text() == files.stamp(target):
                 return target
             if files.sha256(target) == sha256:
-                files.write(seal, files.stamp(target))
+                files.write(checked, files.stamp(target))
                 return target
             self._claim(sha256)
             self.task.note(f"The cached {target.name} was damaged.", warning=True)
@@ -304,6 +304,24 @@ class _Transfer:
                 self.downloads.task.emit(Progress(name, done, total, "bytes"))
 
 
+def is_what_its_name_says(file: Path, name: str) -> bool:
+    """Return False if `name` is that of a wheel or another archive, and `file` is none."""
+    if name.lower().endswith((".whl", ".zip")):
+        return zipfile.is_zipfile(file)
+    try:
+        return not TAR.search(name) or tarfile.is_tarfile(file)
+    except EOFError:
+        return False
+
+
+def require_disk(folder: Path, needed: int, purpose: str) -> None:
+    if (free := free_disk(folder)) < needed:
+        raise HostError(
+            f"{folder} has {free / GIB:.1f} GiB free, and {purpose} needs {needed / GIB:.1f} GiB.",
+            "Free some space (rocmbuild clean), or move --work-dir, --cache-dir or --out.",
+        )
+
+
 def _request(url: str, headers: dict[str, str], may_be_in_clear: bool) -> HttpRequest:
     headers = {"Accept-Encoding": "identity"} | headers
     return HttpRequest(link_for(url), _SECONDS, headers, None, may_be_in_clear)
@@ -317,24 +335,6 @@ def _version_of(response: "requests.Response") -> str:
     return tag if tag.startswith('"') else "" if date == response.headers.get("Date") else date
 
 
-def is_what_its_name_says(file: Path, name: str) -> bool:
-    """Return False if `name` is that of a wheel or another archive, and `file` is none."""
-    if name.lower().endswith((".whl", ".zip")):
-        return zipfile.is_zipfile(file)
-    try:
-        return not TAR.search(name) or tarfile.is_tarfile(file)
-    except EOFError:
-        return False
-
-
 def _is_web_page(file: Path) -> bool:
     with file.open("rb") as stream:
         return bool(re.match(rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]", stream.read(1024)))
-
-
-def require_disk(folder: Path, needed: int, purpose: str) -> None:
-    if (free := free_disk(folder)) < needed:
-        raise HostError(
-            f"{folder} has {free / GIB:.1f} GiB free, and {purpose} needs {needed / GIB:.1f} GiB.",
-            "Free some space (rocmbuild clean), or move --work-dir, --cache-dir or --out.",
-        )

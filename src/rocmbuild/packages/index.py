@@ -17,8 +17,15 @@ from rocmbuild.network import BadStatus, HttpRequest, RequestFailed
 from rocmbuild.packages.download import TAR, Downloads, NotCached, WrongContent
 from rocmbuild.packages.pins import Pin, best_wheel, filename_of
 
+# The time for an answer to begin is short, so that a dead index is reported quickly.
+_SECONDS = 10
+_PAGE_SECONDS = 300
+_MOST_BYTES = 64 << 20
+# PyTorch's indexes answer 403 for a project that they don't have.
+_ABSENT = (403, 404)
 
-class Page(HTMLParser):
+
+class _Page(HTMLParser):
     """`targets` has the target of each link, except those of yanked files."""
 
     def __init__(self) -> None:
@@ -31,20 +38,6 @@ class Page(HTMLParser):
         if tag == "a" and (target := found.get("href")) and "data-yanked" not in found:
             self.targets.append(target)
         self.asks_for_password |= tag == "input" and (found.get("type") or "").lower() == "password"
-
-
-def read(page: str) -> Page:
-    found = Page()
-    found.feed(page)
-    return found
-
-
-# The time for an answer to begin is short, so that a dead index is reported quickly.
-_SECONDS = 10
-_PAGE_SECONDS = 300
-_MOST_BYTES = 64 << 20
-# PyTorch's indexes answer 403 for a project that they don't have.
-_ABSENT = (403, 404)
 
 
 class Index(Struct, frozen=True):
@@ -117,10 +110,8 @@ class Index(Struct, frozen=True):
 
 
 def _links_in(url: str, text: str) -> list[str]:
-    # Imported late: a run with nothing to do doesn't need an HTML parser.
-    from rocmbuild.packages import index as pages
-
-    page, links = pages.read(text), []
+    page, links = _Page(), []
+    page.feed(text)
     for target in page.targets:
         with contextlib.suppress(ValueError):  # A link that is no URL.
             links.append(urljoin(url, target))

@@ -45,10 +45,6 @@ def without_extras(text: str, extras: Collection[str]) -> str:
     return str(requirement)
 
 
-def _spelt(requirement: Requirement, extra: str) -> str:
-    return f"{canonicalize_name(requirement.name)}[{canonicalize_name(extra)}]"
-
-
 class Resolver(Struct, dict=True):
     closure: Closure
     as_of: str | None
@@ -89,7 +85,7 @@ class Resolver(Struct, dict=True):
     ) -> tuple[list[Pin], list[str]]:
         """Return the pins as `resolve` does, and the extras of `requirements` that had to go.
 
-        An extra goes only if it isn't `essential`, and the index can't supply it even on its own.
+        An extra goes only if it isn't `essential`, and the index can't resolve it even on its own.
         A conflict between packages, or a request that fails, is therefore still an error.
         """
         optional = {
@@ -142,7 +138,7 @@ class Resolver(Struct, dict=True):
             lock = uv.resolve(closure.python, wanted, [*options, *dated], self.prefer)
         except Unresolvable as error:
             if not (dated and error.lacks_dates):
-                _offer_without(error)
+                _suggest_without(error)
                 raise
             uv.task.note(
                 f"Your index gives no upload dates, so packages newer than {self.as_of} are used.",
@@ -151,15 +147,6 @@ class Resolver(Struct, dict=True):
             self.as_of = None
             return self._compile(public, undated)
         return pins.from_pylock(lock, closure.python.version, ignore=closure.taken)
-
-
-def _offer_without(error: Unresolvable) -> None:
-    """Suggest --without in the error's fix, if the index lacks one particular package."""
-    if (name := error.package) and name != "transformers" and not torch.is_vendors(name):
-        error.fix = (
-            f"If you don't need {name}, pass --without {name}, or put"
-            f' without = ["{name}"] in rocmbuild.toml. {error.fix}'
-        )
 
 
 def hashed(pin: Pin, fetcher: Fetcher) -> Pin:
@@ -200,3 +187,16 @@ def resolve_extras(
             "Give the same --with to rocmbuild all, and install that build.",
         )
     return [hashed(pin, fetcher) for pin in found]
+
+
+def _spelt(requirement: Requirement, extra: str) -> str:
+    return f"{canonicalize_name(requirement.name)}[{canonicalize_name(extra)}]"
+
+
+def _suggest_without(error: Unresolvable) -> None:
+    """Suggest --without in the error's fix, if the index lacks one particular package."""
+    if (name := error.package) and name != "transformers" and not torch.is_vendors(name):
+        error.fix = (
+            f"If you don't need {name}, pass --without {name}, or put"
+            f' without = ["{name}"] in rocmbuild.toml. {error.fix}'
+        )

@@ -103,7 +103,7 @@ class Closure:
             wheel = self.fetcher.wheel(pin, self.python)
             self.taken[name] = Taken(pin, wheel)
         taken = self.taken[name]
-        extras = self._offered(taken, requirement.extras) - taken.extras
+        extras = self._provided(taken, requirement.extras) - taken.extras
         taken.extras |= extras
         if first or extras:
             for needed in metadata.requirements(taken.wheel, self.python.version, taken.extras):
@@ -124,16 +124,16 @@ class Closure:
 
         return releases[max(fitting, key=closeness)] if fitting else None
 
-    def _offered(self, taken: Taken, extras: Iterable[str]) -> set[str]:
-        offered = metadata.extras(taken.wheel)
-        lacking = sorted(set(extras) - offered)
+    def _provided(self, taken: Taken, extras: Iterable[str]) -> set[str]:
+        provided = metadata.extras(taken.wheel)
+        lacking = sorted(set(extras) - provided)
         # A package with no device extras at all has its GPU code built in.
-        if lacking and any(extra.startswith("device-") for extra in offered):
+        if lacking and any(extra.startswith("device-") for extra in provided):
             raise FetchError(
                 f"{taken.pin.name} {taken.pin.version} has no {', '.join(lacking)}.",
                 "Choose another --rocm for this GPU.",
             )
-        return set(extras) & offered
+        return set(extras) & provided
 
 
 class TorchWanted(Struct, frozen=True):

@@ -49,17 +49,6 @@ def refuse_logins_in_clear(folder: Path, links: Iterable[str]) -> None:
             )
 
 
-def _named_addresses(folder: Path) -> Iterator[tuple[str, str]]:
-    for text in inherited(*_VARIABLES).values():
-        yield from re.findall(r"(?:([\w.-]+)=)?(\w+://[^\s,]+)", text)
-    tables = [table for level in _levels(folder) for _, table in _read(level)]
-    for table in (*tables, *(one["pip"] for one in tables if isinstance(one.get("pip"), dict))):
-        for key, value in table.items():
-            for one in (value if isinstance(value, list) else [value]) * bool(_KEYS.fullmatch(key)):
-                entry = one if isinstance(one, dict) else {"url": one}
-                yield str(entry.get("name", "")), str(entry.get("url", ""))
-
-
 @contextlib.contextmanager
 def limited_settings(folder: Path) -> Iterator[dict[str, str]]:
     """Yield the variables with which a uv that runs in `folder` learns only where packages are.
@@ -79,6 +68,17 @@ def limited_settings(folder: Path) -> Iterator[dict[str, str]]:
     with os.fdopen(os.memfd_create("uv.toml"), "wb", buffering=0) as stream:
         stream.write(tomli_w.dumps(merged).encode())
         yield {"UV_CONFIG_FILE": f"{Path('/proc/self').resolve()}/fd/{stream.fileno()}"}
+
+
+def _named_addresses(folder: Path) -> Iterator[tuple[str, str]]:
+    for text in inherited(*_VARIABLES).values():
+        yield from re.findall(r"(?:([\w.-]+)=)?(\w+://[^\s,]+)", text)
+    tables = [table for level in _levels(folder) for _, table in _read(level)]
+    for table in (*tables, *(one["pip"] for one in tables if isinstance(one.get("pip"), dict))):
+        for key, value in table.items():
+            for one in (value if isinstance(value, list) else [value]) * bool(_KEYS.fullmatch(key)):
+                entry = one if isinstance(one, dict) else {"url": one}
+                yield str(entry.get("name", "")), str(entry.get("url", ""))
 
 
 def _levels(folder: Path) -> list[list[Path]]:

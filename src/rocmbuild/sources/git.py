@@ -262,29 +262,6 @@ class _BareCopy(Struct, frozen=True):
         return self.git("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}").stdout
 
 
-def _with_login_apart(words: list[str]) -> tuple[list[str], dict[str, str]]:
-    """Return git's arguments with no login in the address, and the variables that hold the login.
-
-    Every user can read a command line, and git repeats the address on those of its helpers.
-    """
-    address = next((word for word in words if re.match(r"(?i)https?://", word)), "")
-    if not (login := login_of(address)):
-        return words, {}
-    (user, password), plain = login, without_credentials(address)
-    section = f"credential.{'/'.join(plain.split('/')[:3])}"
-    # An empty value turns the user's own helpers off. With no password given, they come first.
-    helpers = [""] * bool(password) + ['!f() { printf "password=%s\\n" "$LOGIN_PASSWORD"; }; f']
-    options = [word for helper in helpers for word in ("-c", f"{section}.helper={helper}")]
-    options.append(f"--config-env={section}.username=LOGIN_USER")
-    words = [*options, *(plain if word == address else word for word in words)]
-    return words, {"LOGIN_USER": user, "LOGIN_PASSWORD": password}
-
-
-def _pointer_to(source: GitRef) -> str:
-    """Return the ref in which a bare copy keeps what was last fetched for `source`."""
-    return f"refs/asked/{files.digest(source.ref)}"
-
-
 def submodule_address(parent: str, submodule: str) -> str:
     """Return a submodule's address, which may be relative to its parent's."""
     if not submodule.startswith(("./", "../")):
@@ -357,3 +334,26 @@ def require_trusted(task: Task, folder: Path) -> None:
             "Leave out --editable. Or, if you trust the folder, run:"
             f" git config --global --add safe.directory {shlex.quote(str(folder))}",
         )
+
+
+def _with_login_apart(words: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Return git's arguments with no login in the address, and the variables that hold the login.
+
+    Every user can read a command line, and git repeats the address on those of its helpers.
+    """
+    address = next((word for word in words if re.match(r"(?i)https?://", word)), "")
+    if not (login := login_of(address)):
+        return words, {}
+    (user, password), plain = login, without_credentials(address)
+    section = f"credential.{'/'.join(plain.split('/')[:3])}"
+    # An empty value turns the user's own helpers off. With no password given, they come first.
+    helpers = [""] * bool(password) + ['!f() { printf "password=%s\\n" "$LOGIN_PASSWORD"; }; f']
+    options = [word for helper in helpers for word in ("-c", f"{section}.helper={helper}")]
+    options.append(f"--config-env={section}.username=LOGIN_USER")
+    words = [*options, *(plain if word == address else word for word in words)]
+    return words, {"LOGIN_USER": user, "LOGIN_PASSWORD": password}
+
+
+def _pointer_to(source: GitRef) -> str:
+    """Return the ref in which a bare copy keeps what was last fetched for `source`."""
+    return f"refs/asked/{files.digest(source.ref)}"

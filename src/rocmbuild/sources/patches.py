@@ -30,6 +30,7 @@ _NAMES = re.compile(r'(?m)^--- "?([^\t\n"]+).*\n\+\+\+ "?([^\t\n"]+).*\n@@ ')
 # An editor may have given a patch CRLF line ends. Those of one whole hunk are the source's own.
 _CRLF = re.compile(r"(?m)(?P<hunk>^@@ .*\n(?:[ +-].*\r\n)+(?=@@ |diff |--- |-- \n|\\|\Z))|\r\n")
 _NO_FILE = ["", "dev", "null"]
+_HOW = "Run sha256sum on a copy of the patch that you trust."
 
 
 class Patch(Struct, frozen=True):
@@ -62,16 +63,6 @@ def built_in(folder: str = "fixes") -> list[Patch]:
     return list(_built_in(folder))
 
 
-@functools.cache
-def _built_in(folder: str) -> list[Patch]:
-    found = []
-    for path in sorted((shipped("patches") / "vllm").glob(f"{folder}/*.patch")):
-        text = read(path).text
-        header = dict(re.findall(r"^(Reason|Versions): (.+)$", text, re.MULTILINE))
-        found.append(Patch(path.name, text, header["Versions"]))
-    return found
-
-
 def apply(task: Task, patch: Patch, tree: Path, scratch: Path) -> None:
     """Apply all of `patch`, or none of it."""
     file = scratch / patch.name
@@ -94,41 +85,6 @@ def apply(task: Task, patch: Patch, tree: Path, scratch: Path) -> None:
         "Make it again against this source; rocmbuild's own patches are applied first.",
         output=result.tail,
     )
-
-
-def _placing(patch: Patch, tree: Path) -> list[str]:
-    """Return the options with which git finds the patch's files in `tree`."""
-    if re.search(r"(?m)^diff --git ", patch.text):
-        return ["-p0" if _NO_PREFIX.search(patch.text) else "-p1"]
-    pairs = [(old.split("/"), new.split("/")) for old, new in _NAMES.findall(patch.text)]
-    compared = [(o, n) for o, n in pairs if o != n and o[-1] == n[-1] and _NO_FILE not in (o, n)]
-    if not compared:
-        # `diff -u` of two files in the tree itself gives paths with no folder in front.
-        tops = [names[0] for pair in pairs for names in pair if names != _NO_FILE]
-        is_inside = tops and all((tree / top.removesuffix(".orig")).exists() for top in tops)
-        return ["-p0" if is_inside else "-p1"]
-    # Two folders were compared. With `diff -ruN vllm.orig vllm`, those may be two copies of the
-    # tree, or of the tree's folder vllm. The right place is where most of the paths exist.
-    common = min(sum(takewhile(bool, map(str.__eq__, o[::-1], n[::-1]))) for o, n in compared)
-    roots = [names[:-common] for names in min(compared, key=lambda pair: len(pair[1]))]
-    paths = [new[len(roots[1]) :] for _, new in pairs if new != _NO_FILE]
-    ends = {Path(*root[n:]) for root in roots for n in range(len(root) + 1) if ".." not in root[n:]}
-    missing = {
-        end: sum(not tree.joinpath(end, *p[: n + 1]).exists() for p in paths for n in range(len(p)))
-        for end in ends
-        if (tree / end).is_dir()
-    }
-    best, *others = sorted(end for end in missing if missing[end] == min(missing.values()))
-    if others:
-        first, second = (end.joinpath(*paths[0]) for end in (best, others[0]))
-        raise PatchError(
-            f"The patch {patch.name} could mean either {first} or {second}.",
-            "Make it with git diff, or with diff -ruN on two copies of the source named a and b.",
-        )
-    return [f"-p{len(roots[1])}", *[f"--directory={best}"] * (best != Path())]
-
-
-_HOW = "Run sha256sum on a copy of the patch that you trust."
 
 
 def is_address(named: str) -> bool:
@@ -163,6 +119,48 @@ def fetch_named(named: Sequence[str], kept: Path, downloads: Downloads, *, newes
         check = functools.partial(_check, shown, wanted)
         downloads.refresh(_of_diff(address), copy, files.MOST_TEXT, check, has_hash=bool(wanted))
         downloads.task.note(f"The patch {shown} has the hash {read(copy).sha256}.")
+
+
+@functools.cache
+def _built_in(folder: str) -> list[Patch]:
+    found = []
+    for path in sorted((shipped("patches") / "vllm").glob(f"{folder}/*.patch")):
+        text = read(path).text
+        header = dict(re.findall(r"^(Reason|Versions): (.+)$", text, re.MULTILINE))
+        found.append(Patch(path.name, text, header["Versions"]))
+    return found
+
+
+def _placing(patch: Patch, tree: Path) -> list[str]:
+    """Return the options with which git finds the patch's files in `tree`."""
+    if re.search(r"(?m)^diff --git ", patch.text):
+        return ["-p0" if _NO_PREFIX.search(patch.text) else "-p1"]
+    pairs = [(old.split("/"), new.split("/")) for old, new in _NAMES.findall(patch.text)]
+    compared = [(o, n) for o, n in pairs if o != n and o[-1] == n[-1] and _NO_FILE not in (o, n)]
+    if not compared:
+        # `diff -u` of two files in the tree itself gives paths with no folder in front.
+        tops = [names[0] for pair in pairs for names in pair if names != _NO_FILE]
+        is_inside = tops and all((tree / top.removesuffix(".orig")).exists() for top in tops)
+        return ["-p0" if is_inside else "-p1"]
+    # Two folders were compared. With `diff -ruN vllm.orig vllm`, those may be two copies of the
+    # tree, or of the tree's folder vllm. The right place is where most of the paths exist.
+    common = min(sum(takewhile(bool, map(str.__eq__, o[::-1], n[::-1]))) for o, n in compared)
+    roots = [names[:-common] for names in min(compared, key=lambda pair: len(pair[1]))]
+    paths = [new[len(roots[1]) :] for _, new in pairs if new != _NO_FILE]
+    ends = {Path(*root[n:]) for root in roots for n in range(len(root) + 1) if ".." not in root[n:]}
+    missing = {
+        end: sum(not tree.joinpath(end, *p[: n + 1]).exists() for p in paths for n in range(len(p)))
+        for end in ends
+        if (tree / end).is_dir()
+    }
+    best, *others = sorted(end for end in missing if missing[end] == min(missing.values()))
+    if others:
+        first, second = (end.joinpath(*paths[0]) for end in (best, others[0]))
+        raise PatchError(
+            f"The patch {patch.name} could mean either {first} or {second}.",
+            "Make it with git diff, or with diff -ruN on two copies of the source named a and b.",
+        )
+    return [f"-p{len(roots[1])}", *[f"--directory={best}"] * (best != Path())]
 
 
 def _check(shown: str, wanted: str, draft: Path) -> None:

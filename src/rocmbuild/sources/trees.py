@@ -42,21 +42,6 @@ def unpack(archive: Path, target: Path) -> None:
     files.remove(holder)
 
 
-def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, holder: Path) -> None:
-    # Debian 12's Python 3.11.2 has no extraction filters.
-    place = holder / member.name
-    ends = [place, place.parent / member.linkname] if member.issym() else [place]
-    if not all(end.resolve().is_relative_to(holder.resolve()) for end in ends):
-        raise ValueError(f"{member.name} leads outside its folder")
-    place.parent.mkdir(parents=True, exist_ok=True)
-    if member.issym():
-        place.symlink_to(member.linkname)
-    elif content := tar.extractfile(member):
-        with place.open("wb") as sink:
-            shutil.copyfileobj(content, sink)
-        place.chmod(0o755 if member.mode & 0o100 else 0o644)
-
-
 def sources_in(folder: Path, skip: Collection[Path] = ()) -> list[str]:
     """List the files of a checkout, without leftovers, venvs and the paths in `skip`.
 
@@ -81,26 +66,11 @@ def sources_in(folder: Path, skip: Collection[Path] = ()) -> list[str]:
     return list(walk("", (str(folder.resolve()),)))
 
 
-def _is_dead_end(real: str, above: Iterable[str]) -> bool:
-    return not os.path.exists(real) or any(Path(one).is_relative_to(real) for one in above)
-
-
 def hashes(folder: Path, names: Iterable[str] | None = None) -> Hashes:
     """Hash the files `names`, by default all sources. Whether a file is executable counts too."""
     return {
         name: _hash(f"{folder}/{name}") for name in (sources_in(folder) if names is None else names)
     }
-
-
-def _hash(path: str) -> str:
-    if not os.path.isfile(path):
-        return f"-> {Path(path).readlink()}"
-    with open(path, "rb") as stream:
-        executable = os.fstat(stream.fileno()).st_mode & stat.S_IXUSR
-        digest = hashlib.sha256()
-        while block := stream.read(1 << 16):  # For small files, file_digest is slower.
-            digest.update(block)
-        return digest.hexdigest()[:32] + ("x" if executable else "")
 
 
 def mode_in(file_hash: str) -> str:
@@ -135,3 +105,33 @@ def copy(source: Path, target: Path, names: Iterable[str] | None = None) -> None
             made.chmod(0o755 if original.stat().st_mode & stat.S_IXUSR else 0o644)
         else:
             made.symlink_to(original.readlink())
+
+
+def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, holder: Path) -> None:
+    # Debian 12's Python 3.11.2 has no extraction filters.
+    place = holder / member.name
+    ends = [place, place.parent / member.linkname] if member.issym() else [place]
+    if not all(end.resolve().is_relative_to(holder.resolve()) for end in ends):
+        raise ValueError(f"{member.name} leads outside its folder")
+    place.parent.mkdir(parents=True, exist_ok=True)
+    if member.issym():
+        place.symlink_to(member.linkname)
+    elif content := tar.extractfile(member):
+        with place.open("wb") as sink:
+            shutil.copyfileobj(content, sink)
+        place.chmod(0o755 if member.mode & 0o100 else 0o644)
+
+
+def _is_dead_end(real: str, above: Iterable[str]) -> bool:
+    return not os.path.exists(real) or any(Path(one).is_relative_to(real) for one in above)
+
+
+def _hash(path: str) -> str:
+    if not os.path.isfile(path):
+        return f"-> {Path(path).readlink()}"
+    with open(path, "rb") as stream:
+        executable = os.fstat(stream.fileno()).st_mode & stat.S_IXUSR
+        digest = hashlib.sha256()
+        while block := stream.read(1 << 16):  # For small files, file_digest is slower.
+            digest.update(block)
+        return digest.hexdigest()[:32] + ("x" if executable else "")

@@ -16,6 +16,8 @@ from rocmbuild.stacks import layouts
 from rocmbuild.stacks.catalogue import Catalogue, Facts, Stack, is_among
 from rocmbuild.stacks.layouts import Rocm
 
+_ASSUMED_ARCH = "gfx1151"
+
 
 class StackQuery(Struct, frozen=True):
     archs: tuple[str, ...]
@@ -84,9 +86,6 @@ class StackQuery(Struct, frozen=True):
             f"AMD's pip SDK has no {wanted}.",
             f"Install ROCm {workable[-1].rocm}, and pass --rocm {workable[-1].rocm}.",
         )
-
-
-_ASSUMED_ARCH = "gfx1151"
 
 
 @dataclass(frozen=True)

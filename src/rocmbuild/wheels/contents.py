@@ -48,42 +48,6 @@ def read_library(path: str, file: IO[bytes]) -> Library:
         return Library(path, damage=f"its GPU code is damaged: {error}")
 
 
-def _read(path: str, file: IO[bytes]) -> Library:
-    # Here, since a run with nothing to do reads no library.
-    from elftools.elf.dynamic import DynamicSection
-    from elftools.elf.elffile import ELFFile
-    from elftools.elf.gnuversions import GNUVerNeedSection
-
-    needed: list[str] = []
-    runpath: list[str] = []
-    versions: list[str] = []
-    kernels: Counter[str] = Counter()
-    sections = list(ELFFile(file).iter_sections())
-    names = {section.name for section in sections}
-    external = ".rocm_kpack_ref" in names
-    for section in sections:
-        if isinstance(section, DynamicSection):
-            for tag in section.iter_tags():
-                needed += [tag.needed] if hasattr(tag, "needed") else []
-                runpath += (getattr(tag, "runpath", "") or getattr(tag, "rpath", "")).split(":")
-        elif isinstance(section, GNUVerNeedSection):
-            versions += [aux.name for _, wanted in section.iter_versions() for aux in wanted]
-        elif section.name == ".hip_fatbin" and not external:
-            kernels = bundles.count_kernels(file, section["sh_offset"], section["sh_size"])
-    glibcs = [name.removeprefix("GLIBC_") for name in versions if name.startswith("GLIBC_2.")]
-    return Library(
-        path,
-        archs=tuple(sorted(kernels)),
-        kernels=max(kernels.values(), default=0),
-        kernels_by_arch=dict(kernels),
-        needed=tuple(needed),
-        runpath=tuple(filter(None, runpath)),
-        glibc=max(glibcs, key=Version, default=None),
-        cuda=".nv_fatbin" in names,
-        external_code=external,
-    )
-
-
 class Contents(Struct, frozen=True):
     name: str
     version: str
@@ -129,6 +93,42 @@ def of_installed(name: str, version: str, info: Path, package: Path) -> Contents
     names |= {str(path.relative_to(site)) for path in package.rglob("*.so")}
     found, faults = _scan(sorted(names), hashes, lambda path: (site / path).open("rb"))
     return Contents(name, version, found, tuple(faults), modules=metadata.installed_modules(info))
+
+
+def _read(path: str, file: IO[bytes]) -> Library:
+    # Here, since a run with nothing to do reads no library.
+    from elftools.elf.dynamic import DynamicSection
+    from elftools.elf.elffile import ELFFile
+    from elftools.elf.gnuversions import GNUVerNeedSection
+
+    needed: list[str] = []
+    runpath: list[str] = []
+    versions: list[str] = []
+    kernels: Counter[str] = Counter()
+    sections = list(ELFFile(file).iter_sections())
+    names = {section.name for section in sections}
+    external = ".rocm_kpack_ref" in names
+    for section in sections:
+        if isinstance(section, DynamicSection):
+            for tag in section.iter_tags():
+                needed += [tag.needed] if hasattr(tag, "needed") else []
+                runpath += (getattr(tag, "runpath", "") or getattr(tag, "rpath", "")).split(":")
+        elif isinstance(section, GNUVerNeedSection):
+            versions += [aux.name for _, wanted in section.iter_versions() for aux in wanted]
+        elif section.name == ".hip_fatbin" and not external:
+            kernels = bundles.count_kernels(file, section["sh_offset"], section["sh_size"])
+    glibcs = [name.removeprefix("GLIBC_") for name in versions if name.startswith("GLIBC_2.")]
+    return Library(
+        path,
+        archs=tuple(sorted(kernels)),
+        kernels=max(kernels.values(), default=0),
+        kernels_by_arch=dict(kernels),
+        needed=tuple(needed),
+        runpath=tuple(filter(None, runpath)),
+        glibc=max(glibcs, key=Version, default=None),
+        cuda=".nv_fatbin" in names,
+        external_code=external,
+    )
 
 
 def _hashes(record: str) -> dict[str, str]:

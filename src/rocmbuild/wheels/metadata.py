@@ -17,15 +17,18 @@ from packaging.version import Version
 from rocmbuild import stored
 from rocmbuild.errors import UsageError
 
-
-def is_without_fixes(vllm: str, settings: Mapping[str, object]) -> bool:
-    """Return whether the user asked for this vLLM version without the built-in patches."""
-    label = Label.of(vllm)
-    return not label or label.flavour == "stock" or any(map(settings.get, ("stock", "editable")))
-
-
 # RuntimeError is zipfile's for a member that is encrypted, or packed in a way that it doesn't know.
 UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
+Flavour = Literal["", "stock", "custom"]
+_LOCAL = re.compile(r"\+rocm(\d+\.\d+)((?:\.gfx[0-9a-f]+)+)(?:\.(stock|custom))?\.b([0-9a-f]{10})$")
+# A file in the dist-info folder of our vLLM wheels.
+LIST_IN_WHEEL = "rocmbuild-modules.json"
+# Every vLLM has these kernels, under the first name up to 0.23 and under the second since.
+_FAMILIES = (
+    ("_C", "_C_stable_libtorch"),
+    ("_moe_C", "_moe_C_stable_libtorch"),
+    ("_rocm_C", "_rocm_C"),
+)
 
 
 def open_wheel(wheel: Path) -> zipfile.ZipFile:
@@ -35,12 +38,9 @@ def open_wheel(wheel: Path) -> zipfile.ZipFile:
         raise _unreadable(wheel, error) from None
     sizes = {entry.filename: entry.file_size for entry in archive.infolist()}
     texts = (size for name, size in sizes.items() if name.endswith(("/METADATA", "/RECORD")))
+    total = sum(entry.file_size for entry in archive.infolist())
     for amount, limit, what in (
-        (
-            sum(entry.file_size for entry in archive.infolist()),
-            128 << 30,
-            "unpacks to over 128 GiB",
-        ),
+        (total, 128 << 30, "unpacks to over 128 GiB"),
         (len(sizes), 500_000, "has over 500,000 files"),
         (max(texts, default=0), 64 << 20, "has a METADATA or RECORD of over 64 MiB"),
     ):
@@ -55,12 +55,6 @@ def read_member(archive: zipfile.ZipFile, name: str) -> bytes:
         return archive.read(name)
     except UNREADABLE as error:
         raise _unreadable(archive.filename, error) from None
-
-
-def _unreadable(wheel: object, reason: object) -> UsageError:
-    return UsageError(
-        f"{wheel} can't be read as a wheel: {reason}.", "Check the path, or fetch it again."
-    )
 
 
 def info_folder(archive: zipfile.ZipFile) -> str:
@@ -103,10 +97,6 @@ def unpacked_size(wheel: Path) -> int:
         return sum(entry.file_size for entry in archive.infolist())
 
 
-Flavour = Literal["", "stock", "custom"]
-_LOCAL = re.compile(r"\+rocm(\d+\.\d+)((?:\.gfx[0-9a-f]+)+)(?:\.(stock|custom))?\.b([0-9a-f]{10})$")
-
-
 class Label(Struct, frozen=True):
     rocm: str
     archs: tuple[str, ...]
@@ -127,22 +117,18 @@ class Label(Struct, frozen=True):
         return cls(match[1], archs, cast(Flavour, match[3] or ""), match[4])
 
 
-# A file in the dist-info folder of our vLLM wheels.
-LIST_IN_WHEEL = "rocmbuild-modules.json"
-# Every vLLM has these kernels, under the first name up to 0.23 and under the second since.
-_FAMILIES = (
-    ("_C", "_C_stable_libtorch"),
-    ("_moe_C", "_moe_C_stable_libtorch"),
-    ("_rocm_C", "_rocm_C"),
-)
-
-
 class Modules(Struct, frozen=True):
     hip: tuple[str, ...]
     host: tuple[str, ...] = ()
     without: tuple[str, ...] = ()
     """Packages that the user left out, and that the environment may therefore lack."""
     format: int = 1
+
+
+def is_without_fixes(vllm: str, settings: Mapping[str, object]) -> bool:
+    """Return whether the user asked for this vLLM version without the built-in patches."""
+    label = Label.of(vllm)
+    return not label or label.flavour == "stock" or any(map(settings.get, ("stock", "editable")))
 
 
 def listed_modules(text: bytes) -> Modules | None:
@@ -162,4 +148,10 @@ def of_any_version(present: Collection[str]) -> Modules:
     """Return what to require of a wheel of an unknown version, which has the modules `present`."""
     return Modules(
         tuple(old if old in present and new not in present else new for old, new in _FAMILIES)
+    )
+
+
+def _unreadable(wheel: object, reason: object) -> UsageError:
+    return UsageError(
+        f"{wheel} can't be read as a wheel: {reason}.", "Check the path, or fetch it again."
     )

@@ -78,28 +78,6 @@ def make(
     return pack(folder / f"{stem}-{tag}.whl", everything, compress=compress)
 
 
-def _add(wheel: zipfile.ZipFile, name: str, content: Path | bytes, method: int) -> tuple[str, int]:
-    entry = zipfile.ZipInfo(name)
-    entry.compress_type = method
-    # Under half the usual level's time, for an eighth more bytes. 3.13 has a public name for this.
-    entry._compresslevel = 2  # type: ignore[attr-defined]
-    if isinstance(content, bytes):
-        entry.file_size, executable = len(content), ".data/scripts/" in name
-    else:
-        status = content.stat()
-        entry.file_size, executable = status.st_size, bool(status.st_mode & stat.S_IXUSR)
-    entry.external_attr = (stat.S_IFREG | (0o755 if executable else 0o644)) << 16
-    digest = hashlib.sha256()
-    with (
-        io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as source,
-        wheel.open(entry, "w") as sink,
-    ):
-        while block := source.read(1 << 20):
-            digest.update(block)
-            sink.write(block)
-    return record_hash(digest.digest()), entry.file_size
-
-
 def unpack(wheel: Path, folder: Path) -> Path:
     with open_wheel(wheel) as archive:
         for entry in archive.infolist():
@@ -132,3 +110,25 @@ def tag_of(wheel_file: str) -> str:
     """Return the tag for a wheel's name, from the text of its WHEEL file."""
     tags = re.findall(r"(?m)^Tag: (\w+)-(\w+)-([\w.]+)", wheel_file)
     return "-".join(".".join(sorted(set(part))) for part in zip(*tags, strict=True))
+
+
+def _add(wheel: zipfile.ZipFile, name: str, content: Path | bytes, method: int) -> tuple[str, int]:
+    entry = zipfile.ZipInfo(name)
+    entry.compress_type = method
+    # Under half the usual level's time, for an eighth more bytes. 3.13 has a public name for this.
+    entry._compresslevel = 2  # type: ignore[attr-defined]
+    if isinstance(content, bytes):
+        entry.file_size, executable = len(content), ".data/scripts/" in name
+    else:
+        status = content.stat()
+        entry.file_size, executable = status.st_size, bool(status.st_mode & stat.S_IXUSR)
+    entry.external_attr = (stat.S_IFREG | (0o755 if executable else 0o644)) << 16
+    digest = hashlib.sha256()
+    with (
+        io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as source,
+        wheel.open(entry, "w") as sink,
+    ):
+        while block := source.read(1 << 20):
+            digest.update(block)
+            sink.write(block)
+    return record_hash(digest.digest()), entry.file_size
