@@ -211,13 +211,13 @@ def below(folder: Path) -> Iterator[str]:
         yield from (prefix + name for name in names)
 
 
-def stamp(path: Path | str) -> str:
-    """Return a file's size and mtime as a cheap change marker, or "" if the file is missing."""
+def stamp(path: Path | str, *, ctime: bool = False) -> str:
+    """Return a file's size, mtime and perhaps ctime as a change marker, or "" if it is missing."""
     try:
         status = os.stat(path)  # noqa: PTH116
     except OSError:
         return ""
-    return f"{status.st_size}:{status.st_mtime_ns}"
+    return f"{status.st_size}:{status.st_mtime_ns}" + (f":{status.st_ctime_ns}" if ctime else "")
 
 
 def link_or_copy(source: Path | str, target: Path | str) -> None:

@@ -1,6 +1,5 @@
 """Notice that files changed, by their sizes and times, without reading them."""
 
-import os
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -45,7 +44,7 @@ class Snapshot:
         stamps, now = {}, time.time_ns()
         for path in paths:
             is_outside = not path.startswith(f"{work}/")
-            stamp = _with_ctime(path) if is_outside else files.stamp(path)
+            stamp = files.stamp(path, ctime=is_outside)
             meanwhile = is_outside and started < int(stamp.rpartition(":")[2] or 0) <= now
             stamps[path] = _CHANGED_MEANWHILE if meanwhile else stamp
         return cls(stamps)
@@ -58,7 +57,7 @@ class Snapshot:
         """Return a description of the first path that has changed since the snapshot, or None."""
         for name, before in self.stamps.items():
             path = self.folder + name
-            now = _with_ctime(path) if before.count(":") > 1 else files.stamp(path)
+            now = files.stamp(path, ctime=before.count(":") > 1)
             if now != before:
                 return f"{path} {'is gone' if not now else 'was changed' if before else 'is new'}"
         return None
@@ -66,11 +65,3 @@ class Snapshot:
     def differences(self, other: "Snapshot") -> set[str]:
         """Return the paths that were changed, added or deleted between two snapshots."""
         return {name for name, _ in self.stamps.items() ^ other.stamps.items()}
-
-
-def _with_ctime(path: str) -> str:
-    try:
-        status = os.stat(path)  # noqa: PTH116
-    except OSError:
-        return ""
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"

@@ -7,6 +7,7 @@ import time
 import tomllib
 import typing
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -16,7 +17,6 @@ from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.pipeline import run
 from rocmbuild.pipeline.request import Request
 from rocmbuild.settings import Settings
-from rocmbuild.sources import trees
 from rocmbuild.wheels import write
 from tests import world as worlds
 
@@ -255,12 +255,18 @@ def test_no_stage_can_read_what_it_did_not_declare():
         assert Settings not in reachable(stage.run), stage.name
 
 
-def test_a_change_to_rocmbuilds_own_code_is_an_input(monkeypatch):
-    before, real = toolchain.own_code(), trees.hashes
-    for name in ("toolchain.py", "write.py"):
-        edited = lambda folder, name=name: {k: v + k * (k == name) for k, v in real(folder).items()}  # noqa: E731
-        monkeypatch.setattr(trees, "hashes", edited)
-        assert toolchain.own_code.__wrapped__() != before
+def test_only_a_change_to_the_code_that_makes_a_wheel_is_an_input(tmp_path, monkeypatch):
+    package = shutil.copytree(Path(toolchain.__file__).parents[1], tmp_path / "rocmbuild")
+    monkeypatch.setattr(toolchain, "__file__", str(package / "compile/toolchain.py"))
+
+    def counts(name):
+        before, file = toolchain.own_code.__wrapped__(), package / f"{name}.py"
+        file.write_text(f"{file.read_text()}# Edited.\n")
+        return toolchain.own_code.__wrapped__() != before
+
+    makers = ["compile/vllm", "kernels/selection", "pipeline/stages/vllm", "sources/patches"]
+    makers += ["wheels/write", "packages/resolver"]
+    assert list(filter(counts, [*makers, "pipeline/changes", "cli/build"])) == makers
 
 
 @pytest.mark.long

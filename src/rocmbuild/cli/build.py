@@ -21,7 +21,7 @@ from rocmbuild.ui import messages, progress
 from rocmbuild.ui.messages import say, show
 
 if TYPE_CHECKING:
-    from rocmbuild.pipeline.run import Plan, Result
+    from rocmbuild.pipeline.run import BuildPlan, Result
 
 
 @subcommand("all", BUILD_SETTINGS)
@@ -130,7 +130,7 @@ def _show_result(call: Call, result: "Result") -> None:
         raise result.failure(builds.fate(build, request.force) if build else "")
 
 
-def _show_plan(call: Call, plan: "Plan") -> None:
+def _show_plan(call: Call, plan: "BuildPlan") -> None:
     request, compared, steps = plan.request, plan.compared, plan.steps
     choice, torch, commit = request.choice, request.torch, request.origin.pinned_commit
     stack = {

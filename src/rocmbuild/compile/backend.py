@@ -22,15 +22,14 @@ _MAYBE_MEMORY = re.compile(r"(?i)killed|memory|alloc|signal 9|code=137")
 _CCACHE_FAILED = "rocmbuild: ccache doesn't work: "
 _ENOUGH_TO_TELL = 12
 
+Heavy = Callable[[], dict[str, int]]
+"""Called once CMake has run. Returns each slow object's compile time, where 1 is typical."""
+
 
 class NinjaProgress:
-    """Turns Ninja's status lines into progress events.
+    """Turns Ninja's status lines into progress events."""
 
-    `heavy` is called once CMake has run. It returns each slow object's compile time, relative to a
-    typical object.
-    """
-
-    def __init__(self, task: Task, heavy: Callable[[], dict[str, int]] = dict) -> None:
+    def __init__(self, task: Task, heavy: Heavy = dict) -> None:
         self._task, self._heavy = task, functools.cache(heavy)
         self._started, self._weight_done = time.monotonic(), 0
         self._about_memory: list[str] = []
@@ -61,9 +60,6 @@ class NinjaProgress:
             weight_left = total - done + sum(weight - 1 for weight in slowest)
             left = (time.monotonic() - self._started) / self._weight_done * weight_left
         self._task.emit(Progress("compiling", done, total, "objects", left))
-
-
-Heavy = Callable[[], dict[str, int]]
 
 
 def build_wheel(

@@ -24,6 +24,11 @@ _BESIDE_CLANG = (
     *("clang-offload-bundler", "clang-linker-wrapper"),
 )
 _COMPILER_LIBRARY = re.compile(r"=> (/\S*/lib(?:LLVM|clang|lld|bfd)[^/\s]*)")
+_HELPERS = ("cmake", "launcher")
+# The code that decides a wheel's contents. All other code reaches a wheel through a stage's inputs.
+_OWN_FOLDERS = ("compile", "kernels", "pipeline/stages", "sources", "wheels")
+_OWN_FILES = ("packages/resolver.py",)
+_OWN_SCRIPTS = ("call_backend.py", "tracing/sitecustomize.py")
 
 
 def on_path() -> dict[str, Path]:
@@ -59,56 +64,17 @@ def fingerprint(task: Task, rocm: Rocm, host: dict[str, Path]) -> tuple[str, lis
     return digest, list(map(str, (*every, clang.parent, bitcode)))
 
 
-def _hash(program: Path) -> str:
-    with program.open("rb") as stream:
-        if stream.read(2) != b"#!":
-            return files.sha256(program)
-        # Ignore the home folder in a wrapper script, so that users can share a compiler cache.
-        return hashlib.sha256(stream.read().replace(bytes(Path.home()) + b"/", b"~/")).hexdigest()
-
-
-def _libraries_of(task: Task, program: Path) -> Iterator[Path]:
-    """Yield the LLVM, clang, lld and bfd shared libraries that `program` loads.
-
-    A distribution's compiler is a small executable with its code in shared libraries.
-    """
-    with program.open("rb") as stream:
-        is_binary = stream.read(4) == b"\x7fELF"
-    if is_binary:
-        env = {"LD_TRACE_LOADED_OBJECTS": "1"}
-        said = task.run([program, "--version"], env=env, capture=True).stdout
-        yield from map(Path, _COMPILER_LIBRARY.findall(said))
-
-
-_HELPERS = ("cmake", "launcher")
-
-
-@functools.cache
-def _helpers() -> str:
-    return files.digest([trees.fingerprint(shipped("build") / name) for name in _HELPERS])
-
-
 @functools.cache
 def own_code() -> str:
     """Return a hash of the parts of rocmbuild that affect a wheel, to detect an upgrade."""
     package = Path(__file__).parent.parent
-    folders = (package / name for name in ("compile", "kernels", "pipeline", "sources", "wheels"))
-    scripts = ("call_backend.py", "tracing/sitecustomize.py")
-    backend = [files.sha256(shipped("build") / name) for name in scripts]
-    return files.digest([_helpers(), backend, *map(trees.fingerprint, folders)])
+    code = [trees.hashes(package / name) for name in _OWN_FOLDERS]
+    code += [trees.hashes(package, _OWN_FILES), trees.hashes(shipped("build"), _OWN_SCRIPTS)]
+    return files.digest([_helpers(), SOURCE_DATE_EPOCH, code])
 
 
 def find_ccache() -> str | None:
     return shutil.which("ccache", path=process.search_path())
-
-
-def _spare_patch(job: Job) -> Path:
-    """Return a folder with a `patch` for machines that have none. It comes last on PATH."""
-    script, copy = shipped("build") / "tools/patch", job.context.workspace.tree("tools/patch")
-    if not (os.access(copy, os.X_OK) and copy.read_bytes() == script.read_bytes()):
-        files.write(copy, script.read_bytes())
-        copy.chmod(0o755)  # An installed package's data files may not be executable.
-    return copy.parent
 
 
 def without_users_settings(job: Job) -> dict[str, str]:
@@ -265,3 +231,38 @@ class Toolchain(Inputs, frozen=True):
         for library in sorted(self.venv.glob("lib/*/site-packages/_rocm_sdk_*/lib")):
             packages += [] if "devel" in library.parent.name else [library.parent.name]
         return [f"$ORIGIN/../{package}/lib" for package in packages]
+
+
+def _hash(program: Path) -> str:
+    with program.open("rb") as stream:
+        if stream.read(2) != b"#!":
+            return files.sha256(program)
+        # Ignore the home folder in a wrapper script, so that users can share a compiler cache.
+        return hashlib.sha256(stream.read().replace(bytes(Path.home()) + b"/", b"~/")).hexdigest()
+
+
+def _libraries_of(task: Task, program: Path) -> Iterator[Path]:
+    """Yield the LLVM, clang, lld and bfd shared libraries that `program` loads.
+
+    A distribution's compiler is a small executable with its code in shared libraries.
+    """
+    with program.open("rb") as stream:
+        is_binary = stream.read(4) == b"\x7fELF"
+    if is_binary:
+        env = {"LD_TRACE_LOADED_OBJECTS": "1"}
+        said = task.run([program, "--version"], env=env, capture=True).stdout
+        yield from map(Path, _COMPILER_LIBRARY.findall(said))
+
+
+@functools.cache
+def _helpers() -> str:
+    return files.digest([trees.fingerprint(shipped("build") / name) for name in _HELPERS])
+
+
+def _spare_patch(job: Job) -> Path:
+    """Return a folder with a `patch` for machines that have none. It comes last on PATH."""
+    script, copy = shipped("build") / "tools/patch", job.context.workspace.tree("tools/patch")
+    if not (os.access(copy, os.X_OK) and copy.read_bytes() == script.read_bytes()):
+        files.write(copy, script.read_bytes())
+        copy.chmod(0o755)  # An installed package's data files may not be executable.
+    return copy.parent

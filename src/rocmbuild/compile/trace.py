@@ -28,6 +28,11 @@ _READS_A_FILE = re.compile(
 _RUNS_A_PROGRAM = ("execute_process", "add_custom_command", "add_custom_target")
 # These programs get the source folder. What they read is in the other traces, or isn't code.
 _ACCOUNTED_FOR = re.compile(r"hipify\w*|cmake|ninja|git")
+# The folders that ROCm's libraries install below an include folder.
+_ROCM_HEADER = re.compile(
+    r"(?P<folder>.*?)/(amd_comgr|amd_smi|hip|hip(blas|cub|fft|rand|solver|sparse)[\w-]*|hsa|miopen"
+    r"|rccl|roc(blas|prim|rand|solver|sparse|tracer|wmma)|rocm-core|rocm_smi|thrust)/.+"
+)
 
 
 class _Line(Struct):
@@ -73,21 +78,6 @@ def linked_files(listing: Path) -> list[str]:
     """
     names = re.findall(r"(?m)^(\S.*):$", listing.read_text(errors="replace"))
     return [re.sub(r"\\([ #])", r"\1", name).replace("$$", "$") for name in names]
-
-
-def _words_in(arguments: list[str]) -> set[str]:
-    """Return each part of a command's arguments that could be a path.
-
-    A path with a space may be a whole argument, an item of a CMake list, the value of an option,
-    or quoted in a command for the shell.
-    """
-    words = {item for text in arguments for item in (text, *text.split(";"))}
-    for text in arguments:
-        if len(text) < _LONGEST_COMMAND and re.search(r"""['"\\]""", text):
-            with contextlib.suppress(ValueError):
-                words.update(shlex.split(text))
-    words |= {word.partition("=")[2] for word in words}
-    return {*words, *_PATH.findall(" ".join(arguments))} - {""}
 
 
 @dataclass
@@ -191,13 +181,6 @@ class Reads:
         return f"{path}/".startswith(f"{self.source}/")
 
 
-# The folders that ROCm's libraries install below an include folder.
-_ROCM_HEADER = re.compile(
-    r"(?P<folder>.*?)/(amd_comgr|amd_smi|hip|hip(blas|cub|fft|rand|solver|sparse)[\w-]*|hsa|miopen"
-    r"|rccl|roc(blas|prim|rand|solver|sparse|tracer|wmma)|rocm-core|rocm_smi|thrust)/.+"
-)
-
-
 def require_own(toolchain: Toolchain, objects: Path) -> None:
     """Raise an error if a compile in the folder `objects` read another ROCm's headers.
 
@@ -218,3 +201,18 @@ def require_own(toolchain: Toolchain, objects: Path) -> None:
             f" uses ROCm {rocm.version} at {rocm.root}. Headers of two ROCm releases don't mix.",
             f"Remove the other ROCm's headers from {folder}, or choose a --rocm that has them all.",
         )
+
+
+def _words_in(arguments: list[str]) -> set[str]:
+    """Return each part of a command's arguments that could be a path.
+
+    A path with a space may be a whole argument, an item of a CMake list, the value of an option,
+    or quoted in a command for the shell.
+    """
+    words = {item for text in arguments for item in (text, *text.split(";"))}
+    for text in arguments:
+        if len(text) < _LONGEST_COMMAND and re.search(r"""['"\\]""", text):
+            with contextlib.suppress(ValueError):
+                words.update(shlex.split(text))
+    words |= {word.partition("=")[2] for word in words}
+    return {*words, *_PATH.findall(" ".join(arguments))} - {""}

@@ -21,11 +21,15 @@ from msgspec import Struct
 
 from rocmbuild import files, stored
 from rocmbuild.compile import trace
+from rocmbuild.snapshots import Snapshot
 from rocmbuild.sources import trees
 from rocmbuild.sources.trees import Hashes
 from rocmbuild.wheels import contents
 
 _KEPT = re.compile(r"precompiled/.*|(.*/)?CMakeFiles/[^/]+\.dir/.*\.o(\.inputs)?")
+_STATEMENT = re.compile(r"(?m)^build ((?:\$.|[^:$\n])+):.*\n(?:  .*\n)*")
+_BEFORE_OBJECTS = re.compile(r"(?m)^build (cmake_object_order_depends_target_[^:\s]+):")
+_LINK_LISTING = re.compile(r"--dependency-file=(\S+\.linked)")
 
 
 class State(Struct, frozen=True):
@@ -163,12 +167,8 @@ class CompileTree(Struct, frozen=True):
         return [self.objects / command["output"] for command in commands]
 
     def _stamps(self) -> str:
-        return files.digest([trees.stamps(one) for one in (self.site, self.source, self.objects)])
-
-
-_STATEMENT = re.compile(r"(?m)^build ((?:\$.|[^:$\n])+):.*\n(?:  .*\n)*")
-_BEFORE_OBJECTS = re.compile(r"(?m)^build (cmake_object_order_depends_target_[^:\s]+):")
-_LINK_LISTING = re.compile(r"--dependency-file=(\S+\.linked)")
+        folders = self.site, self.source, self.objects
+        return files.digest([Snapshot.below(one).digest for one in folders])
 
 
 def steps_before_objects(objects: Path) -> list[str]:

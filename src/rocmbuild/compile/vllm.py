@@ -180,10 +180,8 @@ class Compilation(Struct, frozen=True):
             if not only_edits:
                 trees.copy(self.triton_kernels, files.fresh(home / "triton_kernels"))
             env["TRITON_KERNELS_SRC_DIR"] = str(home / "triton_kernels")
-        targets, told = (
-            ", ".join(toolchain.targets),
-            job.context.workspace.root / "records/no-ccache",
-        )
+        targets = ", ".join(toolchain.targets)
+        told = job.context.workspace.root / "records/no-ccache"
         job.task.note(f"Compiling for {targets} with {counted(int(env['MAX_JOBS']), 'job')}.")
         if not (find_ccache() or told.exists()):
             job.task.note(_NO_CCACHE)

@@ -16,8 +16,6 @@ from rocmbuild.process import Task
 from rocmbuild.sources.git import Git, PinnedRefs
 
 T = TypeVar("T")
-
-
 How = Literal["added", "removed", "changed"]
 
 

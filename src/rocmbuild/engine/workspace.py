@@ -17,6 +17,7 @@ from rocmbuild.owned import Ledger
 
 FORMAT = 1
 _FOLDERS = ("builds", "envs", "logs", "out", "records", "scratch", "trees")
+_FILLED_BY_OTHERS = ("ccache", "downloads/by-address", "triton/.triton", "triton/checks", "uv")
 # As a .pth file, this makes each Python process hold a shared lock on its environment. The lock
 # shows even where the process doesn't, as when it is another account's or in a container.
 HOLD_ENVIRONMENT = (
@@ -194,10 +195,6 @@ class Workspace(Struct, frozen=True):
             self.ledger.remove(folder)
 
 
-def _target(link: Path) -> Path:
-    return Path(os.path.realpath(link))  # Unlike `resolve`, this bears a loop of links.
-
-
 def leads_to_a_build(link: Path) -> bool:
     """Return whether `link` is one that rocmbuild makes: a link straight to a build's folder."""
     return link.is_symlink() and bool(re.fullmatch(r"run-[0-9a-f]+(-\d+)?", link.readlink().name))
@@ -237,9 +234,6 @@ def user_of(venv: Path) -> str | None:
     return None
 
 
-_FILLED_BY_OTHERS = ("ccache", "downloads/by-address", "triton/.triton", "triton/checks", "uv")
-
-
 def kernels_of(cache: Path, venv: Path | None) -> Path:
     """Return Triton's cache for the servers that run from `venv`."""
     return cache / "triton" / f"serve-{files.digest(venv and venv.resolve())}"
@@ -257,3 +251,7 @@ def kernels_in_use() -> set[Path]:
 
     variables = (one.info["environ"] or {} for one in psutil.process_iter(["environ"]))
     return {Path(found) for one in variables if (found := one.get("TRITON_CACHE_DIR"))}
+
+
+def _target(link: Path) -> Path:
+    return Path(os.path.realpath(link))  # Unlike `resolve`, this bears a loop of links.

@@ -17,6 +17,9 @@ FORMAT = 1
 FILE_IN_WHEEL = "rocmbuild-kernels.json"
 # The error of a left-out op holds these words.
 LEFT_OUT = "left out of this build by --only-for"
+_PARALLEL = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
+FLAGS = ("quantization", "kv-cache-dtype", *_PARALLEL)
+"""vLLM's flags that change which kernels a model uses."""
 
 
 class Shape(Struct, frozen=True, order=True):
@@ -59,11 +62,6 @@ def installed_kernels(info: Path) -> Kernels:
     return stored.recall(info / FILE_IN_WHEEL, Kernels, FORMAT) or Kernels()
 
 
-_PARALLEL = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
-FLAGS = ("quantization", "kv-cache-dtype", *_PARALLEL)
-"""vLLM's flags that change which kernels a model uses."""
-
-
 class Family(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
     kernels: str
     sources: tuple[str, ...]
@@ -71,16 +69,6 @@ class Family(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
 
     def holds(self, path: str) -> bool:
         return any(re.search(rf"/({pattern})\.(cu|hip)$", path) for pattern in self.sources)
-
-
-class _Catalogue(Struct, frozen=True, forbid_unknown_fields=True):
-    architectures: dict[str, tuple[str, ...]]
-    family: tuple[Family, ...]
-
-
-@functools.cache
-def _catalogue() -> _Catalogue:
-    return msgspec.convert(catalogue("families"), _Catalogue)
 
 
 def describe(name: str, checkpoint: Checkpoint, flags: Mapping[str, str]) -> KernelNeeds:
@@ -103,3 +91,13 @@ def describe(name: str, checkpoint: Checkpoint, flags: Mapping[str, str]) -> Ker
 def unused_by(models: Sequence[KernelNeeds]) -> list[Family]:
     traits = {trait for model in models for trait in model.traits}
     return [family for family in _catalogue().family if traits.isdisjoint(family.needed_for)]
+
+
+class _Catalogue(Struct, frozen=True, forbid_unknown_fields=True):
+    architectures: dict[str, tuple[str, ...]]
+    family: tuple[Family, ...]
+
+
+@functools.cache
+def _catalogue() -> _Catalogue:
+    return msgspec.convert(catalogue("families"), _Catalogue)

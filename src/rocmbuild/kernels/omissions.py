@@ -1,4 +1,7 @@
-"""Optional patches that only shorten the compile. They are applied last."""
+"""The speed-ups: optional patches that only shorten the compile, and are applied last.
+
+An omission is a speed-up that leaves out kernels which vLLM can't call on the build's targets.
+"""
 
 import functools
 import re

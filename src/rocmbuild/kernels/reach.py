@@ -24,11 +24,6 @@ _OPEN_BLOCK = re.compile(
 )
 
 
-def _text_of(file: Path) -> str:
-    content = io.BytesIO(files.read_bytes(file, "source", files.MOST_DATA))
-    return io.TextIOWrapper(content, "utf-8", "replace").read()
-
-
 class Code:
     """The code of a tree, which is read and parsed only once for any number of searches.
 
@@ -111,3 +106,8 @@ def _python(text: str) -> list[tuple[str, str, str | None]]:
         return list(walk(ast.parse(text).body, ""))
     except SyntaxError:
         return [("unreadable", text, None)]
+
+
+def _text_of(file: Path) -> str:
+    content = io.BytesIO(files.read_bytes(file, "source", files.MOST_DATA))
+    return io.TextIOWrapper(content, "utf-8", "replace").read()

@@ -130,7 +130,7 @@ def build(
     return Result(request, venv, checks)
 
 
-def plan(settings: Settings, name: str | None) -> "Plan":
+def plan(settings: Settings, name: str | None) -> "BuildPlan":
     """Return what `all` would do. Uses no network and changes nothing."""
     (request, current), made = _request(settings, name), Outcomes()
     compared = changes.compare(current, request) if current else None
@@ -147,7 +147,7 @@ def plan(settings: Settings, name: str | None) -> "Plan":
             "No build here has this vLLM version for these GPUs, so expect a full compile. Only"
             " objects that are in the compiler cache are quick."
         ]
-    return Plan(request, compared, steps, [*request.choice.notes, *map(Note, notes)])
+    return BuildPlan(request, compared, steps, [*request.choice.notes, *map(Note, notes)])
 
 
 @contextlib.contextmanager
@@ -186,7 +186,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BuildPlan:
     request: Request
     compared: Compared | None
     """None if there is no current build."""

@@ -37,11 +37,8 @@ class Canary(BuildStage[_Inputs, CanaryResult]):
 
     @staticmethod
     def run(inputs: _Inputs, job: Job) -> CanaryResult:
-        toolchain, archs, project = (
-            inputs.toolchain,
-            inputs.toolchain.targets,
-            job.scratch / "canary",
-        )
+        toolchain, project = inputs.toolchain, job.scratch / "canary"
+        archs = toolchain.targets
         trees.copy(_SOURCE, project)
         toolchain.write_cmake_file(job.scratch)
         toolchain.write_launcher_file(job, job.scratch)

@@ -83,7 +83,8 @@ class Source(BuildStage[_Inputs, SourceTree]):
 
     def damage(self, outcome: SourceTree) -> str | None:
         folder = outcome.files[0].parent
-        return None if outcome.stamps == trees.stamps(folder) else f"a file in {folder} was changed"
+        is_whole = outcome.stamps == Snapshot.below(folder).digest
+        return None if is_whole else f"a file in {folder} was changed"
 
     def warnings(self, outcome: SourceTree) -> list[str]:
         ours = outcome.patches
@@ -150,7 +151,7 @@ class Source(BuildStage[_Inputs, SourceTree]):
             version=version,
             identity=found.identity,
             contents=found.identity if origin.in_place else trees.fingerprint(hashes),
-            stamps=trees.stamps(job.out),
+            stamps=Snapshot.below(job.out).digest,
             commit=found.commit,
             patches={p.name: p.sha256 for p in (*applied, *(one.patch for one in faster))},
             fixes=tuple(patch.name for patch in applied if patch.versions is not None),

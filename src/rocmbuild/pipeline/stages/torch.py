@@ -1,11 +1,10 @@
 """`torch`: install ROCm's torch, and check that it matches the compiler."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from pathlib import Path
 
 from rocmbuild import files
 from rocmbuild.compile import toolchain
-from rocmbuild.compile.toolchain import own_code
 from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import CheckError, HostError
 from rocmbuild.host.resources import nearest_existing
@@ -55,7 +54,7 @@ class Torch(BuildStage[_Inputs, Compilers]):
             rocm=self.request.choice.rocm,
             sdk_family=self.request.sdk_family,
             host_programs=toolchain.on_path(),
-            rocmbuild=own_code(),
+            rocmbuild=toolchain.own_code(),
         )
 
     def damage(self, outcome: Compilers) -> str | None:
@@ -72,7 +71,7 @@ class Torch(BuildStage[_Inputs, Compilers]):
         venv, env = inputs.venv.value, {"ROCM_SDK_TARGET_FAMILY": inputs.sdk_family or ""}
         _install(inputs, job)
         rocm = inputs.rocm or _unpack_sdk(job, venv, env)
-        with ThreadPoolExecutor(1) as pool:
+        with futures.ThreadPoolExecutor(1) as pool:
             hashing = pool.submit(toolchain.fingerprint, job.task, rocm, inputs.host_programs)
             try:
                 torch = Prober(job.task, venv, env).ask("torch_build", TorchBuild)
