@@ -22,7 +22,6 @@ from rocmbuild.serving.memory import (
 )
 from rocmbuild.stacks.catalogue import is_among
 
-YOURS = "given by you"
 _MEDIA = "allowed-media-domains"
 SECRET_FLAGS = {"api-key": KEY_VARIABLE, "hf-token": "HF_TOKEN"}
 
@@ -45,6 +44,8 @@ class ServerPlan(Struct, frozen=True):
     configured: dict[str, Flag]
     """The flags in the user's --config file, which vLLM reads itself."""
     target: Target
+    typed: frozenset[str]
+    """The names of the flags that the user gave on the command line."""
     commits: dict[str, list[str]] = {}
     """The pinned commits of each repository that the server loads, by its id in lower case."""
 
@@ -101,10 +102,12 @@ def make(
         why |= dict.fromkeys(why if layer in tuned else (), "chosen by rocmbuild tune")
         listed += [flags.make(name, value, why[name]) for name, value in layer.flags.items()]
         env |= {name: Variable(str(value), why[name]) for name, value in layer.env.items()}
-    merged = flags.merge([*listed, *flags.parse(given, YOURS)])
+    typed = flags.parse(given, "given by you")
+    merged = flags.merge([*listed, *typed])
+    overridden = {one.name for one in [*listed[len(CLOSED.flags) :], *typed]}
     configured = flags.in_config(merged)
     for name in (_MEDIA, "allowed-origins"):
-        if name in configured and merged[name].why == CLOSED.why[name]:
+        if name in configured and name not in overridden:
             merged[name] = configured[name]
     if ANY in merged[_MEDIA].values:
         del merged[_MEDIA]
@@ -133,7 +136,17 @@ def make(
     credentials.remember(hidden, *(one.words for one in (*merged.values(), *configured.values())))
     estimate = checkpoints.of_recipe(recipe)
     plan = ServerPlan(
-        recipe, device, merged, env, hidden, estimate, tuple(warnings), access, configured, target
+        recipe,
+        device,
+        merged,
+        env,
+        hidden,
+        estimate,
+        tuple(warnings),
+        access,
+        configured,
+        target,
+        frozenset(one.name for one in typed),
     )
     _require_sound(plan)
     return plan

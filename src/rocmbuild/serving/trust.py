@@ -11,7 +11,7 @@ from rocmbuild.models import hub
 from rocmbuild.models.checkpoints import is_hub_id
 from rocmbuild.models.revisions import Revisions
 from rocmbuild.serving import flags
-from rocmbuild.serving.plan import YOURS, ServerPlan, with_flags
+from rocmbuild.serving.plan import ServerPlan, with_flags
 
 _PINNED = "the revision that was first downloaded; serve --update takes the newest"
 _DRAFT = "speculative-config"
@@ -30,7 +30,7 @@ def limited(plan: ServerPlan) -> ServerPlan:
     seen = plan.effective_flags
     named = [flags.text(seen, "tokenizer"), flags.text(seen, "hf-config-path"), _draft(plan)[0]]
     others = [name for name in named if "/" in name and name != plan.recipe.model]
-    if not (others and flags.is_on(plan.flags, _TRUST)) or plan.flags[_TRUST].why == YOURS:
+    if not (others and flags.is_on(plan.flags, _TRUST)) or _TRUST in plan.typed:
         return plan
     warning = (
         f"The recipe's --{_TRUST} is left out, because it would also run the Python of {others[0]}."
