@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from rocmbuild import files
+from rocmbuild import files, owned
 from rocmbuild.compile import toolchain
 from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.pipeline import run
@@ -309,4 +309,4 @@ def test_without_ccache_its_use_is_said_once(user):
     assert "ccache is not installed" in user.run("stage", "vllm").err
     assert "ccache" not in user.run("stage", "vllm", *user.answering(52)).err
     kept = {path.name for path in (user.home / "cache").iterdir() if path.is_dir()}
-    assert kept == {"downloads", "indexes"}, "the cache has no compiler output"
+    assert kept == {owned.FOLDER, "downloads", "indexes"}, "the cache has no compiler output"
