@@ -22,7 +22,7 @@ from rocmbuild.kernels import omissions
 from rocmbuild.pipeline.outcomes import Resolved, SourceTree
 from rocmbuild.settings import Settings
 from rocmbuild.shipped import shipped
-from rocmbuild.sources import facts, patches
+from rocmbuild.sources import patches, requirements
 from rocmbuild.stacks import catalogue
 
 KNOWN = catalogue.load_catalogue(Settings())
@@ -44,7 +44,7 @@ def resolve(versions: Iterable[str]) -> None:
         faster = omissions.wanted(version, Settings(), ["gfx1151"])
         ours |= {one.patch.name for one in faster if one.is_expected}
         require(source.patches.keys() >= ours, f"all {len(ours)} patches and speed-ups are applied")
-        read = facts.read(facts.in_folder(source.tree), version)
+        read = requirements.read_facts(requirements.in_folder(source.tree), version)
         stale = [n for n in read.__struct_fields__ if getattr(read, n) != getattr(row, n)]
         require(stale == ["exclude_newer"], "its row says what its source says")
         for made in (source.tree.parent, *WORK.glob("trees/sdist-*")):

@@ -16,7 +16,7 @@ from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.packages.uv import Python
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
-from rocmbuild.sources import facts, trees
+from rocmbuild.sources import requirements, trees
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.catalogue import Release
 
@@ -75,7 +75,7 @@ def start(folder: Path, release: Release) -> None:
     for made in ("PKG-INFO", "vllm.egg-info", "vllm/_version.py"):  # Only an sdist has these.
         files.remove(folder / made)
     # No stand-in can have the hash of ROCm's commit, so the source names the stand-in's.
-    cmake, ours = folder / facts.TRITON_KERNELS, git(triton_kernels(), "rev-parse", "HEAD")
+    cmake, ours = folder / requirements.TRITON_KERNELS, git(triton_kernels(), "rev-parse", "HEAD")
     text = cmake.read_text().replace("triton-lang/triton.git", "ROCm/triton.git")
     cmake.write_text(re.sub(r'(TRITON_KERNELS_TAG ")[^"$]+', rf"\g<1>{ours}", text))
     git(folder, "init", "-qb", "main")

@@ -10,7 +10,7 @@ from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
 from rocmbuild.kernels import omissions
 from rocmbuild.settings import Settings
-from rocmbuild.sources import facts, patches
+from rocmbuild.sources import patches, requirements
 from rocmbuild.stacks import catalogue, layouts
 from rocmbuild.stacks.catalogue import Facts
 from rocmbuild.stacks.choice import choose
@@ -22,7 +22,9 @@ CUDAS = {"pyproject.toml": '[build-system]\nrequires = ["torch == 2.15.0"]\n'}
 
 
 def read(texts):
-    return facts.read(lambda name: (CUDAS | texts).get(name, ""), "1.0", date(2026, 12, 30))
+    return requirements.read_facts(
+        lambda name: (CUDAS | texts).get(name, ""), "1.0", date(2026, 12, 30)
+    )
 
 
 @pytest.mark.parametrize(

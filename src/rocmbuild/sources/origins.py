@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.process import Task
-from rocmbuild.sources import facts, git, requirements, trees
+from rocmbuild.sources import git, requirements, trees
 from rocmbuild.sources.git import Commit, Git, GitRef, PinnedRefs
 from rocmbuild.stacks.catalogue import Facts, Release
 
@@ -141,14 +141,14 @@ class Repository(Origin):
         if not commit.facts:
             with client.reading(self.ref.url, commit.hash) as (text_of, changed):
                 version = requirements.version(text_of, commit.version)
-                found = facts.read(text_of, version, changed)
+                found = requirements.read_facts(text_of, version, changed)
             client.pins.set(self.ref, commit := Commit(commit.hash, commit.version, found))
         return replace(self, commit=commit)
 
     def fetch(self, context: Fetching, tree: Path) -> Fetched:
         assert self.commit
         context.git.export(self.ref.url, self.commit.hash, tree)
-        version = requirements.version(facts.in_folder(tree), self.commit.version)
+        version = requirements.version(requirements.in_folder(tree), self.commit.version)
         return Fetched(version, self.commit.hash, self.commit.hash)
 
 
@@ -162,7 +162,7 @@ class Folder(Origin):
     @functools.cached_property
     def facts(self) -> Facts:
         changed = git.requirements_date(Task(), self.path)
-        return facts.read(facts.in_folder(self.path), self._version, changed)
+        return requirements.read_facts(requirements.in_folder(self.path), self._version, changed)
 
     @property
     def in_place(self) -> Path | None:
@@ -201,5 +201,5 @@ class Folder(Origin):
     @functools.cached_property
     def _version(self) -> str:
         return requirements.version(
-            facts.in_folder(self.path), git.checkout_version(Task(), self.path)
+            requirements.in_folder(self.path), git.checkout_version(Task(), self.path)
         )

@@ -16,7 +16,7 @@ from rocmbuild.errors import FetchError, UsageError
 from rocmbuild.packages import pins
 from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.packages.uv import NETWORK_FIX, Python, Unresolvable
-from rocmbuild.sources import facts, trees
+from rocmbuild.sources import requirements, trees
 from rocmbuild.sources.git import Git, PinnedRefs
 from rocmbuild.sources.origins import Fetched, Fetching, Origin
 from rocmbuild.stacks.catalogue import OLDEST, Catalogue, Facts, Release
@@ -75,7 +75,7 @@ def describe(fetcher: Fetcher, listing: Listing) -> Release:
                 content = name in members and tar.extractfile(members[name])
                 return content.read(files.MOST_TEXT).decode(errors="replace") if content else ""
 
-            found = facts.read(text_of, listing.version, listing.uploaded)
+            found = requirements.read_facts(text_of, listing.version, listing.uploaded)
     except (tarfile.TarError, EOFError) as error:
         raise FetchError(f"{sdist.name} can't be read: {error}.", "Check its source.") from None
     hashes = {"sdist-sha256": sdist.parent.name, "wheel-sha256": listing.wheel_sha256}

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from rocmbuild import files
 from rocmbuild.errors import FetchError, UsageError
-from rocmbuild.sources import facts, trees
+from rocmbuild.sources import requirements, trees
 from rocmbuild.sources.git import GitRef
 from rocmbuild.sources.origins import Fetching
 from rocmbuild.stacks.catalogue import Release
@@ -41,17 +41,19 @@ def fetch(
 
     Return None if the vLLM source `tree` doesn't use the package.
     """
-    if not (tree / facts.TRITON_KERNELS).exists():
+    if not (tree / requirements.TRITON_KERNELS).exists():
         return None
     if own:
         trees.copy(own, target)
         return Copy(f"TRITON_KERNELS_SRC_DIR ({trees.fingerprint(target)})")
-    named = facts.triton_kernels(files.read_text(tree / facts.TRITON_KERNELS, "file"))
+    named = requirements.triton_kernels(files.read_text(tree / requirements.TRITON_KERNELS, "file"))
     # The published wheel is CUDA's, so it has the right copy only if ROCm has no pin of its own.
     if len(named) <= 1 and (origin := _from_wheel(context, release, target)):
         return Copy(f"{origin}, in place of {next(iter(named), None)}")
     if not named:
-        raise UsageError(f"Can't tell where {facts.TRITON_KERNELS} takes its package from.", _FIX)
+        raise UsageError(
+            f"Can't tell where {requirements.TRITON_KERNELS} takes its package from.", _FIX
+        )
     try:
         commit = context.git.export_folder(GitRef.parse(named[0]), _IN_GIT, target, context.upgrade)
     except FetchError:

@@ -27,7 +27,7 @@ class CatalogueEntry(
 
 
 class Facts(CatalogueEntry, frozen=True, kw_only=True):
-    """What a vLLM source says that it needs and builds on ROCm. sources/facts.py reads these."""
+    """What a vLLM source needs and builds on ROCm, as sources/requirements.py reads it."""
 
     version: str
     torch: Series

@@ -125,11 +125,11 @@ class Source(BuildStage[_Inputs, SourceTree]):
             job.task.note(f"This source has no release tag, so it is {version}.", warning=True)
         applied, faster = _patch(inputs, job, tree, found)
         chosen, left_out = _choose_kernels(inputs, tree, faster)
-        listed, own = requirements.read(tree), inputs.triton_kernels.value
+        listed, own = requirements.read_project(tree), inputs.triton_kernels.value
         unknown = requirements.unknown(listed.requirements, inputs.without)
         if inputs.without and not origin.in_place:
             requirements.leave_out(tree, inputs.without)
-            listed = requirements.read(tree)
+            listed = requirements.read_project(tree)
         if origin.in_place and (direct := {*inputs.without} & listed.names):
             raise UsageError(
                 f"--editable uses your folder, which requires {', '.join(sorted(direct))}.",
