@@ -8,7 +8,7 @@ from rocmbuild import files, stored
 from rocmbuild.errors import FetchError, UsageError
 from rocmbuild.kernels import families
 from rocmbuild.kernels.families import LEFT_OUT, Family, KernelNeeds, Shape
-from rocmbuild.models import checkpoints, lookup, recipes
+from rocmbuild.models import checkpoints, hub, recipes
 from rocmbuild.models.checkpoints import Checkpoint
 from rocmbuild.models.recipes import Recipe
 from rocmbuild.settings import Settings
@@ -30,7 +30,7 @@ def read(
         layers = (recipe, *on)
         flags = {k.replace("_", "-"): str(v) for one in layers for k, v in one.flags.items()}
         checkpoint = _checkpoint(recipe, kept) or Checkpoint("not fetched")
-        name = lookup.name_of(recipe, recipes.load(settings.recipe))
+        name = recipes.name_of(recipe, recipes.load(settings.recipe))
         found[name] = families.describe(name, checkpoint, flags)
     return [found[name] for name in sorted(found)]
 
@@ -38,7 +38,7 @@ def read(
 def fetch(names: Sequence[str], settings: Settings, kept: Path) -> None:
     """Read the config.json of each id that has no copy in `kept`, or with --upgrade of every id."""
     for recipe in _recipes(names, settings):
-        is_ours_or_local = _ours(recipe) or not checkpoints.is_hub_id(recipe.model)
+        is_ours_or_local = _ours(recipe) or not hub.is_hub_id(recipe.model)
         if is_ours_or_local or (_checkpoint(recipe, kept) and not settings.upgrade):
             continue
         revision = str(recipe.flags.get("revision", "main"))
@@ -85,7 +85,7 @@ def choose_shapes(tree: Path, wanted: Collection[Shape]) -> tuple[list[Shape], l
 
 
 def _recipes(names: Sequence[str], settings: Settings) -> list[Recipe]:
-    return [lookup.find_recipe(name, None, recipes.load(settings.recipe)) for name in names]
+    return [recipes.find_recipe(name, None, recipes.load(settings.recipe)) for name in names]
 
 
 def _ours(recipe: Recipe) -> Recipe | None:
@@ -100,7 +100,7 @@ def _checkpoint(recipe: Recipe, kept: Path) -> Checkpoint | None:
     if ours := _ours(recipe):
         return checkpoints.of_recipe(ours)
     checkpoints.require_checkpoint(recipe.model)
-    if not checkpoints.is_hub_id(recipe.model):
+    if not hub.is_hub_id(recipe.model):
         found = checkpoints.read(recipe.model, "", online=False, token=None)
         return _with_architecture(found, recipe)
     return stored.recall(_copy_of(recipe, kept), Checkpoint)

@@ -50,10 +50,6 @@ class Checkpoint(Struct, frozen=True):
     """The weight files that are absent or cut short."""
 
 
-def is_hub_id(model: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.:-]*", model)) and not Path(model).exists()
-
-
 def require_checkpoint(model: str) -> None:
     path = Path(model)
     if path.is_dir():
@@ -69,7 +65,7 @@ def require_checkpoint(model: str) -> None:
             "Give the original model's id, or its folder with config.json and *.safetensors."
             " Or serve this file with llama.cpp.",
         )
-    if not is_hub_id(model) and not any(
+    if not hub.is_hub_id(model) and not any(
         (path / n).exists() for n in ("config.json", "params.json")
     ):
         problem = "is not a folder with a config.json" if path.exists() else "doesn't exist"
@@ -98,7 +94,7 @@ def read(model: str, revision: str, *, online: bool, token: str | None) -> Check
 
     vLLM may still get the files, and says why if it can't.
     """
-    if not is_hub_id(model):
+    if not hub.is_hub_id(model):
         return _in_folder(Path(model), is_cached=False)
     folder = hub.cached_folder(model, revision)
     cached = _in_folder(folder, is_cached=True) if folder else None

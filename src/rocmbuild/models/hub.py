@@ -4,6 +4,7 @@ import contextlib
 import fnmatch
 import functools
 import os
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +13,11 @@ from msgspec import Struct
 
 from rocmbuild import files, network, stored
 from rocmbuild.errors import FetchError, UsageError
+
+
+def is_hub_id(model: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.:-]*", model)) and not Path(model).exists()
+
 
 T = TypeVar("T")
 

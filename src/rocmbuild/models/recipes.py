@@ -1,8 +1,10 @@
-"""Load the recipes and the serving catalogue. The user's recipes override the built-in ones."""
+"""Load the recipes and the serving catalogue, and find the recipe for a name, hub id or folder."""
 
+import os
 import re
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -10,9 +12,10 @@ from msgspec import Meta, Struct
 from msgspec.structs import force_setattr, replace
 from packaging.specifiers import SpecifierSet
 
-from rocmbuild import shipped
+from rocmbuild import files, shipped
 from rocmbuild.checks import Verdict
 from rocmbuild.errors import UsageError, suggest
+from rocmbuild.models import hub
 from rocmbuild.settings import Tables, arch_names
 from rocmbuild.stacks.catalogue import OLDEST, is_among
 
@@ -23,6 +26,9 @@ Size = Annotated[float, Meta(ge=0, le=1e6)]
 Feature = Literal["latent-attention", "mtp"]
 Heads = tuple[int, int, int]
 """The head size, and the numbers of query heads and of KV heads."""
+_LAYERS = ("flags", "on", "candidate")
+_OWN_MODEL = re.compile(r"trust-rem|(code-|tokenizer-)?rev")
+_SETTINGS = ("flags", "env", "why", "on", "candidate")
 
 
 class _Entry(Struct, frozen=True, kw_only=True, rename="kebab", forbid_unknown_fields=True):
@@ -38,8 +44,6 @@ class Layer(_Entry, frozen=True, kw_only=True):
 
 
 _L = TypeVar("_L", bound=Layer)
-_LAYERS = ("flags", "on", "candidate")
-_OWN_MODEL = re.compile(r"trust-rem|(code-|tokenizer-)?rev")
 
 
 class Target(Struct, frozen=True):
@@ -184,6 +188,41 @@ def load(extra: Tables = ()) -> dict[str, Recipe]:
     return recipes
 
 
+def name_of(recipe: Recipe, recipes: Mapping[str, Recipe]) -> str:
+    """Return the name by which --only-for takes the recipe's model."""
+    is_listed = recipe.name in recipes and recipes[recipe.name].model == recipe.model
+    return recipe.name if is_listed else recipe.model
+
+
+def find_recipe(name: str, model: str | None, recipes: Mapping[str, Recipe]) -> Recipe:
+    """Return the recipe whose name or model is `name`, or else an empty recipe.
+
+    `model`, if given, replaces the recipe's model.
+    """
+    by_model = {recipe.model.lower(): recipe for recipe in reversed(list(recipes.values()))}
+    recipe = recipes.get(name.lower()) or by_model.get(name.lower())
+    if not recipe:
+        if "/" not in name and not name.lower().endswith(".gguf") and not Path(name).exists():
+            raise UsageError(
+                f"{name} is not a recipe, a folder, or a model id such as Qwen/Qwen3.5-4B.",
+                suggest(name.lower(), recipes),
+            )
+        recipe = Recipe(name=name, model=name)
+    chosen = model or recipe.model
+    if not hub.is_hub_id(chosen):
+        chosen = os.path.normpath(files.expand(chosen).absolute())
+    if not _is_same(chosen, recipe.model):
+        recipe = for_another_model(recipe)
+    if hub.is_hub_id(chosen) and chosen != recipe.model:
+        # Another model, of which this recipe's figures say nothing.
+        other = by_model.get(chosen.lower()) or Recipe(name=name, model=chosen)
+        recipe = replace(other, name=recipe.name, **{n: getattr(recipe, n) for n in _SETTINGS})
+    elif chosen != recipe.model and hub.is_hub_id(recipe.model):
+        # Clients go on asking for the same name, wherever the files are.
+        recipe = replace(recipe, flags={"served-model-name": recipe.model, **recipe.flags})
+    return replace(recipe, model=chosen)
+
+
 def _with_base(table: dict[str, Any], earlier: dict[str, dict[str, Any]]) -> dict[str, Any]:
     own = dict(table)
     if "base" not in own:
@@ -198,3 +237,9 @@ def _with_base(table: dict[str, Any], earlier: dict[str, dict[str, Any]]) -> dic
         both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = merged[key] | value if both_tables else value
     return merged
+
+
+def _is_same(chosen: str, model: str) -> bool:
+    if hub.is_hub_id(model):
+        return chosen.lower() == model.lower()
+    return chosen == os.path.normpath(files.expand(model).absolute())

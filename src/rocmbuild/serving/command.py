@@ -16,7 +16,7 @@ from rocmbuild.engine.workspace import kernels_of
 from rocmbuild.errors import UsageError
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
-from rocmbuild.models import checkpoints, hub, recipes
+from rocmbuild.models import hub, recipes
 from rocmbuild.models.recipes import Image
 from rocmbuild.serving import flags, guard, verdict
 from rocmbuild.serving.flags import Flag
@@ -233,7 +233,7 @@ def _mounts(model: str, reference: str) -> Iterator[Flag]:
     kernels = f"rocmbuild-serve-{files.digest(reference)}"
     yield volume(kernels, "/root/.cache", "keeps this image's compiled and tuned kernels")
     yield Flag(("--env", "TRITON_CACHE_DIR=/root/.cache/triton"), "")
-    if checkpoints.is_hub_id(model):
+    if hub.is_hub_id(model):
         yield volume(hub.cache(), _HUB_CACHE, "your Hugging Face downloads")
         return
     # Mount at the same path, so that bench finds the tokenizer where the server reports it.

@@ -17,9 +17,7 @@ from rocmbuild.serving import flags, memory
 from rocmbuild.serving.access import ANY, CLOSED, Access
 from rocmbuild.serving.client import KEY_VARIABLE
 from rocmbuild.serving.flags import Flag
-from rocmbuild.serving.memory import (
-    ServerGpus,
-)
+from rocmbuild.serving.memory import ServerGpus
 from rocmbuild.stacks.catalogue import is_among
 
 _MEDIA = "allowed-media-domains"

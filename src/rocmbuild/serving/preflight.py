@@ -14,7 +14,7 @@ from rocmbuild.host.gpus import selections
 from rocmbuild.host.resources import GIB
 from rocmbuild.kernels import families
 from rocmbuild.kernels.families import KernelNeeds, Kernels
-from rocmbuild.models import checkpoints
+from rocmbuild.models import hub
 from rocmbuild.models.checkpoints import Checkpoint
 from rocmbuild.models.recipes import Recipe, ServingCatalogue, Target
 from rocmbuild.process import Task
@@ -221,7 +221,7 @@ def _gpus(plan: ServerPlan) -> Check:
 def _files(plan: ServerPlan) -> list[Check]:
     """Check that the weights are whole, unless vLLM will download the rest or doesn't read them."""
     missing, model = plan.checkpoint.missing, plan.recipe.model
-    downloads = checkpoints.is_hub_id(model) and "HF_HUB_OFFLINE" not in plan.env
+    downloads = hub.is_hub_id(model) and "HF_HUB_OFFLINE" not in plan.env
     reads_them = text(plan.effective_flags, "load-format") in ("", "auto", "hf", "safetensors")
     if not missing or downloads or not reads_them:
         return []

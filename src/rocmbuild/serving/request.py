@@ -15,7 +15,7 @@ from rocmbuild.checks import Check, passed
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
-from rocmbuild.models import checkpoints, hub, lookup, recipes
+from rocmbuild.models import checkpoints, hub, recipes
 from rocmbuild.models.checkpoints import Checkpoint
 from rocmbuild.models.recipes import Layer, Recipe, ServingCatalogue, Target
 from rocmbuild.models.revisions import Revisions
@@ -134,7 +134,7 @@ class ServerInputs(Struct, frozen=True):
 def resolve(request: ServeRequest) -> ServerInputs:
     """Find the recipe, the build or the container, the GPU and the checkpoint."""
     settings, listed = request.settings, recipes.load(request.settings.recipe)
-    recipe = lookup.find_recipe(request.name, request.model, listed)
+    recipe = recipes.find_recipe(request.name, request.model, listed)
     if request.purpose == "tune" or not request.force:
         checkpoints.require_checkpoint(recipe.model)
     container, venv = None, None
@@ -176,7 +176,7 @@ def by_recipe(
     oldest = max(usual.vllm, recipe.oldest_vllm or usual.vllm, key=Version)
     versions = vllm or installed(venv, "vllm") or oldest, installed(venv, "torch") or usual.torch
     target = Target(gpu.arch, *versions)
-    name = lookup.name_of(recipe, listed)
+    name = recipes.name_of(recipe, listed)
     return ServerInputs(name, recipe, gpu, recipes.serving_catalogue(), tuple(given), venv, target)
 
 

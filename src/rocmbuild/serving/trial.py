@@ -43,7 +43,7 @@ def run(request: ServeRequest, tuned: Tuned, watcher: TrialWatcher) -> None:
     plan, log, model = launch.plan, launch.log, launch.plan.recipe.model
     watcher.trial_began(log)
     source = Path(model)
-    if checkpoints.is_hub_id(model):
+    if hub.is_hub_id(model):
         watcher.fetching(model)
         token, offline = plan.secrets.get("HF_TOKEN"), request.settings.offline
         source = hub.download_without_weights(model, revision(plan), token, offline)
@@ -97,7 +97,7 @@ def _headers(plan: ServerPlan, source: Path) -> dict[str, object]:
     whole = checkpoints.read(str(source), "", online=False, token=None)
     if whole and whole.weights:
         return {**hub.headers_in(sorted(source.glob("[!.]*.safetensors")))}
-    if not checkpoints.is_hub_id(model := plan.recipe.model):
+    if not hub.is_hub_id(model := plan.recipe.model):
         raise UsageError(
             f"{model} lacks the weight files that say which of its layers are quantized.",
             "Give the model's id instead.",

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rocmbuild import credentials, files, stored
-from rocmbuild.models import checkpoints
+from rocmbuild.models import hub
 from rocmbuild.models.recipes import Candidate
 from rocmbuild.process import inherited
 from rocmbuild.serving.client import KEY_VARIABLE
@@ -165,7 +165,7 @@ def winners(
 
 
 def _weights(inputs: ServerInputs) -> str | None:
-    if checkpoints.is_hub_id(inputs.recipe.model):
+    if hub.is_hub_id(inputs.recipe.model):
         commit = revision(inputs.plan())
         return commit if re.fullmatch("[0-9a-f]{40}", commit) else None
     model = Path(inputs.recipe.model)
