@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from rocmbuild import diagnose, files, migrations, stored
 from rocmbuild.builds import environment, record
 from rocmbuild.checks import Check, known_faults, passed
+from rocmbuild.credentials import without_credentials
 from rocmbuild.errors import (
     CheckError,
     CompileError,
@@ -28,80 +30,12 @@ from rocmbuild.pipeline import run
 from rocmbuild.pipeline.request import Request
 from rocmbuild.process import Completed, Task, search_path
 from rocmbuild.settings import Settings
-from rocmbuild.sources.git import NO_SETTINGS, Git, GitRef
-from rocmbuild.verify import faults
+from rocmbuild.sources import naming
+from rocmbuild.sources.git import NO_SETTINGS, Git, GitRef, PinnedRefs
+from rocmbuild.verify import faults, gpu
 from rocmbuild.verify.run import ChecksFailed
 
 _GOODS = "--glob=refs/bisect/good-*"
-
-
-@dataclass
-class CommitSearch:
-    task: Task
-    folder: Path
-    _is_over: bool = False
-    _skipped_bases: tuple[str, ...] = ()
-
-    def start(self, objects_from: Path, good: str, bad: str) -> None:
-        """Start anew, with the commits of the repository `objects_from`."""
-        files.fresh(self.folder)
-        self._git("init", "--quiet", "--bare")
-        files.write(self.folder / "objects/info/alternates", f"{objects_from}/objects\n")
-        self._git("update-ref", "HEAD", bad)
-        if self._git("merge-base", "--is-ancestor", bad, good).ok:
-            raise UsageError(
-                f"The bad commit {bad[:12]} is not newer than the good one, {good[:12]}.",
-                "Give GOOD first and BAD second.",
-            )
-        self._step("start", "--no-checkout", bad, good, "--")
-
-    def next_commit(self) -> str | None:
-        return None if self._is_over else self._git("rev-parse", "BISECT_HEAD").stdout
-
-    def mark(self, commit: str, verdict: str) -> None:
-        # vLLM tags its releases on branches, so git first tries where GOOD branched off.
-        is_base = self._git("merge-base", "--is-ancestor", commit, self._goods()[0]).ok
-        if is_base and verdict == "bad":
-            raise UsageError(
-                f"GOOD's branch starts at {self.title(commit)}, which is already bad. So that"
-                " branch has a fix that BAD lacks, and the fault is older.",
-                "Bisect from an earlier release.",
-            )
-        if is_base and verdict == "skip":
-            self._skipped_bases += (commit,)
-        self._step(verdict, commit)
-
-    def suspects(self) -> list[str]:
-        """Return the commits that may be the first bad one. The one known to be bad comes first."""
-        listed = ("rev-list", "--topo-order", "refs/bisect/bad", "--not", _GOODS)
-        is_certain = len(self._goods()) > 1
-        # Until a commit on BAD's own line is good, the fault may be as old as a skipped base.
-        return [*self._git(*listed).stdout.split(), *(() if is_certain else self._skipped_bases)]
-
-    def left(self) -> int:
-        return len(self.suspects())
-
-    def title(self, commit: str) -> str:
-        return f"{commit[:12]} {self._git('log', '-1', '--format=%s', commit).stdout}"
-
-    def _goods(self) -> list[str]:
-        return self._git("rev-parse", _GOODS).stdout.split()
-
-    def _step(self, *words: str) -> None:
-        result = self._git("bisect", *words)
-        said = f"{result.stdout}\n{result.tail}"
-        self._is_over = not any(line.startswith("Bisecting: ") for line in said.splitlines())
-        if not result.ok and "only 'skip'ped commits left" not in said:
-            raise UsageError(
-                f"git can't bisect between these commits: {' '.join(said.split())}",
-                "Choose a GOOD commit that is an ancestor of BAD.",
-            )
-
-    def _git(self, *words: str) -> Completed:
-        env = NO_SETTINGS | {"GIT_DIR": str(self.folder)}
-        return self.task.run(["git", *words], env=env, cwd=self.folder, capture=True)
-
-
 # As for `git bisect run`, the exit code by which a command says that it can't judge a commit.
 _CANNOT_JUDGE = 125
 # Only these stages run the commit's code. The others may fail for a download or for the toolchain.
@@ -136,6 +70,55 @@ class FirstBadCommit:
     titles: list[str]
     failure: CommitVerdict
     verdicts: list[CommitVerdict]
+
+
+def find(
+    settings: Settings,
+    good: str,
+    bad: str,
+    command: str | None,
+    skip: Sequence[str],
+    emit: Listener,
+    *,
+    restart: bool,
+) -> FirstBadCommit:
+    """Bisect between `good` and `bad`. Unless `restart` is set, resume an interrupted run."""
+    url = _repository(settings)
+    settings = replace(
+        settings, lock=None, venv=None, editable=False, upgrade=False, upgrade_source=False
+    )
+    request = Request.of(replace(settings, vllm=url), HostView())
+    request.workspace.require_plain_path()
+    gpu.skipped(settings.skip_gpu_test)
+    with run.holding(request, emit) as runner, runner.logged("bisect") as task:
+        # Pin each branch to its commit at the start, so that the bisect can be resumed.
+        pins = PinnedRefs(request.workspace.tree(f"bisect-{files.digest([good, bad, command])}"))
+        if restart:
+            files.remove(pins.folder)
+        git = Git(task, settings.cache_dir, pins, settings.offline)
+        refs = [ref_in(url, name) for name in (good, bad, *skip)]
+        first, last, *skipped = (git.commit(ref).hash for ref in refs)
+    request = run.prepare(Request.of(replace(settings, vllm=f"{url}@{last}"), HostView()), emit)
+    # With one set of packages for all commits, only vLLM changes and the objects can be reused.
+    settings = replace(settings, exclude_newer=request.as_of or "none")
+    patches = [patch.sha256 for patch in request.user_patches]
+    shaping = replace(settings, vllm="", patch=(), jobs=None, offline=False, given=frozenset())
+    key = files.digest(
+        [without_credentials(url), first, last, command, Path.cwd(), patches, shaping]
+    )
+    folder = request.workspace.tree(f"bisect-{key}")
+    if restart:
+        files.remove(folder)
+    bisection = Bisection(settings, url, first, last, command, folder, emit)
+    finding = bisection.run(request.context.git(Task()), skipped)
+    request.workspace.ledger.remove(pins.folder)
+    return finding
+
+
+def ref_in(url: str, named: str) -> GitRef:
+    """Return the git ref for GOOD or BAD, which may also be a release's number or pr/NUMBER."""
+    ref = re.sub(r"(?i)^pr/(\d+)$", r"refs/pull/\1/head", named.strip())
+    return GitRef.parse(f"{url}@{'v' if re.match(_RELEASE, ref) else ''}{ref}")
 
 
 @dataclass(frozen=True)
@@ -277,14 +260,84 @@ class Bisection:
         )
 
 
+@dataclass
+class CommitSearch:
+    task: Task
+    folder: Path
+    _is_over: bool = False
+    _skipped_bases: tuple[str, ...] = ()
+
+    def start(self, objects_from: Path, good: str, bad: str) -> None:
+        """Start anew, with the commits of the repository `objects_from`."""
+        files.fresh(self.folder)
+        self._git("init", "--quiet", "--bare")
+        files.write(self.folder / "objects/info/alternates", f"{objects_from}/objects\n")
+        self._git("update-ref", "HEAD", bad)
+        if self._git("merge-base", "--is-ancestor", bad, good).ok:
+            raise UsageError(
+                f"The bad commit {bad[:12]} is not newer than the good one, {good[:12]}.",
+                "Give GOOD first and BAD second.",
+            )
+        self._step("start", "--no-checkout", bad, good, "--")
+
+    def next_commit(self) -> str | None:
+        return None if self._is_over else self._git("rev-parse", "BISECT_HEAD").stdout
+
+    def mark(self, commit: str, verdict: str) -> None:
+        # vLLM tags its releases on branches, so git first tries where GOOD branched off.
+        is_base = self._git("merge-base", "--is-ancestor", commit, self._goods()[0]).ok
+        if is_base and verdict == "bad":
+            raise UsageError(
+                f"GOOD's branch starts at {self.title(commit)}, which is already bad. So that"
+                " branch has a fix that BAD lacks, and the fault is older.",
+                "Bisect from an earlier release.",
+            )
+        if is_base and verdict == "skip":
+            self._skipped_bases += (commit,)
+        self._step(verdict, commit)
+
+    def suspects(self) -> list[str]:
+        """Return the commits that may be the first bad one. The one known to be bad comes first."""
+        listed = ("rev-list", "--topo-order", "refs/bisect/bad", "--not", _GOODS)
+        is_certain = len(self._goods()) > 1
+        # Until a commit on BAD's own line is good, the fault may be as old as a skipped base.
+        return [*self._git(*listed).stdout.split(), *(() if is_certain else self._skipped_bases)]
+
+    def left(self) -> int:
+        return len(self.suspects())
+
+    def title(self, commit: str) -> str:
+        return f"{commit[:12]} {self._git('log', '-1', '--format=%s', commit).stdout}"
+
+    def _goods(self) -> list[str]:
+        return self._git("rev-parse", _GOODS).stdout.split()
+
+    def _step(self, *words: str) -> None:
+        result = self._git("bisect", *words)
+        said = f"{result.stdout}\n{result.tail}"
+        self._is_over = not any(line.startswith("Bisecting: ") for line in said.splitlines())
+        if not result.ok and "only 'skip'ped commits left" not in said:
+            raise UsageError(
+                f"git can't bisect between these commits: {' '.join(said.split())}",
+                "Choose a GOOD commit that is an ancestor of BAD.",
+            )
+
+    def _git(self, *words: str) -> Completed:
+        env = NO_SETTINGS | {"GIT_DIR": str(self.folder)}
+        return self.task.run(["git", *words], env=env, cwd=self.folder, capture=True)
+
+
+def _repository(settings: Settings) -> str:
+    if settings.vllm.startswith("/"):
+        if not Path(settings.vllm, ".git").exists():
+            raise UsageError(f"{settings.vllm} is not a git checkout.", "Leave out --vllm.")
+        return Path(settings.vllm).as_uri()
+    ref = naming.git_ref(settings.vllm)
+    return ref.url if ref else naming.UPSTREAM
+
+
 def _require_checked(checks: tuple[Check, ...], needed: tuple[str, ...]) -> None:
     """Raise an error if a check ran out of memory, or was skipped although it ran on GOOD."""
     for check in checks:
         if check.lacked_memory or (check.status == "skip" and check.id in needed):
             raise HostError(f"The {check.id} check didn't run: {check.detail}.", check.fix)
-
-
-def ref_in(url: str, named: str) -> GitRef:
-    """Return the git ref for GOOD or BAD, which may also be a release's number or pr/NUMBER."""
-    ref = re.sub(r"(?i)^pr/(\d+)$", r"refs/pull/\1/head", named.strip())
-    return GitRef.parse(f"{url}@{'v' if re.match(_RELEASE, ref) else ''}{ref}")

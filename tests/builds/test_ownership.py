@@ -206,7 +206,7 @@ def test_clean_all_deletes_an_earlier_releases_tuning_results_unless_tune_runs(t
     workspace.claim()
     files.write_json(result, {"format": 1, "model": "a/b"})
     with files.locked(tmp_path / "tuning/.lock"):
-        assert clean.in_workspace(workspace, (), everything=True).doomed == []
+        assert clean.in_workspace(workspace, (), everything=True).unneeded == []
     ask("clean", "--work-dir", tmp_path)
     assert result.exists()
     ask("clean", "--all", "--work-dir", tmp_path)

@@ -313,7 +313,7 @@ def test_a_removal_that_is_killed_at_its_last_write_has_not_happened(user, house
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(files, "write", write)
-        edit.remove(Wheelhouse(house), lambda: [Wheelhouse(house).named("try")[0].name])
+        edit.change(Wheelhouse(house), remove=["try"])
     with Server(user.home) as server:
         assert (
             user.run("install", f"{server.url}/wheelhouse", "--json", "--build=try").id == ids[53]

@@ -1,31 +1,83 @@
-"""Find what `clean` may delete from a work folder and the caches: only what is recorded."""
+"""Free disk space in a work folder and the caches, deleting only what rocmbuild recorded."""
 
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from rocmbuild import files
-from rocmbuild.builds import environment
-from rocmbuild.builds.store import BuildStore
+from rocmbuild.builds import environment, migrate
+from rocmbuild.builds.store import Build, BuildStore, ServedBuilds
 from rocmbuild.engine import records
 from rocmbuild.engine.workspace import Workspace, kernels_in_use, user_of
 from rocmbuild.owned import Ledger
+from rocmbuild.packages.fetcher import Fetcher
+from rocmbuild.process import Task
+from rocmbuild.settings import Settings
 from rocmbuild.wheels.metadata import Label
 
 
 @dataclass(frozen=True)
-class Cleanup:
-    doomed: list[Path]
+class Selection:
+    unneeded: list[Path]
     in_use: list[Path]
     """What is kept because a process uses it."""
     unknown_links: list[Path]
     """Environments that are kept because an earlier rocmbuild didn't record their --venv links."""
 
 
-def in_workspace(workspace: Workspace, served: Collection[Path], *, everything: bool) -> Cleanup:
+@dataclass(frozen=True)
+class Cleanup:
+    removed: list[Path]
+    freed: int
+    users_files: list[list[Path]]
+    """For each deleted folder, the user's files that remain in it."""
+    in_use: list[Path]
+    unknown_links: list[Build]
+
+
+def clean(
+    settings: Settings,
+    served: ServedBuilds,
+    announce: Callable[[Path], None],
+    *,
+    everything: bool,
+    cache: bool,
+    dry_run: bool,
+) -> Cleanup:
+    """Delete what no build needs. `announce` gets each path before anything is deleted."""
+    workspace, ledger = Workspace(settings.work_dir), Ledger(settings.cache_dir, "cache")
+    store, work, users_files = BuildStore(workspace), Selection([], [], []), []
+    cached = in_cache(ledger) if cache else work
+    with contextlib.ExitStack() as held:
+        if workspace.exists:
+            held.enter_context(workspace.locked())
+            held.enter_context(store.switching())
+            migrate.bring_up_to_date(workspace)
+        if workspace.exists or workspace.ledger.exists:  # `tune` alone leaves no marker.
+            work = in_workspace(workspace, served(store), everything=everything)
+        uvs = Fetcher(Task(), settings, Path()).uv.cache_folder()
+        unpacked = [] if uvs in cached.unneeded else in_uvs_cache(uvs, workspace, work.unneeded)
+        removed = [part for path in work.unneeded for part in workspace.ledger.parts(path)]
+        removed += [*(part for path in cached.unneeded for part in ledger.parts(path)), *unpacked]
+        freed = size(removed)
+        for path in removed:
+            if path.parent.parent != workspace.records(""):
+                announce(path)
+        if not dry_run:
+            users_files = [delete(workspace, path) for path in work.unneeded]
+            for path in cached.unneeded:
+                ledger.remove(path)
+                ledger.prune(path)
+            for path in unpacked:
+                files.remove(path)
+    unknown = [*filter(None, map(store.at, work.unknown_links))]
+    return Cleanup(removed, freed, users_files, work.in_use + cached.in_use, unknown)
+
+
+def in_workspace(workspace: Workspace, served: Collection[Path], *, everything: bool) -> Selection:
     """Return the paths to delete from the work folder.
 
     Unless `everything` is set, keep the builds that a link points at or that are `served`, the last
@@ -52,14 +104,16 @@ def in_workspace(workspace: Workspace, served: Collection[Path], *, everything: 
     in_use = [path for path in found if path.parent == workspace.envs and user_of(path)]
     if tuning := [path for path in found if path.parent == root / "tuning"]:
         in_use += tuning if _is_locked(root / "tuning/.lock") else []
-    doomed = [path for path in found if path not in (*in_use, *unknown)]
+    unneeded = [path for path in found if path not in (*in_use, *unknown)]
     # A running build keeps its names and recorded links, so that a later `clean` keeps it too.
     dead = [
         link
         for link, target in workspace.own_links().items()
-        if target in doomed or (everything and not (target in in_use or target.exists()))
+        if target in unneeded or (everything and not (target in in_use or target.exists()))
     ]
-    return Cleanup([*dead, *doomed, *([] if everything else _old_records(ledger))], in_use, unknown)
+    return Selection(
+        [*dead, *unneeded, *([] if everything else _old_records(ledger))], in_use, unknown
+    )
 
 
 def _is_locked(file: Path) -> bool:
@@ -85,9 +139,9 @@ def _old_records(ledger: Ledger) -> list[Path]:
     ]
 
 
-def in_cache(cache: Ledger) -> Cleanup:
+def in_cache(cache: Ledger) -> Selection:
     found, busy = cache.paths(), kernels_in_use()
-    return Cleanup(
+    return Selection(
         [path for path in found if path not in busy], sorted(busy.intersection(found)), []
     )
 
@@ -105,16 +159,16 @@ def delete(workspace: Workspace, path: Path) -> list[Path]:
     return kept
 
 
-def in_uvs_cache(cache: Path, workspace: Workspace, doomed: Collection[Path]) -> list[Path]:
+def in_uvs_cache(cache: Path, workspace: Workspace, unneeded: Collection[Path]) -> list[Path]:
     """Return this work folder's vLLM wheels that an older rocmbuild left unpacked in uv's cache.
 
     Those of the builds that stay are excluded. `uv cache clean vllm` would also delete vLLM wheels
     that rocmbuild didn't build.
     """
-    builds, sealed = BuildStore(workspace).all(), records.every(workspace.records("wheelhouse"))
-    wheels = (Path(name).name.split("-") for record in sealed for name in record.stamps)
+    builds, published = BuildStore(workspace).all(), records.every(workspace.records("wheelhouse"))
+    wheels = (Path(name).name.split("-") for record in published for name in record.stamps)
     made = {words[1] for words in wheels if words[0] == "vllm"} | {b.record.vllm for b in builds}
-    made -= {build.record.vllm for build in builds if build.venv not in doomed}
+    made -= {build.record.vllm for build in builds if build.venv not in unneeded}
     versions = {
         info.parent: info.stem.removeprefix("vllm-")
         for info in sorted(cache.glob("archive-v*/*/vllm-*.dist-info"))

@@ -29,6 +29,7 @@ RECORD = "rocmbuild-build.json"
 LOGS = "rocmbuild-logs"
 # A link to the vLLM wheel in the wheelhouse, by which `verify` finds that file.
 WHEEL_LINK = "rocmbuild-wheel"
+ACTIVATE = {"bash": "activate", "zsh": "activate", "sh": "activate", "fish": "activate.fish"}
 _ADDED_LATER = {MARKER, RECORD, WHEEL_LINK, integrity.FILE}
 _ADDED_LATER |= {f"{LOGS}/{stage}.log" for stage in owned.STAGES}
 
@@ -97,6 +98,17 @@ def remove(workspace: Workspace, venv: Path) -> list[Path]:
     kept = inventory.delete(venv, _own_names(venv))
     workspace.ledger.forget(workspace.envs / venv.name)
     return kept
+
+
+def activation(venv: Path, shell: str | None) -> str:
+    """Return the line that activates `venv` in `shell`, or else in $SHELL."""
+    shell = shell or Path(os.environ.get("SHELL", "sh")).name
+    script = venv / "bin" / ACTIVATE.get(shell, "activate")
+    if not script.exists():
+        raise UsageError(f"{script} doesn't exist.", "Point --venv at a virtual environment.")
+    if shell == "fish":  # Unlike other shells, fish has escapes inside single quotes.
+        return "source '{}'".format(str(script).replace("\\", "\\\\").replace("'", "\\'"))
+    return f". {shlex.quote(str(script))}"
 
 
 def users_files(venv: Path) -> list[Path]:

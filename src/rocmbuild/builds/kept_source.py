@@ -46,6 +46,14 @@ def with_source_of(record: BuildRecord | None, settings: Settings) -> Settings:
     return replace(settings, vllm=source, editable=editable)
 
 
+def with_current_source_if_known(settings: Settings) -> Settings:
+    """Return `settings` with the current build's source, or unchanged where `all` would ask."""
+    try:
+        return with_source_of(current_record(settings), settings)
+    except UsageError:
+        return settings
+
+
 def kept_source(record: BuildRecord | None, settings: Settings) -> str:
     """Return the source that `with_source_of` put into `settings`, or "" if it put none."""
     return storable(settings.vllm) if record and applies(settings) else ""

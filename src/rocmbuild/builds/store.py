@@ -3,16 +3,16 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rocmbuild import files
+from rocmbuild import files, owned
 from rocmbuild.builds import environment, migrate
-from rocmbuild.builds.record import BuildRecord, read_outside, read_record
-from rocmbuild.checks import passed
+from rocmbuild.builds.record import BuildRecord, read_outside, read_record, size_of
+from rocmbuild.checks import failures, passed
 from rocmbuild.engine.workspace import (
     Links,
     Workspace,
@@ -20,7 +20,7 @@ from rocmbuild.engine.workspace import (
     require_link_to_build,
     user_of,
 )
-from rocmbuild.errors import BusyError, UsageError, suggest
+from rocmbuild.errors import BusyError, CheckError, UsageError, suggest
 from rocmbuild.settings import Settings
 from rocmbuild.wheelhouse.manifest import matching_one_id
 
@@ -43,6 +43,10 @@ class Build(Struct, frozen=True):
         return not passed(self.record.checks)
 
     @property
+    def size(self) -> int:
+        return self.record.size or size_of(self.venv)
+
+    @property
     def roles(self) -> list[str]:
         return ["current"] * self.current + ["previous"] * self.previous
 
@@ -50,6 +54,10 @@ class Build(Struct, frozen=True):
     def words(self) -> list[str]:
         """Return every name by which the user can refer to this build."""
         return [*self.names, self.record.id, *self.roles]
+
+
+ServedBuilds = Callable[["BuildStore"], Mapping[Path, str]]
+"""Returns the name of the service that uses each environment."""
 
 
 def require_valid_name(name: str) -> None:
@@ -129,6 +137,26 @@ class BuildStore(Struct, frozen=True):
         with files.locked(self.workspace.root / ".links.lock"):
             yield
 
+    def use(self, word: str, *, force: bool) -> tuple[Build, Build | None]:
+        """Make the build that `word` names current. Return it, and the build that it replaced."""
+        self.find(word)  # A folder with no build gets no lock file.
+        with self.switching():
+            build = self.find(word)
+            if not (python := build.venv / "bin/python").exists():
+                raise CheckError(
+                    f"The build {build.title} is missing its Python, {python}.",
+                    "Build or install it again.",
+                )
+            if build.failed and not force:
+                failed = failures(build.record.checks)
+                raise CheckError(
+                    f"The build {build.title} failed these checks: {failed}.",
+                    f"rocmbuild verify --build {build.record.id} checks it again. --force switches"
+                    " to it anyway.",
+                )
+            replaced = self.make_current(build.venv)
+            return self.at(build.venv) or build, replaced
+
     def make_current(self, venv: Path) -> Build | None:
         """Make `venv` the current build, and return the replaced build, now `previous`."""
         workspace, links = self.workspace, self.workspace.read_links()
@@ -169,8 +197,46 @@ class BuildStore(Struct, frozen=True):
         if link.resolve() != venv:
             files.point(link, venv)
 
-    def remove(self, build: Build) -> list[Path]:
-        """Delete a build, and return the user's files that remain in its folder."""
+    def last_log(self, stage: str | None, build: str | None) -> Path:
+        """Return the log of `stage`, or of the stage that ran last, in the last run or `build`."""
+        logs = [self.workspace.log(name) for name in ([stage] if stage else owned.STAGES)]
+        if build:
+            folder = self.find(build).venv / environment.LOGS
+            logs = [folder / log.name for log in logs]
+        if written := [log for log in logs if log.exists() and log.stat().st_size]:
+            return max(written, key=lambda path: path.stat().st_mtime_ns)
+        where = f"the build {build}" if build else self.workspace.root
+        raise UsageError(
+            f"{stage or 'No stage'} has {'no' if stage else 'a'} log in {where}.",
+            "Leave out --build for the logs of the last run."
+            if build
+            else "Run rocmbuild all first, or pass the --work-dir that you built in.",
+        )
+
+    def remove(
+        self,
+        words: Sequence[str],
+        served: ServedBuilds,
+        on_removed: Callable[[Build, list[Path]], None],
+    ) -> list[Build]:
+        """Delete the builds that `words` name, and return them.
+
+        `on_removed` gets each build, and the user's files that remain in its folder.
+        """
+        named = {build.venv: build for build in map(self.find, words)}
+        if named:
+            with self.workspace.locked(), self.switching():
+                services = served(self)
+                for build in filter(None, map(self.at, named)):
+                    on_removed(build, self._remove(build, services.get(build.venv)))
+        return [*named.values()]
+
+    def _remove(self, build: Build, service: str | None) -> list[Path]:
+        if service:
+            raise UsageError(
+                f"The service {service} uses the build {build.title}.",
+                "Run its serve command with another --build, or with --remove-service.",
+            )
         if build.current:
             raise UsageError(
                 f"{build.title} is the current build.",

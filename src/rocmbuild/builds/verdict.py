@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -26,9 +27,40 @@ from rocmbuild.host.view import HostView
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
+from rocmbuild.stacks.choice import require_known_targets
 from rocmbuild.verify.run import run_checks
 from rocmbuild.wheelhouse import edit
 from rocmbuild.wheelhouse.manifest import Wheelhouse
+
+
+@dataclass(frozen=True)
+class Verification:
+    checks: list[Check]
+    stored: tuple[Check, ...]
+    """The build's checks after this run, including earlier results that still count."""
+    log: Path | None
+    notes: list[Note]
+
+    def require_passed(self) -> None:
+        fate = "The build is recorded as failed, and serve refuses it."
+        require_passed(self.checks, self.log, "" if passed(self.stored) else fate)
+
+
+def verify(venv: Path, settings: Settings, only: Sequence[str]) -> Verification:
+    """Run the checks `only`, or else all of them, and record the results."""
+    require_known_targets(settings.arch, catalogue.load_catalogue(settings))
+    record, view, notes = record_of(venv), HostView(), list[Note]()
+    checks, log = run(venv, record, settings, view, archs=settings.given_arch, only=only)
+    if is_about(record, settings.given_arch, view):
+        after = record_results(venv, checks, notes.append)
+    else:
+        after = stored(venv)
+        notes.append(Note("These results aren't recorded, because --arch names another GPU."))
+    if passed(checks) and not passed(after):
+        tests = ", ".join(test for check in after for test in check.failed or ()) or "those checks"
+        text = f"The build is still failed, from an earlier run of: {failures(after)}."
+        notes.append(Note(f"{text} To clear that, verify has to pass {tests}.", warning=True))
+    return Verification(checks, after, log, notes)
 
 
 def record_of(venv: Path) -> BuildRecord | None:

@@ -17,11 +17,11 @@ _GROUPS = {
         "stage": ("build:stage_command", "Run one stage, after the stages it depends on."),
     },
     "Manage builds": {
-        "env": ("env:command", "Print the shell lines that activate the current build."),
-        "builds": ("builds:command", "List the builds in the work folder, or remove one."),
-        "use": ("use:command", "Make another build the current one."),
-        "logs": ("logs:command", "Print a stage's log."),
-        "clean": ("clean:command", "Free disk space."),
+        "env": ("builds:env_command", "Print the shell lines that activate the current build."),
+        "builds": ("builds:builds_command", "List the builds in the work folder, or remove one."),
+        "use": ("builds:use_command", "Make another build the current one."),
+        "logs": ("builds:logs_command", "Print a stage's log."),
+        "clean": ("builds:clean_command", "Free disk space."),
     },
     "Serve and measure": {
         "serve": ("serve:command", "Start vllm serve with the right flags for this GPU."),
@@ -33,26 +33,32 @@ _GROUPS = {
         ),
     },
     "Deploy": {
-        "install": ("install:command", "Make an environment from a wheelhouse."),
+        "install": ("deploy:install_command", "Make an environment from a wheelhouse."),
         "wheelhouse": (
-            "wheelhouse:command",
+            "deploy:wheelhouse_command",
             "List or prune a wheelhouse, or choose its default build.",
         ),
-        "matrix": ("matrix:command", "List the CI jobs: one for each ROCm release, GPU and vLLM."),
+        "matrix": (
+            "deploy:matrix_command",
+            "List the CI jobs: one for each ROCm release, GPU and vLLM.",
+        ),
     },
     "Diagnose": {
-        "doctor": ("doctor:command", "Check whether this machine can build and serve vLLM."),
+        "doctor": (
+            "diagnose:doctor_command",
+            "Check whether this machine can build and serve vLLM.",
+        ),
         "verify": (
-            "verify:command",
+            "diagnose:verify_command",
             "Check that a build works: its wheel, libraries, model and GPU kernels.",
         ),
         "explain": (
-            "explain:command",
+            "diagnose:explain_command",
             "Find the cause and the fix in a failed build or server log.",
         ),
-        "inspect": ("inspect:command", "List the GPU code and libraries in any wheel."),
+        "inspect": ("diagnose:inspect_command", "List the GPU code and libraries in any wheel."),
         "bisect": (
-            "bisect:command",
+            "bisect:bisect_command",
             "Find the vLLM commit that broke the build, a check or a command.",
         ),
     },

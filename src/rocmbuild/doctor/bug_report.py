@@ -12,7 +12,7 @@ from rocmbuild.doctor.rocm import ASKS_FOR_LIBDRM
 from rocmbuild.errors import UsageError
 from rocmbuild.host import gpus, resources, saved, system
 from rocmbuild.host.saved import Anonymiser, Recorder
-from rocmbuild.host.view import Disk, Node
+from rocmbuild.host.view import Disk, HostView, Node
 
 # File name -> how the lines to keep begin. KFD's properties also hold the GPU's serial number.
 _KEPT_LINES = {
@@ -22,6 +22,14 @@ _KEPT_LINES = {
     "memory.stat": r"(total_)?(in)?active_file\s",
     "rocm_version.h": r".*_VERSION_(MAJOR|MINOR|PATCH)",
 }
+
+
+def recording(root: Path | None, folder: Path | None) -> Recorder:
+    """Return a view of the saved host `root`, or of this machine, that can be saved in `folder`."""
+    recorder = Recorder(saved.open_root(root) if root else HostView())
+    if folder:
+        check_target(folder)
+    return recorder
 
 
 def check_target(folder: Path) -> None:

@@ -16,7 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rocmbuild import credentials, files, process
-from rocmbuild.builds.store import BuildStore
+from rocmbuild.builds.store import Build, BuildStore
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import HostError, UsageError
 from rocmbuild.events import Note
@@ -219,6 +219,12 @@ def served_builds(store: BuildStore) -> dict[Path, str]:
             with contextlib.suppress(UsageError):
                 found[store.find(options["--build"]).venv] = unit.name
     return found
+
+
+def follow_switch(work: Path, build: Build, replaced: Build | None) -> list[str]:
+    """Restart the services that `use` has given another build, and return them."""
+    # A restart would only stop a service, since serve refuses a failed build.
+    return restart_followers(work) if replaced and not build.failed else []
 
 
 def restart_followers(work: Path) -> list[str]:

@@ -7,8 +7,11 @@ from itertools import product
 from msgspec import Struct
 
 from rocmbuild.errors import UsageError, suggest
+from rocmbuild.settings import Settings
 from rocmbuild.stacks.catalogue import Catalogue, Facts, Stack
 from rocmbuild.stacks.choice import StackQuery, require_known_targets
+
+_NEWEST = ("latest", "main")
 
 
 class Cell(Struct, frozen=True):
@@ -36,6 +39,23 @@ class MatrixSource:
     """The source's needs. None if they aren't known, and then every ROCm is tried."""
     vllm: str = ""
     """The value of --vllm for its jobs."""
+
+
+def of_settings(
+    settings: Settings, known: Catalogue, facts: Facts | None, also: Sequence[str], sdk_only: bool
+) -> tuple[list[Cell], list[LeftOut]]:
+    """Return `cells` for the settings' source, which needs `facts`, and for the sources `also`."""
+    is_named = "vllm" in settings.given or settings.lock
+    facts = facts or (known.newest if settings.vllm in _NEWEST else None)
+    sources = {"": MatrixSource("", facts, "" if is_named else settings.vllm)}
+    for name in (text.strip().lower().removeprefix("v") for text in also):
+        if not (row := known.newest if name in _NEWEST else known.releases.get(name)):
+            raise UsageError(
+                f"--also {name} is not known.", suggest(name, (*_NEWEST, *known.releases))
+            )
+        vllm = name if name == "main" else row.version
+        sources[vllm] = MatrixSource(vllm, row, vllm)
+    return cells(known, [*sources.values()], settings.rocm, settings.given_arch, sdk_only=sdk_only)
 
 
 def cells(

@@ -1,17 +1,22 @@
-"""Show builds: one in a list, what a new one will change, and the summary at the end."""
+"""Show builds: in a list, what a new one will change, a switch, and the summary at the end."""
 
 import shlex
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from rocmbuild.builds.record import BuildRecord
 from rocmbuild.builds.store import Build
-from rocmbuild.checks import Check, known_faults, passed, verdict_of
+from rocmbuild.checks import Check, failures, known_faults, passed, verdict_of
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import ShellCommand
+from rocmbuild.events import Note
 from rocmbuild.ui import messages
-from rocmbuild.ui.messages import Printer, say, show_checks
+from rocmbuild.ui.messages import Printer, say, show_checks, show_note
+from rocmbuild.wheelhouse import edit
+from rocmbuild.wheelhouse.manifest import ListedBuild, Wheelhouse
 
 
 def facts(record: BuildRecord) -> dict[str, object]:
@@ -48,21 +53,6 @@ def show_build(
         f"patches: {patches}; checks: {_checks(record)}",
     ):
         messages.show(line, "    ", "")
-
-
-def _checks(record: BuildRecord) -> str:
-    if not record.checks:
-        return "not recorded"
-    parts = [f"{sum(check.status == 'ok' for check in record.checks)} of {len(record.checks)} ok"]
-    for status, verb in (("fail", "failed"), ("warn", "warned"), ("skip", "skipped")):
-        if named := [check.id for check in record.checks if check.status == status]:
-            parts.append(f"{' and '.join(named)} {verb}")
-    if left_out := {test for one in record.checks if one.status != "skip" for test in one.skipped}:
-        parts.append(f"{len(left_out)} of the GPU tests left out")
-    if outdated := [check.id for check in record.checks if check.outdated]:
-        parts.append(f"{' and '.join(outdated)} by an earlier rocmbuild's weaker tests")
-    faults = ", ".join(known_faults(record.checks))
-    return ", ".join(parts) + (f"; known faults: {faults}" if faults else "")
 
 
 def show_build_checks(checks: Sequence[Check], out: Printer = say) -> None:
@@ -117,12 +107,6 @@ def fate(build: Build, forced: bool) -> str:
     )
 
 
-def _link_to(build: Build) -> Path:
-    workspace = Workspace(build.venv.parent.parent)
-    ours = [workspace.current_link] * build.current + [workspace.names / n for n in build.names]
-    return next(iter((*build.links, *ours)), build.venv)
-
-
 def show_replaced(build: Build, replaced: Build | None) -> None:
     if replaced:
         differences = build.record.differences(replaced.record)
@@ -137,3 +121,76 @@ def show_kept(kept: list[Path]) -> None:
     if kept:
         more = f" and {len(kept) - 1} more files" if kept[1:] else ""
         say(f"{kept[0]}{more}, which rocmbuild didn't make.", "kept ")
+
+
+def show_removed(build: Build, kept: list[Path]) -> None:
+    show_kept(kept)
+    say(f"Removed the build {build.title}.")
+
+
+def show_switch(build: Build, replaced: Build | None, venv: Path | None) -> None:
+    """Show that `build` has become current. `venv` is the setting of that name."""
+    say(f"{build.title}, with vLLM {build.record.release}", "Current:   ")
+    if build.failed:
+        failed = failures(build.record.checks)
+        text = f"This build failed these checks: {failed}. serve refuses it without --force."
+        show_note(Note(text, warning=True))
+    if venv and venv.resolve() != build.venv:
+        text = (
+            f"The setting venv names {venv}, so serve, verify and env keep using that environment."
+        )
+        show_note(Note(text, warning=True))
+    if build.record.settings.get("editable"):
+        show_note(Note("This build is editable, so it runs what its folder holds now."))
+    show_replaced(build, replaced)
+    if replaced:
+        command = f"rocmbuild wheelhouse --default {build.record.id}"
+        show_note(Note(f"A wheelhouse keeps its default build. To change that too, run: {command}"))
+
+
+def show_listed(house: Wheelhouse, entry: ListedBuild, *, quietly: bool) -> dict[str, object]:
+    """Show a wheelhouse's build, unless `quietly`, and return it as JSON."""
+    fault, manifest = edit.fault_of(house, entry), entry.manifest
+    is_default = house.default(house.sums()) == entry.name
+    about: dict[str, object] = {
+        "id": entry.id,
+        "name": next(iter(entry.names), entry.id),
+        "names": entry.names,
+        "full_name": entry.name,
+        "default": is_default,
+        "marked": (marked := house.choices().marked == entry.name),
+        "damage": fault and fault.message,
+    }
+    notes = ["marked as the default" if marked else "default"] * is_default
+    notes += [f"damaged: {fault.message}"] if fault else []
+    if not manifest:
+        if not quietly:
+            messages.show(f"  {entry.id}  {', '.join(notes)}")
+        return about
+    record = replace(BuildRecord.of_manifest(manifest), date=manifest.sealed, checks=entry.checks)
+    size = house.size_of(house.files_of(entry.name))
+    if not quietly:
+        notes += [f"Python {manifest.python}", *["bundled"] * manifest.bundled]
+        show_build(record, entry.names, notes, messages.size(size), is_default)
+    return facts(record) | about | {"bundled": manifest.bundled, "size": size}
+
+
+def _checks(record: BuildRecord) -> str:
+    if not record.checks:
+        return "not recorded"
+    parts = [f"{sum(check.status == 'ok' for check in record.checks)} of {len(record.checks)} ok"]
+    for status, verb in (("fail", "failed"), ("warn", "warned"), ("skip", "skipped")):
+        if named := [check.id for check in record.checks if check.status == status]:
+            parts.append(f"{' and '.join(named)} {verb}")
+    if left_out := {test for one in record.checks if one.status != "skip" for test in one.skipped}:
+        parts.append(f"{len(left_out)} of the GPU tests left out")
+    if outdated := [check.id for check in record.checks if check.outdated]:
+        parts.append(f"{' and '.join(outdated)} by an earlier rocmbuild's weaker tests")
+    faults = ", ".join(known_faults(record.checks))
+    return ", ".join(parts) + (f"; known faults: {faults}" if faults else "")
+
+
+def _link_to(build: Build) -> Path:
+    workspace = Workspace(build.venv.parent.parent)
+    ours = [workspace.current_link] * build.current + [workspace.names / n for n in build.names]
+    return next(iter((*build.links, *ours)), build.venv)

@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import html
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote
@@ -324,34 +324,56 @@ def _records_failure(entry: ListedBuild) -> bool:
     return bool(entry.manifest and failures(entry.manifest.checks))
 
 
-def files_freed(house: Wheelhouse, doomed: Collection[str]) -> set[str]:
-    """Return the files that only the builds `doomed` need."""
-    sums, kept = house.sums(), [one for one in house.entries() if one.name not in doomed]
-    freed = {file.name for name in doomed for file in house.documents(name)}
+def files_freed(house: Wheelhouse, gone: Collection[str]) -> set[str]:
+    """Return the files that only the builds `gone` need."""
+    sums, kept = house.sums(), [one for one in house.entries() if one.name not in gone]
+    freed = {file.name for name in gone for file in house.documents(name)}
     if all(one.manifest for one in kept):  # Otherwise the needed wheels are unknown.
         needed = {name for one in kept for name in house.files_of(one.name)}
         wheels = {name for name in sums if name.endswith(".whl")}
         if all(one.manifest for one in house.entries()):  # The user may have listed a wheel too.
-            wheels &= {wheel for name in doomed for wheel in house.files_of(name)}
+            wheels &= {wheel for name in gone for wheel in house.files_of(name)}
         tool = {name for name in sums if name.startswith((f"{TOOL}/", SETUP_SCRIPT))}
         bundled = any(one.manifest and one.manifest.bundled for one in kept)
         freed |= (wheels - needed - tool) | (set() if bundled else tool)
     return freed & sums.keys()
 
 
-def remove(house: Wheelhouse, choose: Callable[[], Collection[str]]) -> None:
-    """Delete the builds that `choose` names. It is called once no other run can change them."""
+def change(
+    house: Wheelhouse,
+    remove: Sequence[str] = (),
+    keep: int | None = None,
+    default: str | None = None,
+    *,
+    unmark: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+) -> tuple[list[ListedBuild], int]:
+    """Mark the `default`, then delete the builds `remove`, and with `keep` the superseded ones.
+
+    Return the deleted builds, and the bytes that their files took.
+    """
+    gone = {entry.name: entry for word in remove for entry in house.named(word)}
+    if default or unmark:
+        mark_default(house, default, force=force)
     house.entries()  # A folder that is no wheelhouse gets no lock file.
-    with changing(house) as draft:
-        doomed = choose()
-        choices, kept = draft.choices, [one for one in house.entries() if one.name not in doomed]
-        for name in files_freed(house, doomed):
-            del draft.sums[name]
-        choices.order = [name for name in choices.order if name not in doomed]
-        choices.aside = [name for name in choices.aside if name not in doomed]
-        choices.names = {given: name for given, name in choices.names.items() if name not in doomed}
-        if draft.default in doomed:
-            draft.default, choices.marked = _newest(house, kept, choices), None
+    if not (remove or keep):
+        return [], 0
+    with contextlib.nullcontext() if dry_run else changing(house) as draft:
+        # Under the lock, no other run can change which builds are superseded.
+        gone |= {entry.name: entry for entry in superseded(house, keep)} if keep else {}
+        freed = files_freed(house, gone)
+        size = house.size_of(freed) if gone else 0
+        if draft:
+            choices, kept = draft.choices, [e for e in house.entries() if e.name not in gone]
+            for name in freed:
+                del draft.sums[name]
+            choices.order = [name for name in choices.order if name not in gone]
+            choices.aside = [name for name in choices.aside if name not in gone]
+            choices.names = {k: name for k, name in choices.names.items() if name not in gone}
+            if draft.default in gone:
+                draft.default, choices.marked = _newest(house, kept, choices), None
+    return [*gone.values()], size
 
 
 def _newest(house: Wheelhouse, entries: list[ListedBuild], choices: Choices) -> str | None:

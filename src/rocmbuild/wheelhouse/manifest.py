@@ -1,7 +1,7 @@
 """A wheelhouse's build manifests, and the checksums of all its files."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -203,6 +203,9 @@ class Wheelhouse(Struct, frozen=True):
         packages = stored.read_toml(self.pylock(name), "lock")["packages"]
         listed = (file for one in packages for file in one.get("wheels") or [one["sdist"]])
         return {file["path"] for file in listed if "path" in file}
+
+    def size_of(self, names: Iterable[str]) -> int:
+        return sum(file.stat().st_size for name in names if (file := self.root / name).is_file())
 
     def documents(self, name: str = "") -> tuple[Path, Path, Path]:
         return self.pylock(name), self.sbom(name), self.manifest(name)

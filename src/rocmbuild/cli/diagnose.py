@@ -1,0 +1,210 @@
+"""The commands that look for faults: doctor, verify, explain and inspect."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+import msgspec
+
+from rocmbuild import diagnose, files
+from rocmbuild.builds import kept_source, verdict
+from rocmbuild.checks import Check, passed, verdict_of
+from rocmbuild.cli.common import BUILD_SETTINGS, Call, build_option, subcommand
+from rocmbuild.doctor import bug_report
+from rocmbuild.doctor.examination import Examination, examine
+from rocmbuild.errors import CheckError, HostError, UsageError
+from rocmbuild.settings import EVERYDAY
+from rocmbuild.stacks import catalogue
+from rocmbuild.stacks.choice import require_known_targets
+from rocmbuild.ui.builds import show_build_checks
+from rocmbuild.ui.messages import STYLES, say, show, show_checks, show_note, show_table
+from rocmbuild.verify import run
+from rocmbuild.verify.wheel import judge_contents
+from rocmbuild.wheels import contents
+from rocmbuild.wheels.contents import Library
+from rocmbuild.wheels.metadata import Label
+
+
+# It takes all of a build's flags, so that `doctor` can stand in for `all` in any command line.
+@subcommand("doctor", BUILD_SETTINGS)
+@click.option(
+    "--save", "save_to", type=Path, metavar="DIR", help="Save the host data for a bug report."
+)
+@click.option("--root", type=Path, metavar="DIR", help="Read a saved host in place of /.")
+def doctor_command(call: Call, save_to: Path | None, root: Path | None) -> int:
+    """Check whether this machine can build and serve vLLM. Changes nothing."""
+    view = bug_report.recording(root, save_to)
+    # A saved host has none of this machine's builds.
+    settings = call.settings if root else kept_source.with_current_source_if_known(call.settings)
+    report = examine(settings, view)
+    checks = [*report.build, *report.serve]
+    call.answer |= {
+        "fit_to_build": report.fit_to_build,
+        "fit_to_serve": report.fit_to_serve,
+        "stack": {"rocm": report.choice.stack.rocm, "archs": report.choice.archs},
+        "gpus": [
+            {"arch": gpu.arch, "apu": gpu.is_apu, "render_node": gpu.render_node}
+            for gpu in report.gpus
+        ],
+        "checks": checks,
+    }
+    _show_examination(report)
+    if save_to:
+        bug_report.save(view, save_to)
+        say(f"{save_to}. Replay it with --root.", "\nSaved to ")
+    return 0 if passed(checks) else HostError.exit_code
+
+
+@subcommand(
+    "verify",
+    ("venv", "arch", "check-model", "skip-gpu-test", "work-dir", "cache-dir"),
+    {EVERYDAY: ("build", "venv", "check")},
+)
+@click.option(
+    "--check",
+    "--rung",
+    "only",
+    type=click.Choice(run.NAMES),
+    multiple=True,
+    help="Run only this check.",
+)
+@build_option
+def verify_command(call: Call, only: Sequence[str], build: str | None) -> None:
+    """Check that a build works: its wheel, libraries, model and GPU kernels.
+
+    Checks the current build, another --build, or any --venv, and records the results. serve
+    refuses a build that failed, until the tests that failed have passed.
+
+    \b
+    Examples:
+      rocmbuild verify
+      rocmbuild verify --venv ~/vllm-env --check-model Qwen3ForCausalLM
+    """
+    call.answer["checks"] = []
+    venv = call.environment(build)
+    done = verdict.verify(venv, call.settings, only)
+    call.answer.update(venv=venv, checks=done.checks, verdict=verdict_of(done.stored))
+    show_build_checks(done.checks, show)
+    for note in done.notes:
+        show_note(note)
+    done.require_passed()
+
+
+@subcommand("explain")
+@click.argument("log")
+def explain_command(call: Call, log: str) -> None:
+    """Find the cause and the fix in a failed build or server log.
+
+    LOG is a file, or - for standard input. The likeliest root cause comes first.
+    """
+    report = _examine(log)
+    call.answer.update(msgspec.structs.asdict(report))
+    _show_diagnosis(report)
+
+
+@subcommand("inspect", ("arch",))
+@click.argument("wheel", type=Path)
+def inspect_command(call: Call, wheel: Path) -> int:
+    """List the GPU code and the libraries in any WHEEL. Needs no ROCm.
+
+    With --arch, it fails unless the wheel has code for that GPU.
+
+    \b
+    Example:
+      rocmbuild inspect wheelhouse/vllm-*.whl --arch gfx1151
+    """
+    known = catalogue.load_catalogue(call.settings)
+    archs = call.settings.arch if "arch" in call.settings.given else ()
+    require_known_targets(archs, known)
+    found = contents.of_wheel(wheel)
+    label = Label.of(found.version)
+    release = known.matching(found.version) if found.name == "vllm" else None
+    check = judge_contents(found, archs or (label.archs if label else ()), release)
+    call.answer.update(
+        name=found.name, version=found.version, libraries=found.libraries, checks=[check]
+    )
+    if not call.as_json:
+        show(found.version, f"{found.name} ")
+        for library in found.libraries:
+            _show_library(library)
+        show_checks([check], show)
+    return CheckError.exit_code if check.status == "fail" else 0
+
+
+def _show_examination(report: Examination) -> None:
+    show(label=f"To build for {', '.join(report.choice.archs)}")
+    show_checks(report.build, show)
+    show(label="To serve")
+    show_checks(report.serve, show)
+    show()
+    _show_fitness("Fit to build", report.fit_to_build, report.build)
+    _show_fitness("Fit to serve", report.fit_to_serve, report.serve)
+
+
+def _show_fitness(question: str, fit: bool, checks: list[Check]) -> None:
+    def named(status: str) -> str:
+        return ", ".join(check.id for check in checks if check.status == status)
+
+    answer = "yes" if fit else "no"
+    if any(check.id == "wsl" for check in checks) and not named("fail"):
+        answer, why = "unknown", "WSL2 hides its GPU from these checks"
+    elif fit:
+        doubts = {"warnings": named("warn"), "not checked": named("skip")}
+        why = "; ".join(f"{title}: {ids}" for title, ids in doubts.items() if ids)
+    else:
+        why = named("fail") or "no usable AMD GPU"
+    style = STYLES["ok" if fit else "fail" if named("fail") else "warn"]
+    show(f" ({why})" if why else "", f"{question}: {answer}", style)
+
+
+def _show_diagnosis(report: diagnose.Diagnosis) -> None:
+    for place, finding in enumerate(report.findings):
+        if place:
+            show()
+        show(finding.kind, "also found: " if place else "likely cause: ", STYLES["fail"])
+        show(finding.line, f"  line {finding.line_number}: ", "dim")
+        show(finding.cause, "  why: ")
+        show(finding.fix, "  fix: ")
+    if not report.findings:
+        show("No failure that rocmbuild knows is in this log.")
+        if report.first_error:
+            show("The log's first error:")
+        for line in report.first_error.splitlines():
+            show(line, "  | ", "dim")
+        if raised := report.exception:
+            if raised.text not in report.first_error:
+                show(raised.text, "The innermost exception: ")
+            where = (
+                raised.component and f"by {raised.component}",
+                raised.place and f"at {raised.place}",
+            )
+            if any(where):
+                show(f"It was raised {' '.join(filter(None, where))}.")
+    for hint in report.hints:
+        show()
+        show(f"{hint.kind}, by line {hint.line_number}: {hint.line}", "perhaps related: ")
+
+
+def _examine(log: str) -> diagnose.Diagnosis:
+    if log == "-":
+        return diagnose.examine(sys.stdin.buffer, "Standard input")
+    try:
+        with files.expand(log).open("rb") as stream:
+            diagnose.require_size(log, os.fstat(stream.fileno()).st_size)
+            return diagnose.examine(stream, log)
+    except OSError as error:
+        raise UsageError(
+            f"Can't read the log {log}: {error.strerror}.",
+            "Give the path of a log file, or - for standard input.",
+        ) from None
+
+
+def _show_library(library: Library) -> None:
+    code = [f"{arch} ({count} kernels)" for arch, count in library.kernels_by_arch.items()]
+    code += ["CUDA"] * library.cuda + ["in separate .kpack files"] * library.external_code
+    show(label=library.path)
+    facts = {"GPU code": code, "needs": library.needed, "RUNPATH": library.runpath}
+    rows = [(f"    {title}", ", ".join(values) or "none") for title, values in facts.items()]
+    show_table((), rows, styles=["dim"] * len(rows))
