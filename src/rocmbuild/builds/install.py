@@ -84,6 +84,7 @@ class Installer:
         """Install and check a build of `wheelhouse`, or with None vLLM's own wheel."""
         settings, workspace = self.settings, Workspace(self.settings.work_dir)
         require_known_targets(settings.arch, catalogue.load_catalogue(settings))
+        resolver.check_extras(settings.with_)
         gpu.skipped(settings.skip_gpu_test)  # A misspelt name fails now, and not after the install.
         claim_cache(settings.cache_dir)
         store, link = BuildStore(workspace), settings.venv

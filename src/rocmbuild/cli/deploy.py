@@ -9,7 +9,6 @@ from rocmbuild.builds import verdict
 from rocmbuild.builds.install import Installer
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import CheckError, UsageError
-from rocmbuild.pipeline import request
 from rocmbuild.settings import EVERYDAY
 from rocmbuild.sources import naming
 from rocmbuild.stacks import catalogue, matrix
@@ -54,7 +53,6 @@ def install_command(
     call.answer.update(venv=None, checks=[])
     if published == bool(wheelhouse):
         raise UsageError("Name either a WHEELHOUSE or --official.", "See rocmbuild install --help.")
-    request.check_extras(call.settings.with_)
     installer = Installer(call.settings, call.flags, force, progress.watching, say, show_note)
     try:
         done = installer.install(wheelhouse, name)

@@ -1,30 +1,24 @@
 """The commands that look for faults: doctor, verify, explain and inspect."""
 
-import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import click
 import msgspec
 
-from rocmbuild import diagnose, files
+from rocmbuild import diagnose
 from rocmbuild.builds import kept_source, verdict
 from rocmbuild.checks import Check, passed, verdict_of
 from rocmbuild.cli.common import BUILD_SETTINGS, Call, build_option, subcommand
 from rocmbuild.doctor import bug_report
 from rocmbuild.doctor.examination import Examination, examine
-from rocmbuild.errors import CheckError, HostError, UsageError
+from rocmbuild.errors import CheckError, HostError
 from rocmbuild.settings import EVERYDAY
-from rocmbuild.stacks import catalogue
-from rocmbuild.stacks.choice import require_known_targets
 from rocmbuild.ui.builds import show_build_checks
 from rocmbuild.ui.messages import STYLES, say, show, show_checks, show_note, show_table
 from rocmbuild.verify import run
-from rocmbuild.verify.wheel import judge_contents
-from rocmbuild.wheels import contents
+from rocmbuild.verify.wheel import inspect_wheel
 from rocmbuild.wheels.contents import Library
-from rocmbuild.wheels.metadata import Label
 
 
 # It takes all of a build's flags, so that `doctor` can stand in for `all` in any command line.
@@ -99,7 +93,7 @@ def explain_command(call: Call, log: str) -> None:
 
     LOG is a file, or - for standard input. The likeliest root cause comes first.
     """
-    report = _examine(log)
+    report = diagnose.of_file(log)
     call.answer.update(msgspec.structs.asdict(report))
     _show_diagnosis(report)
 
@@ -115,13 +109,7 @@ def inspect_command(call: Call, wheel: Path) -> int:
     Example:
       rocmbuild inspect wheelhouse/vllm-*.whl --arch gfx1151
     """
-    known = catalogue.load_catalogue(call.settings)
-    archs = call.settings.arch if "arch" in call.settings.given else ()
-    require_known_targets(archs, known)
-    found = contents.of_wheel(wheel)
-    label = Label.of(found.version)
-    release = known.matching(found.version) if found.name == "vllm" else None
-    check = judge_contents(found, archs or (label.archs if label else ()), release)
+    found, check = inspect_wheel(wheel, call.settings)
     call.answer.update(
         name=found.name, version=found.version, libraries=found.libraries, checks=[check]
     )
@@ -185,20 +173,6 @@ def _show_diagnosis(report: diagnose.Diagnosis) -> None:
     for hint in report.hints:
         show()
         show(f"{hint.kind}, by line {hint.line_number}: {hint.line}", "perhaps related: ")
-
-
-def _examine(log: str) -> diagnose.Diagnosis:
-    if log == "-":
-        return diagnose.examine(sys.stdin.buffer, "Standard input")
-    try:
-        with files.expand(log).open("rb") as stream:
-            diagnose.require_size(log, os.fstat(stream.fileno()).st_size)
-            return diagnose.examine(stream, log)
-    except OSError as error:
-        raise UsageError(
-            f"Can't read the log {log}: {error.strerror}.",
-            "Give the path of a log file, or - for standard input.",
-        ) from None
 
 
 def _show_library(library: Library) -> None:

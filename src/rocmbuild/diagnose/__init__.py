@@ -1,11 +1,14 @@
 """Name the known faults in a log, and find its first real error."""
 
 import io
+import os
+import sys
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from msgspec import Struct
 
+from rocmbuild import files
 from rocmbuild.diagnose import log, signatures
 from rocmbuild.diagnose.findings import Finding, SignatureSearch
 from rocmbuild.diagnose.first_error import FirstError, FirstException, Raised, following_lines
@@ -13,7 +16,7 @@ from rocmbuild.diagnose.log import Block
 from rocmbuild.errors import RocmbuildError, UsageError
 from rocmbuild.settings import users_signatures
 
-__all__ = ["Diagnosis", "Finding", "examine", "explain", "of_output", "require_size"]
+__all__ = ["Diagnosis", "Finding", "examine", "explain", "of_file", "of_output"]
 
 MOST_BYTES = 8 << 30
 
@@ -32,6 +35,21 @@ def of_output(output: str | bytes) -> Diagnosis:
     return _diagnosis(log.read(io.BytesIO(data)))
 
 
+def of_file(name: str) -> Diagnosis:
+    """Return the diagnosis of the log file `name`, or with - of the standard input."""
+    if name == "-":
+        return examine(sys.stdin.buffer, "Standard input")
+    try:
+        with files.expand(name).open("rb") as stream:
+            _require_size(name, os.fstat(stream.fileno()).st_size)
+            return examine(stream, name)
+    except OSError as error:
+        raise UsageError(
+            f"Can't read the log {name}: {error.strerror}.",
+            "Give the path of a log file, or - for standard input.",
+        ) from None
+
+
 def examine(stream: BinaryIO, name: str) -> Diagnosis:
     """Return the diagnosis of a log file that the user named. The file is read only once."""
 
@@ -39,7 +57,7 @@ def examine(stream: BinaryIO, name: str) -> Diagnosis:
         for index, block in enumerate(log.read(stream)):
             if index == 0 and not _is_text(block):
                 raise UsageError(f"{name} is not UTF-8 text.", "Unpack it, or save it as UTF-8.")
-            require_size(name, index * log.BLOCK_SIZE)
+            _require_size(name, index * log.BLOCK_SIZE)
             yield block
 
     return _diagnosis(checked())
@@ -61,7 +79,7 @@ def explain(error: RocmbuildError, output: str | bytes, *, weak: bool = True) ->
     return finding
 
 
-def require_size(name: str, size: int) -> None:
+def _require_size(name: str, size: int) -> None:
     if size > MOST_BYTES:
         raise UsageError(
             f"{name} is over {MOST_BYTES >> 30} GiB.",

@@ -6,11 +6,12 @@ from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from rocmbuild import files
-from rocmbuild.errors import FetchError
+from rocmbuild.credentials import redact, without_credentials
+from rocmbuild.errors import FetchError, UsageError
 from rocmbuild.packages import pins, torch
 from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.packages.pins import Pin
@@ -18,6 +19,7 @@ from rocmbuild.packages.torch import Closure
 from rocmbuild.packages.uv import Python, Unresolvable
 from rocmbuild.wheels import write
 
+OWN_PACKAGES = ("vllm", "torch", "torchvision", "amdsmi", "flash-attn", *torch.TRITONS)
 # What a CUDA torch brings. Pure-Python tools such as nvidia-ml-py are harmless.
 _CUDA = re.compile(r"nvidia-(?!ml-py).*|cuda-(toolkit|bindings|python)")
 
@@ -156,6 +158,27 @@ def hashed(pin: Pin, fetcher: Fetcher) -> Pin:
         url = fetcher.sources.get(file) or file.as_uri()
         return replace(pin, url=url, path=None, sha256=files.sha256(file))
     return pin if pin.sha256 else replace(pin, sha256=fetcher.downloads.fetch(pin.url).parent.name)
+
+
+def check_extras(requirements: Sequence[str]) -> None:
+    """Raise an error for any requirement that --with can't add."""
+    for text in requirements:
+        try:
+            name = Requirement(text).name.lower().replace("_", "-")
+        except InvalidRequirement:
+            raise UsageError(
+                f"--with {text} is not a requirement.", "Write one, as in --with 'soundfile>=0.12'."
+            ) from None
+        if redact(plain := without_credentials(text)) != plain:
+            raise UsageError(
+                f"--with {text} has a secret in its address, which the lock would keep.",
+                "Put the login in ~/.netrc, or download the file and name that.",
+            )
+        if name in OWN_PACKAGES:
+            raise UsageError(
+                f"--with can't replace {name}, which is part of the build.",
+                "See --vllm, --torch, --triton and --flash-attn.",
+            )
 
 
 def resolve_extras(

@@ -4,19 +4,17 @@
 """
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 from typing import Self
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from rocmbuild.compile import rust
 from rocmbuild.compile.toolchain import Toolchain, own_code
-from rocmbuild.credentials import redact, without_credentials
 from rocmbuild.engine.stage import In, Outcomes, R, RunContext, Stage
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError, suggest
@@ -29,6 +27,7 @@ from rocmbuild.kernels.families import KernelNeeds
 from rocmbuild.packages import pins, torch
 from rocmbuild.packages.download import Downloads
 from rocmbuild.packages.fetcher import Fetcher
+from rocmbuild.packages.resolver import OWN_PACKAGES, check_extras
 from rocmbuild.packages.torch import TorchWanted
 from rocmbuild.pipeline.outcomes import BuildVenv, Compilers, Resolved
 from rocmbuild.process import Task
@@ -43,7 +42,6 @@ from rocmbuild.wheelhouse import lock
 from rocmbuild.wheelhouse.lock import LockedBuild
 from rocmbuild.wheelhouse.manifest import DEPENDENCIES
 
-_OURS = ("vllm", "torch", "torchvision", "amdsmi", "flash-attn", *torch.TRITONS)
 _TORCH_KINDS = ("auto", "release", "nightly")
 
 
@@ -249,34 +247,13 @@ class BuildStage(Stage[In, R]):
         )
 
 
-def check_extras(requirements: Sequence[str]) -> None:
-    """Raise an error for any requirement that --with can't add."""
-    for text in requirements:
-        try:
-            name = Requirement(text).name.lower().replace("_", "-")
-        except InvalidRequirement:
-            raise UsageError(
-                f"--with {text} is not a requirement.", "Write one, as in --with 'soundfile>=0.12'."
-            ) from None
-        if redact(plain := without_credentials(text)) != plain:
-            raise UsageError(
-                f"--with {text} has a secret in its address, which the lock would keep.",
-                "Put the login in ~/.netrc, or download the file and name that.",
-            )
-        if name in _OURS:
-            raise UsageError(
-                f"--with can't replace {name}, which is part of the build.",
-                "See --vllm, --torch, --triton and --flash-attn.",
-            )
-
-
 def _check(settings: Settings) -> None:
     check_extras(settings.with_)
     added = {canonicalize_name(Requirement(text).name) for text in settings.with_}
     for name in settings.without:
         if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", name):
             raise UsageError(f"--without {name} is not a package's name.", "Give the name alone.")
-        if name in (*_OURS, "transformers") or torch.is_vendors(name):
+        if name in (*OWN_PACKAGES, "transformers") or torch.is_vendors(name):
             raise UsageError(f"vLLM can't run without {name}.", f"Leave out --without {name}.")
         if name in added:
             raise UsageError(f"--with and --without both name {name}.", "Leave one out.")

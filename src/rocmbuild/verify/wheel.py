@@ -1,10 +1,13 @@
 """The `wheel` check: the files are intact, and hold code for each target."""
 
 from collections.abc import Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from rocmbuild.checks import Check
+from rocmbuild.settings import Settings
+from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.catalogue import Release
+from rocmbuild.stacks.choice import require_known_targets
 from rocmbuild.verify.checked_environment import (
     REBUILD,
     CheckedEnvironment,
@@ -32,6 +35,17 @@ def check_wheel(checked: CheckedEnvironment) -> Check:
         version = checked.installed.versions.get("vllm", "0")
         found = contents.of_installed("vllm", version, info, checked.package)
     return judge_contents(found, checked.archs, checked.release)
+
+
+def inspect_wheel(wheel: Path, settings: Settings) -> tuple[Contents, Check]:
+    """Return any wheel's contents, and their check for --arch or else the wheel's own targets."""
+    known = catalogue.load_catalogue(settings)
+    require_known_targets(settings.given_arch, known)
+    found = contents.of_wheel(wheel)
+    label = Label.of(found.version)
+    archs = settings.given_arch or (label.archs if label else ())
+    release = known.matching(found.version) if found.name == "vllm" else None
+    return found, judge_contents(found, archs, release)
 
 
 def judge_contents(found: Contents, archs: Sequence[str], release: Release | None) -> Check:
