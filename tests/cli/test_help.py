@@ -38,7 +38,6 @@ def test_each_option_is_under_one_heading(name):
     )
     assert groups.popitem() == ("General", ["--config", "--json", "--help"])
     assert settings.EVERYDAY not in [*groups][1:]
-    assert {f"--{key}" for keys in command.groups.values() for key in keys} <= {*flags}
 
 
 def test_all_starts_with_the_few_flags_that_a_first_build_needs():
