@@ -21,10 +21,10 @@ def uv_pip(venv, *words):
     subprocess.run([find_uv_bin(), "pip", *words, "--quiet", "--python", venv], check=True)
 
 
-def refusal(real, venv, rung, *flags):
-    result = real.run("verify", "--venv", venv, "--rung", rung, *flags, expect=7)
-    assert result.checks[rung]["fix"]
-    return result.checks[rung]["detail"]
+def refusal(real, venv, check, *flags):
+    result = real.run("verify", "--venv", venv, "--check", check, *flags, expect=7)
+    assert result.checks[check]["fix"]
+    return result.checks[check]["detail"]
 
 
 def test_the_good_build_passes_the_checks_that_need_no_gpu(real):
@@ -51,7 +51,7 @@ def test_a_wheel_with_a_library_removed(real, clone, tmp_path):
         write.pack(tmp_path / real.wheel.name, members, compress=False),
     )
     assert "vllm/_rocm_C is missing" in refusal(real, clone, "wheel")
-    real.run("verify", "--venv", clone, "--rung", "registry")  # The usual check is happy.
+    real.run("verify", "--venv", clone, "--check", "registry")  # The usual check is happy.
 
 
 def test_a_library_that_does_not_load(real, clone):

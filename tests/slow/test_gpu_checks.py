@@ -39,8 +39,8 @@ amdsmi.amdsmi_get_gpu_asic_info = lambda gpu: real(gpu) | {"target_graphics_vers
 def verify(real, venv, *only, expect):
     """Run the named tests of the gpu check, and the answer check if it is named."""
     skipped = ",".join({*gpu.TESTS, "answer"} - set(only))
-    rungs = ["--rung=gpu", "--rung=answer", f"--skip-gpu-test={skipped}"]
-    return real.run("verify", "--venv", venv, *rungs, expect=expect).checks
+    chosen = ["--check=gpu", "--check=answer", f"--skip-gpu-test={skipped}"]
+    return real.run("verify", "--venv", venv, *chosen, expect=expect).checks
 
 
 def call_it_stock(venv):

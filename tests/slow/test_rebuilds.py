@@ -75,6 +75,6 @@ def test_kills_leave_the_last_build_whole_and_the_next_run_finishes(real, tmp_pa
         subprocess.run(
             ["sha256sum", "--quiet", "-c", "SHA256SUMS"], cwd=real.wheel.parent, check=True
         )
-    real.run("verify", "--venv", real.venv, "--rung", "wheel", "--rung", "extensions")
+    real.run("verify", "--venv", real.venv, "--check", "wheel", "--check", "extensions")
     assert real.run("all", *flags).ran[-2:] == ["verify", "wheelhouse"]
     assert real.run("all", *real.flags).json["wheel"] == str(real.wheel)

@@ -13,10 +13,7 @@ from rocmbuild.builds.store import Build, BuildStore, ServedBuilds
 from rocmbuild.engine import records
 from rocmbuild.engine.workspace import Workspace, kernels_in_use, user_of
 from rocmbuild.owned import Ledger
-from rocmbuild.packages.fetcher import Fetcher
-from rocmbuild.process import Task
 from rocmbuild.settings import Settings
-from rocmbuild.wheels.metadata import Label
 
 
 @dataclass(frozen=True)
@@ -58,10 +55,8 @@ def clean(
             migrate.bring_up_to_date(workspace)
         if workspace.exists or workspace.ledger.exists:  # `tune` alone leaves no marker.
             work = in_workspace(workspace, served(store), everything=everything)
-        uvs = Fetcher(Task(), settings, Path()).uv.cache_folder()
-        unpacked = [] if uvs in cached.unneeded else in_uvs_cache(uvs, workspace, work.unneeded)
         removed = [part for path in work.unneeded for part in workspace.ledger.parts(path)]
-        removed += [*(part for path in cached.unneeded for part in ledger.parts(path)), *unpacked]
+        removed += [part for path in cached.unneeded for part in ledger.parts(path)]
         freed = size(removed)
         for path in removed:
             if path.parent.parent != workspace.records(""):
@@ -71,8 +66,6 @@ def clean(
             for path in cached.unneeded:
                 ledger.remove(path)
                 ledger.prune(path)
-            for path in unpacked:
-                files.remove(path)
     unknown = [*filter(None, map(store.at, work.unknown_links))]
     return Cleanup(removed, freed, users_files, work.in_use + cached.in_use, unknown)
 
@@ -157,23 +150,6 @@ def delete(workspace: Workspace, path: Path) -> list[Path]:
         workspace.ledger.remove(path)
     workspace.ledger.prune(path)
     return kept
-
-
-def in_uvs_cache(cache: Path, workspace: Workspace, unneeded: Collection[Path]) -> list[Path]:
-    """Return this work folder's vLLM wheels that an older rocmbuild left unpacked in uv's cache.
-
-    Those of the builds that stay are excluded. `uv cache clean vllm` would also delete vLLM wheels
-    that rocmbuild didn't build.
-    """
-    builds, published = BuildStore(workspace).all(), records.every(workspace.records("wheelhouse"))
-    wheels = (Path(name).name.split("-") for record in published for name in record.stamps)
-    made = {words[1] for words in wheels if words[0] == "vllm"} | {b.record.vllm for b in builds}
-    made -= {build.record.vllm for build in builds if build.venv not in unneeded}
-    versions = {
-        info.parent: info.stem.removeprefix("vllm-")
-        for info in sorted(cache.glob("archive-v*/*/vllm-*.dist-info"))
-    }
-    return [path for path, version in versions.items() if Label.of(version) and version in made]
 
 
 def size(paths: Iterable[Path]) -> int:

@@ -23,14 +23,14 @@ def record_of(workspace: Workspace, venv: Path, links: Links) -> BuildRecord | N
         return None
     marker, wheel = environment.marker_of(venv), venv / environment.WHEEL_LINK
     finished = links.lead_to(venv) or (
-        marker and not marker.recorded and (wheel.is_symlink() or sealed_files(workspace, venv))
+        marker and not marker.recorded and (wheel.is_symlink() or published_files(workspace, venv))
     )
     if not (marker and finished):
         return None
     vllm, torch = (marker.packages.get(name, "0").partition(" ")[0] for name in ("vllm", "torch"))
     record = BuildRecord.of_versions(venv.name.split("-")[1], vllm, torch)
     beside = sorted(wheel.resolve().parent.glob("manifest.*.json"))
-    for file in (*sealed_files(workspace, venv), *beside):
+    for file in (*published_files(workspace, venv), *beside):
         if (found := _manifest_in(file)) and found.vllm == vllm:
             record = BuildRecord.of_manifest(found)
             named = _source_named(workspace, found)
@@ -56,11 +56,11 @@ def _manifest_in(file: Path) -> Manifest | None:
     return stored.recall(file, Manifest) if file.name.startswith("manifest.") else None
 
 
-def sealed_files(workspace: Workspace, venv: Path) -> list[Path]:
+def published_files(workspace: Workspace, venv: Path) -> list[Path]:
     """Return the files that `all` wrote to wheelhouses for the build in `venv`."""
     every = records.every(workspace.records("wheelhouse"))
-    sealed = [record for record in every if _environment_in(record) == venv.name]
-    return [Path(name) for record in sealed for name in ("", *record.stamps)]
+    published = [record for record in every if _environment_in(record) == venv.name]
+    return [Path(name) for record in published for name in ("", *record.stamps)]
 
 
 def _environment_in(record: records.StageRecord) -> str:

@@ -166,7 +166,7 @@ def tell_wheelhouses(venv: Path, found: Sequence[Check], emit: Callable[[Note], 
     A wheelhouse that the build was only installed from may be shared, and is left alone.
     """
     venv, record = venv.resolve(), record_of(venv)
-    written = migrate.sealed_files(Workspace(venv.parent.parent), venv) if record else []
+    written = migrate.published_files(Workspace(venv.parent.parent), venv) if record else []
     roots = sorted({file.parent for file in written if file == Wheelhouse(file.parent).sums_file})
     if not (record and roots) or (not passed(found) and _is_damaged(venv, found)):
         return

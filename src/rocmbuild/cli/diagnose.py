@@ -57,12 +57,7 @@ def doctor_command(call: Call, save_to: Path | None, root: Path | None) -> int:
     {EVERYDAY: ("build", "venv", "check")},
 )
 @click.option(
-    "--check",
-    "--rung",
-    "only",
-    type=click.Choice(run.NAMES),
-    multiple=True,
-    help="Run only this check.",
+    "--check", "only", type=click.Choice(run.NAMES), multiple=True, help="Run only this check."
 )
 @build_option
 def verify_command(call: Call, only: Sequence[str], build: str | None) -> None:
