@@ -68,23 +68,23 @@ def read_locked_build(path: Path) -> LockedBuild:
     return stored.convert(table, LockedBuild, file, FORMAT)
 
 
-def repeating(settings: Settings, recipe: LockedBuild) -> Settings:
+def repeating(settings: Settings, locked: LockedBuild) -> Settings:
     """Return `settings`, with the lock's value for each setting that the user didn't give."""
-    recorded = stored.convert(recipe.settings, Settings, settings.lock or Path(), None)
+    recorded = stored.convert(locked.settings, Settings, settings.lock or Path(), None)
     changes = {}
     for info in msgspec.structs.fields(Settings):
         name, value = info.encode_name, getattr(recorded, info.name)
         mine = getattr(settings, info.name)
-        if name not in recipe.settings and not (name == "without" and mine):
+        if name not in locked.settings and not (name == "without" and mine):
             continue
         if name not in settings.given:
             changes[info.name] = value
         # A path is validated later, by its contents.
         elif name in PINNED and mine != value and not str(mine).startswith("/"):
             raise UsageError(
-                f"{settings.lock} is for {name} {recipe.settings.get(name, [])}, not {mine}.",
+                f"{settings.lock} is for {name} {locked.settings.get(name, [])}, not {mine}.",
                 f"Leave out --{name}, or --lock.",
             )
-    if "vllm" not in {*recipe.settings, *settings.given}:
+    if "vllm" not in {*locked.settings, *settings.given}:
         raise UsageError(f"{settings.lock} was built from a folder.", "Name it with --vllm.")
     return msgspec.structs.replace(settings, **changes)

@@ -93,7 +93,7 @@ def require_ours(house: Wheelhouse) -> None:
 def publish(
     house: Wheelhouse,
     manifest: Manifest,
-    recipe: LockedBuild,
+    locked: LockedBuild,
     packages: Sequence[Pin],
     *,
     tool: Sequence[Path] = (),
@@ -111,15 +111,15 @@ def publish(
     with edit.changing(house) as draft:
         sums = draft.sums
         placed = [_place(house, pin, draft) for pin in packages]
-        manifest = replace(manifest, contents=files.digest([manifest, recipe, placed]))
-        name = _name_for(house, manifest, recipe.settings["rocm"], draft)
+        manifest = replace(manifest, contents=files.digest([manifest, locked, placed]))
+        name = _name_for(house, manifest, locked.settings["rocm"], draft)
         manifest, is_new = replace(manifest, name=name), house.manifest(name).name not in sums
-        if not all(_is_sealed(document, sums) for document in house.documents(name)):
+        if not all(_is_as_listed(document, sums) for document in house.documents(name)):
             for document in house.documents(name):
                 draft.claim(document.name)
             now = datetime.now(UTC).isoformat(timespec="seconds")
             manifest = replace(manifest, sealed=now, glibc=_glibc_needed(packages))
-            table = msgspec.to_builtins(recipe)
+            table = msgspec.to_builtins(locked)
             files.write(house.pylock(name), pins.to_pylock(placed, manifest.python, table))
             files.write_json(house.sbom(name), bill_of_materials(manifest, placed))
             files.write_json(house.manifest(name), manifest)
@@ -170,7 +170,7 @@ def _name_for(house: Wheelhouse, manifest: Manifest, rocm: str, draft: edit.Draf
     for name in (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1)):
         file = house.manifest(name)
         if all(draft.is_free(document.name) for document in house.documents(name)) and (
-            not _is_sealed(file, draft.sums)
+            not _is_as_listed(file, draft.sums)
             or stored.read(file, dict[str, object]).get("contents") == manifest.contents
         ):
             break
@@ -189,7 +189,7 @@ def _place_tool(house: Wheelhouse, python: str, wheels: Sequence[Path], draft: e
             files.copy(file, draft.claim(name))
 
 
-def _is_sealed(file: Path, sums: dict[str, str]) -> bool:
+def _is_as_listed(file: Path, sums: dict[str, str]) -> bool:
     return edit.holds(file, sums.get(file.name))
 
 
