@@ -109,29 +109,6 @@ def in_workspace(workspace: Workspace, served: Collection[Path], *, everything: 
     )
 
 
-def _is_locked(file: Path) -> bool:
-    with contextlib.suppress(BlockingIOError):
-        if file.exists():
-            with files.locked(file, wait=False):
-                pass
-        return False
-    return True
-
-
-def _old_records(ledger: Ledger) -> list[Path]:
-    """Return the records and logs of stages' earlier runs.
-
-    Two stages are exempt: `resolve` records are the locks, and `wheelhouse` records describe builds
-    made by an older rocmbuild.
-    """
-    return [
-        file
-        for file in ledger.paths("records")
-        if file.suffix and file.parent.name not in ("resolve", "wheelhouse")
-        if (latest := file.with_name("latest")).is_symlink() and file.stem != latest.readlink().stem
-    ]
-
-
 def in_cache(cache: Ledger) -> Selection:
     found, busy = cache.paths(), kernels_in_use()
     return Selection(
@@ -163,3 +140,26 @@ def size(paths: Iterable[Path]) -> int:
             seen[status.st_dev, status.st_ino] += 1
             total += status.st_size if seen[status.st_dev, status.st_ino] == status.st_nlink else 0
     return total
+
+
+def _is_locked(file: Path) -> bool:
+    with contextlib.suppress(BlockingIOError):
+        if file.exists():
+            with files.locked(file, wait=False):
+                pass
+        return False
+    return True
+
+
+def _old_records(ledger: Ledger) -> list[Path]:
+    """Return the records and logs of stages' earlier runs.
+
+    Two stages are exempt: `resolve` records are the locks, and `wheelhouse` records describe builds
+    made by an older rocmbuild.
+    """
+    return [
+        file
+        for file in ledger.paths("records")
+        if file.suffix and file.parent.name not in ("resolve", "wheelhouse")
+        if (latest := file.with_name("latest")).is_symlink() and file.stem != latest.readlink().stem
+    ]

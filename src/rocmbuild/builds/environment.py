@@ -115,24 +115,6 @@ def users_files(venv: Path) -> list[Path]:
     return inventory.split(venv, _own_names(venv)).users
 
 
-def _own_names(venv: Path) -> set[str]:
-    """Return the relative paths of rocmbuild's files.
-
-    They include any other version of the build's packages, as pip may have installed one.
-    """
-    names, marker = inventory.read(venv), marker_of(venv)
-    if not (marker or migrations.is_unfinished(venv)):
-        return names
-    for record in venv.glob("lib/*/site-packages/*.dist-info/RECORD"):
-        if not marker or canonicalize_name(record.parent.name.partition("-")[0]) in marker.packages:
-            site = record.parent.parent.relative_to(venv)
-            with record.open(newline="", errors="replace") as rows:
-                names.update(os.path.normpath(f"{site}/{r[0]}") for r in csv.reader(rows) if r)
-    if not inventory.exists(venv):
-        names |= _ADDED_LATER | migrations.unlisted_in(venv)
-    return names
-
-
 def damaged_packages(venv: Path) -> list[str]:
     """Return the build's packages that are missing, or have a file that is missing or edited."""
     marker = marker_of(venv)
@@ -211,6 +193,33 @@ def follow_move(venv: Path) -> None:
     )
 
 
+def require_free_for_link(link: Path) -> None:
+    if os.path.lexists(link) and not leads_to_a_build(link):
+        raise UsageError(
+            f"{link} exists, and is no link that rocmbuild made. With all, --venv names a link to"
+            " make to the new environment.",
+            "Name a path that is free, or leave out --venv.",
+        )
+
+
+def _own_names(venv: Path) -> set[str]:
+    """Return the relative paths of rocmbuild's files.
+
+    They include any other version of the build's packages, as pip may have installed one.
+    """
+    names, marker = inventory.read(venv), marker_of(venv)
+    if not (marker or migrations.is_unfinished(venv)):
+        return names
+    for record in venv.glob("lib/*/site-packages/*.dist-info/RECORD"):
+        if not marker or canonicalize_name(record.parent.name.partition("-")[0]) in marker.packages:
+            site = record.parent.parent.relative_to(venv)
+            with record.open(newline="", errors="replace") as rows:
+                names.update(os.path.normpath(f"{site}/{r[0]}") for r in csv.reader(rows) if r)
+    if not inventory.exists(venv):
+        names |= _ADDED_LATER | migrations.unlisted_in(venv)
+    return names
+
+
 def _moved(script: bytes, old: bytes, new: bytes) -> bytes:
     """Return `script` with the path `new` in place of `old`, quoted as uv quotes it."""
 
@@ -233,12 +242,3 @@ def _edit_scripts(scripts: Sequence[Path], edit: Callable[[bytes], bytes]) -> No
                 with files.replacing(file) as draft:
                     draft.write_bytes(edited)
                     shutil.copymode(file, draft)
-
-
-def require_free_for_link(link: Path) -> None:
-    if os.path.lexists(link) and not leads_to_a_build(link):
-        raise UsageError(
-            f"{link} exists, and is no link that rocmbuild made. With all, --venv names a link to"
-            " make to the new environment.",
-            "Name a path that is free, or leave out --venv.",
-        )

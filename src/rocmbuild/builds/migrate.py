@@ -40,34 +40,11 @@ def record_of(workspace: Workspace, venv: Path, links: Links) -> BuildRecord | N
     return msgspec.structs.replace(record, date=made.isoformat(timespec="seconds"))
 
 
-def _source_named(workspace: Workspace, manifest: Manifest) -> dict[str, str]:
-    """Return the setting `vllm` for a folder or a git ref, which only the `source` stage stored."""
-    for record in records.every(workspace.records("source")):
-        if record.outcome.get("identity") == manifest.inputs.get("source"):
-            match record.inputs.get("vllm"):
-                case {"folder": str(named)}:
-                    return {"vllm": named}
-                case {"git": str(named), **rest} if "commit" not in rest:  # Later, it has no ref.
-                    return {"vllm": named}
-    return {}
-
-
-def _manifest_in(file: Path) -> Manifest | None:
-    return stored.recall(file, Manifest) if file.name.startswith("manifest.") else None
-
-
 def published_files(workspace: Workspace, venv: Path) -> list[Path]:
     """Return the files that `all` wrote to wheelhouses for the build in `venv`."""
     every = records.every(workspace.records("wheelhouse"))
     published = [record for record in every if _environment_in(record) == venv.name]
     return [Path(name) for record in published for name in ("", *record.stamps)]
-
-
-def _environment_in(record: records.StageRecord) -> str:
-    match record.inputs:
-        case {"environment": str(name)} | {"manifest": {"environment": str(name)}}:
-            return name.partition(" (")[0]
-    return ""
 
 
 def bring_up_to_date(workspace: Workspace) -> None:
@@ -92,6 +69,29 @@ def bring_up_to_date(workspace: Workspace) -> None:
                 ledger.remove(made)
     with contextlib.suppress(OSError):  # On a full disk, `clean` still has to work.
         workspace.claim()
+
+
+def _source_named(workspace: Workspace, manifest: Manifest) -> dict[str, str]:
+    """Return the setting `vllm` for a folder or a git ref, which only the `source` stage stored."""
+    for record in records.every(workspace.records("source")):
+        if record.outcome.get("identity") == manifest.inputs.get("source"):
+            match record.inputs.get("vllm"):
+                case {"folder": str(named)}:
+                    return {"vllm": named}
+                case {"git": str(named), **rest} if "commit" not in rest:  # Later, it has no ref.
+                    return {"vllm": named}
+    return {}
+
+
+def _manifest_in(file: Path) -> Manifest | None:
+    return stored.recall(file, Manifest) if file.name.startswith("manifest.") else None
+
+
+def _environment_in(record: records.StageRecord) -> str:
+    match record.inputs:
+        case {"environment": str(name)} | {"manifest": {"environment": str(name)}}:
+            return name.partition(" (")[0]
+    return ""
 
 
 def _keep_pinned_commits(workspace: Workspace) -> None:

@@ -26,6 +26,7 @@ FORMAT = 1
 FILE = environment.RECORD
 LOGS = environment.LOGS
 Value = str | bool | list[str] | None
+_NO_SETTINGS = ("source", "triton_kernels")
 
 
 class BuildRecord(Struct, frozen=True, kw_only=True):
@@ -106,9 +107,6 @@ class BuildRecord(Struct, frozen=True, kw_only=True):
         return phrases or ["built-in patches: revised"] * (self.patches != old.patches)
 
 
-_NO_SETTINGS = ("source", "triton_kernels")
-
-
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
@@ -127,6 +125,22 @@ def write_record(venv: Path, record: BuildRecord) -> None:
 
 def size_of(venv: Path) -> int:
     return sum(os.lstat(f"{venv}/{name}").st_size for name in files.below(venv))
+
+
+def checks_of(venv: Path) -> tuple[Check, ...]:
+    if outside := read_outside(venv):
+        return outside
+    record = stored.recall(venv / environment.RECORD, _InRecord, FORMAT)
+    return record.checks if record else ()
+
+
+def read_outside(venv: Path) -> tuple[Check, ...]:
+    outside = stored.recall(_file(venv), _Outside, FORMAT)
+    return outside.checks if outside and outside.packages == _packages(venv) else ()
+
+
+def write_outside(venv: Path, checks: Sequence[Check]) -> None:
+    files.write_json(_file(venv), _Outside(FORMAT, str(venv), _packages(venv), tuple(checks)))
 
 
 def _commit_in(source: object) -> str | None:
@@ -154,22 +168,6 @@ class _Outside(Struct, frozen=True):
     venv: str
     packages: str
     checks: tuple[Check, ...]
-
-
-def checks_of(venv: Path) -> tuple[Check, ...]:
-    if outside := read_outside(venv):
-        return outside
-    record = stored.recall(venv / environment.RECORD, _InRecord, FORMAT)
-    return record.checks if record else ()
-
-
-def read_outside(venv: Path) -> tuple[Check, ...]:
-    outside = stored.recall(_file(venv), _Outside, FORMAT)
-    return outside.checks if outside and outside.packages == _packages(venv) else ()
-
-
-def write_outside(venv: Path, checks: Sequence[Check]) -> None:
-    files.write_json(_file(venv), _Outside(FORMAT, str(venv), _packages(venv), tuple(checks)))
 
 
 def _file(venv: Path) -> Path:

@@ -24,6 +24,8 @@ from rocmbuild.host.system import numbers
 from rocmbuild.host.view import HostView
 
 DKMS_PACKAGE = "amdgpu-dkms"
+_ADVISED_CARVE_OUT = GIB // 2
+_HARMLESS_CARVE_OUT = 4 * GIB
 
 
 def kernel(gpus: Sequence[Gpu], view: HostView, advice: Advice) -> Check:
@@ -96,10 +98,6 @@ def module(gpus: Sequence[Gpu], view: HostView, advice: Advice) -> Check:
             fix = remark(advice.remove(DKMS_PACKAGE), "then reboot")
             return Check("driver", "fail" if loaded else "warn", f"{name}. It {bad.reason}.", fix)
     return Check("driver", "ok", f"{name}, and not known to be bad.")
-
-
-_ADVISED_CARVE_OUT = GIB // 2
-_HARMLESS_CARVE_OUT = 4 * GIB
 
 
 def memory_checks(apu: Gpu, gpus: Sequence[Gpu], view: HostView, advice: Advice) -> Iterator[Check]:

@@ -1,1 +1,1 @@
-"""Terminal output. It goes to stderr, and users' text is never read as markup."""
+"""Terminal output and plots. Results go to stdout, and progress, notes and errors to stderr."""

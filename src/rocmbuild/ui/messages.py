@@ -20,6 +20,8 @@ from rocmbuild.process import safe
 _SHELL_WORD = re.compile(r"""#.*|(?:'[^']*'|"[^"]*"|\S)+""")
 _WORD = re.compile(r"(?:`[^`]{0,200}`|\S)+")
 NARROWEST = 30
+STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
+_stdout_is_for_json = False
 
 
 def wrapped(text: str, indent: int, width: int, *, is_command: bool = False) -> str:
@@ -27,32 +29,6 @@ def wrapped(text: str, indent: int, width: int, *, is_command: bool = False) -> 
     room = max(NARROWEST, width - indent)
     lines = (part for line in text.split("\n") for part in _parts(line, room, is_command))
     return f"\n{' ' * indent}".join(lines)
-
-
-def _parts(line: str, room: int, is_command: bool) -> list[str]:
-    if len(line) <= room:
-        return [line]
-    margin = " " * (len(line) - len(line.lstrip()))
-    words = (_SHELL_WORD if is_command else _WORD).findall(line)
-    comment = words.pop() if is_command and words[-1].startswith("#") else ""
-    remark = textwrap.wrap(comment, room, subsequent_indent="# ", break_on_hyphens=False)
-    ending = " \\" if is_command else ""
-    parts: list[str] = []
-    # Text in backticks stays on one line if it can.
-    for word in (bit for one in words for bit in _bits(one, room, is_command)):
-        if parts and len(f"{parts[-1]} {word}{ending}") <= room:
-            parts[-1] += f" {word}"
-        else:
-            parts.append(margin + word)
-    return [*(part + ending for part in parts[:-1]), *parts[-1:], *remark]
-
-
-def _bits(word: str, room: int, is_command: bool) -> list[str]:
-    return [word] if is_command or len(word) <= room else word.split()
-
-
-STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
-_stdout_is_for_json = False
 
 
 class Printer(Protocol):
@@ -92,40 +68,6 @@ def show_json(answer: object) -> None:
     # JSON escapes only the first 32 control characters by itself.
     risky = r"[\x7f-\x9f\u202a-\u202e\u2066-\u2069]|#(?=#(?:vso)?\[)"
     click.echo(re.sub(risky, lambda found: f"\\u{ord(found[0]):04x}", text))
-
-
-def _stream_of(out: Printer) -> TextIO:
-    return sys.stdout if out is show and not _stdout_is_for_json else sys.stderr
-
-
-def _print(stream: TextIO, text: str, label: str, style: str) -> None:
-    """On a terminal the line is wrapped; in a pipe or a file it stays whole."""
-    parts, text, label = text.parts if isinstance(text, Lines) else [text], safe(text), safe(label)
-    if is_terminal(stream):
-        indent, width = len(label), shutil.get_terminal_size().columns
-        text = f"\n{' ' * indent}".join(
-            wrapped(safe(one), indent, width, is_command=isinstance(one, ShellCommand))
-            for one in parts
-        )
-    if label and style and is_terminal(stream) and not os.environ.get("NO_COLOR"):
-        words = style.split()
-        colour = next((word for word in words if word not in ("bold", "dim")), None)
-        label = click.style(label, colour, bold="bold" in words or None, dim="dim" in words or None)
-    # A file name need not be UTF-8, and only stderr allows for that by itself.
-    encoding = stream.encoding or "utf-8"
-    stream.write(_inert(f"{label}{text}\n").encode(encoding, "backslashreplace").decode(encoding))
-    stream.flush()
-
-
-def _inert(text: str) -> str:
-    """Break up what a CI runner would obey: :: at the start of a line, and ##[ anywhere."""
-    if _in_github():
-        text = re.sub(r"(?m)^([^\S\n]*):(?=:)", r"\1: ", text)
-    return re.sub(r"##(?=(?:vso)?\[)", "## ", text)
-
-
-def _in_github() -> bool:
-    return os.environ.get("GITHUB_ACTIONS") == "true"
 
 
 def show_note(note: Note) -> None:
@@ -219,3 +161,59 @@ def size(count: int) -> str:
 
 def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 60 else f"{seconds // 60:.0f} min {seconds % 60:02.0f} s"
+
+
+def _parts(line: str, room: int, is_command: bool) -> list[str]:
+    if len(line) <= room:
+        return [line]
+    margin = " " * (len(line) - len(line.lstrip()))
+    words = (_SHELL_WORD if is_command else _WORD).findall(line)
+    comment = words.pop() if is_command and words[-1].startswith("#") else ""
+    remark = textwrap.wrap(comment, room, subsequent_indent="# ", break_on_hyphens=False)
+    ending = " \\" if is_command else ""
+    parts: list[str] = []
+    # Text in backticks stays on one line if it can.
+    for word in (bit for one in words for bit in _bits(one, room, is_command)):
+        if parts and len(f"{parts[-1]} {word}{ending}") <= room:
+            parts[-1] += f" {word}"
+        else:
+            parts.append(margin + word)
+    return [*(part + ending for part in parts[:-1]), *parts[-1:], *remark]
+
+
+def _bits(word: str, room: int, is_command: bool) -> list[str]:
+    return [word] if is_command or len(word) <= room else word.split()
+
+
+def _stream_of(out: Printer) -> TextIO:
+    return sys.stdout if out is show and not _stdout_is_for_json else sys.stderr
+
+
+def _print(stream: TextIO, text: str, label: str, style: str) -> None:
+    """On a terminal the line is wrapped; in a pipe or a file it stays whole."""
+    parts, text, label = text.parts if isinstance(text, Lines) else [text], safe(text), safe(label)
+    if is_terminal(stream):
+        indent, width = len(label), shutil.get_terminal_size().columns
+        text = f"\n{' ' * indent}".join(
+            wrapped(safe(one), indent, width, is_command=isinstance(one, ShellCommand))
+            for one in parts
+        )
+    if label and style and is_terminal(stream) and not os.environ.get("NO_COLOR"):
+        words = style.split()
+        colour = next((word for word in words if word not in ("bold", "dim")), None)
+        label = click.style(label, colour, bold="bold" in words or None, dim="dim" in words or None)
+    # A file name need not be UTF-8, and only stderr allows for that by itself.
+    encoding = stream.encoding or "utf-8"
+    stream.write(_inert(f"{label}{text}\n").encode(encoding, "backslashreplace").decode(encoding))
+    stream.flush()
+
+
+def _inert(text: str) -> str:
+    """Break up what a CI runner would obey: :: at the start of a line, and ##[ anywhere."""
+    if _in_github():
+        text = re.sub(r"(?m)^([^\S\n]*):(?=:)", r"\1: ", text)
+    return re.sub(r"##(?=(?:vso)?\[)", "## ", text)
+
+
+def _in_github() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true"

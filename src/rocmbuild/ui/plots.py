@@ -9,6 +9,7 @@ from rocmbuild.tuning.results import Row
 
 _PANEL, _WIDTH, _HEIGHT, _LEFT, _TOP = 340, 250, 200, 65, 40
 _COLOURS = ("#0072b2", "#d55e00")
+_BARS_LEFT, _BAR, _BARS_WIDTH, _BARS_TOP, _ROW = 190, 360, 1000, 50, 30
 
 
 def draw_bench(named: Sequence[tuple[str, BenchResult]]) -> str:
@@ -33,6 +34,35 @@ def picture(width: int, height: int) -> Element:
 
 def text_of(svg: Element) -> str:
     return tostring(svg, encoding="unicode") + "\n"
+
+
+def add(parent: Element, tag: str, text: str = "", **attributes: object) -> Element:
+    child = SubElement(parent, tag, {k.replace("_", "-"): str(v) for k, v in attributes.items()})
+    child.text = "".join(filter(str.isprintable, text))  # XML can't hold control characters.
+    return child
+
+
+def draw_tuning(title: str, rows: Sequence[Row]) -> str:
+    svg = picture(_BARS_WIDTH, _BARS_TOP + _ROW * len(rows) + 10)
+    add(svg, "text", f"Output tokens a second: {title}", x=10, y=25, font_weight="bold")
+    scale = _BAR / (max(speed for row in rows for speed in row.speeds) or 1)
+    for number, row in enumerate(rows):
+        y, colour = _BARS_TOP + _ROW * number, "#0072b2" if row.won else "#bbb"
+        add(svg, "text", row.name, x=_BARS_LEFT - 10, y=y + 14, text_anchor="end")
+        add(
+            svg,
+            "rect",
+            x=_BARS_LEFT,
+            y=y,
+            width=round(row.median * scale, 1),
+            height=20,
+            fill=colour,
+        )
+        for speed in row.speeds:
+            add(svg, "circle", cx=round(_BARS_LEFT + speed * scale, 1), cy=y + 10, r=2.5)
+        figure = f"{row.median:.3g}; " if row.speeds else ""
+        add(svg, "text", figure + row.verdict[:65], x=_BARS_LEFT + _BAR + 15, y=y + 14)
+    return text_of(svg)
 
 
 def _panel(panel: Element, figure: str, reports: Sequence[BenchResult]) -> None:
@@ -63,35 +93,3 @@ def _panel(panel: Element, figure: str, reports: Sequence[BenchResult]) -> None:
         add(panel, "polyline", points=path, fill="none", stroke=colour, stroke_width=2)
         for across, down in points:
             add(panel, "circle", cx=across, cy=down, r=3.5, fill=colour)
-
-
-def add(parent: Element, tag: str, text: str = "", **attributes: object) -> Element:
-    child = SubElement(parent, tag, {k.replace("_", "-"): str(v) for k, v in attributes.items()})
-    child.text = "".join(filter(str.isprintable, text))  # XML can't hold control characters.
-    return child
-
-
-_BARS_LEFT, _BAR, _BARS_WIDTH, _BARS_TOP, _ROW = 190, 360, 1000, 50, 30
-
-
-def draw_tuning(title: str, rows: Sequence[Row]) -> str:
-    svg = picture(_BARS_WIDTH, _BARS_TOP + _ROW * len(rows) + 10)
-    add(svg, "text", f"Output tokens a second: {title}", x=10, y=25, font_weight="bold")
-    scale = _BAR / (max(speed for row in rows for speed in row.speeds) or 1)
-    for number, row in enumerate(rows):
-        y, colour = _BARS_TOP + _ROW * number, "#0072b2" if row.won else "#bbb"
-        add(svg, "text", row.name, x=_BARS_LEFT - 10, y=y + 14, text_anchor="end")
-        add(
-            svg,
-            "rect",
-            x=_BARS_LEFT,
-            y=y,
-            width=round(row.median * scale, 1),
-            height=20,
-            fill=colour,
-        )
-        for speed in row.speeds:
-            add(svg, "circle", cx=round(_BARS_LEFT + speed * scale, 1), cy=y + 10, r=2.5)
-        figure = f"{row.median:.3g}; " if row.speeds else ""
-        add(svg, "text", figure + row.verdict[:65], x=_BARS_LEFT + _BAR + 15, y=y + 14)
-    return text_of(svg)

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 _SECONDS_TO_JUDGE_A_DOWNLOAD = 2
 _SETTLING = 0.15
 """The share of the time left over which a new estimate takes effect."""
+_SECONDS_BETWEEN_DOWNLOAD_LINES = 10
+_LARGE_DOWNLOAD = 50_000_000
+_MARKS = {"done": ("✓", "green"), "skipped": ("·", "dim"), "failed": ("✗", "bold red")}
 
 
 class Countdown:
@@ -72,10 +75,6 @@ def track(running: dict[str, Countdown], progress: Progress, now: float) -> Coun
     return countdown
 
 
-_SECONDS_BETWEEN_DOWNLOAD_LINES = 10
-_LARGE_DOWNLOAD = 50_000_000
-
-
 def amount(progress: Progress) -> str:
     if progress.unit == "bytes":
         total = f" of {size(progress.total)}" if progress.total else ""
@@ -119,9 +118,6 @@ class PlainView:
             # Progress doesn't say which of several stages it is from.
             stage = f"[{self._running[0]}] " if len(self._running) == 1 else ""
             say(f"{stage}{progress.label}: {', '.join(parts)}")
-
-
-_MARKS = {"done": ("✓", "green"), "skipped": ("·", "dim"), "failed": ("✗", "bold red")}
 
 
 class LiveView:
@@ -172,6 +168,20 @@ class LiveView:
         return Group(table, *map(_bar, self._running.copy().values()))
 
 
+@contextlib.contextmanager
+def watching() -> Iterator[Listener]:
+    if not is_terminal():
+        yield PlainView()
+        return
+    from rich.console import Console
+    from rich.live import Live
+
+    view = LiveView()
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    with Live(view, console=console, refresh_per_second=4, redirect_stdout=False):
+        yield view
+
+
 def _is_active(countdown: Countdown, now: float) -> bool:
     """A compile ends with its stage. A download may go on, but one of unknown size has no end."""
     return countdown.progress.unit == "bytes" and now - countdown.updated < 1
@@ -192,17 +202,3 @@ def _bar(countdown: Countdown) -> "RenderableType":
         Text(time_left(countdown.seconds_left(time.monotonic())), "dim"),
     )
     return row
-
-
-@contextlib.contextmanager
-def watching() -> Iterator[Listener]:
-    if not is_terminal():
-        yield PlainView()
-        return
-    from rich.console import Console
-    from rich.live import Live
-
-    view = LiveView()
-    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    with Live(view, console=console, refresh_per_second=4, redirect_stdout=False):
-        yield view

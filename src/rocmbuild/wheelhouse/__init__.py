@@ -1,1 +1,1 @@
-"""The wheelhouse: writing builds to it, its index, and installing from it."""
+"""The wheelhouse: writing builds to it, editing it, and choosing a build from it."""

@@ -22,17 +22,6 @@ from rocmbuild.wheels import write
 _INSTALLERS = re.compile(r".*\.pyc|.*-info/(INSTALLER|REQUESTED|direct_url\.json|uv_\w+\.json)")
 
 
-@functools.cache
-def _own_files() -> dict[str, Path]:
-    """Return the package's files by their names in a wheel. An editable install splits them up."""
-    package = Path(__file__).parent.parent
-    folders = {"": package, "build/": shipped("build"), "patches/": shipped("patches")}
-    found: dict[str, Path] = {}
-    for name, folder in folders.items():
-        found |= write.members_of(folder, f"rocmbuild/{name}")
-    return found
-
-
 def identity() -> str:
     contents = trees.hashes(Path("/"), map(str, _own_files().values()))
     return files.digest([metadata.version("rocmbuild"), list(contents.values())])
@@ -58,6 +47,17 @@ def wheels(fetcher: Fetcher, python: Python, cache: Path) -> list[Path]:
         lock = fetcher.uv.resolve(python, to_fetch, ["--no-deps"])
         fetched = pins.from_pylock(lock, python.version)
         found += [fetcher.wheel(hashed(pin, fetcher), python) for pin in fetched]
+    return found
+
+
+@functools.cache
+def _own_files() -> dict[str, Path]:
+    """Return the package's files by their names in a wheel. An editable install splits them up."""
+    package = Path(__file__).parent.parent
+    folders = {"": package, "build/": shipped("build"), "patches/": shipped("patches")}
+    found: dict[str, Path] = {}
+    for name, folder in folders.items():
+        found |= write.members_of(folder, f"rocmbuild/{name}")
     return found
 
 

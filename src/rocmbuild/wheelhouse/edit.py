@@ -60,14 +60,6 @@ def is_page(file: Path) -> bool:
     return file.is_file() and file.read_bytes().startswith(f'{_TOP}<a href="'.encode())
 
 
-def _anchor(text: str, target: str, more: str = "") -> str:
-    return f'<a href="{html.escape(target)}"{more}>{html.escape(text)}</a><br>\n'
-
-
-def _page(anchors: Iterable[str]) -> str:
-    return f"{_TOP}{''.join(anchors)}</body></html>\n"
-
-
 @dataclass
 class Draft:
     """A change to a wheelhouse.
@@ -104,23 +96,6 @@ def draft_of(house: Wheelhouse) -> Draft:
     return Draft(dict(sums), choices, house.default(sums), listed, ledger)
 
 
-def _once_listed(house: Wheelhouse) -> set[str]:
-    """Return rocmbuild's files in a wheelhouse that has lost its SHA256SUMS."""
-    found: set[Path] = set()
-    for file in house.root.glob(house.manifest("vllm-*").name):
-        if (build := stored.recall(file, Manifest)) and file == house.manifest(build.name):
-            found.update(house.documents(build.name), [house.choices_file])
-            with contextlib.suppress(UsageError):
-                found.update(house.root / name for name in house.files_of(build.name))
-            pairs = zip(house.documents(build.name), house.documents(), strict=True)
-            found.update(b for a, b in pairs if a.is_file() and holds(b, files.sha256(a)))
-    if found:
-        found.update(filter(is_page, house.root.glob("simple/**/index.html")))
-        found.update(house.root.glob(f"{TOOL}/*/*/*.whl"), [house.root / SETUP_SCRIPT])
-        found.update([house.sums_file] if files.stamp(house.sums_file).startswith("0:") else [])
-    return {str(file.relative_to(house.root)) for file in found}
-
-
 def holds(file: Path, sha256: str | None) -> bool:
     return file.is_file() and files.sha256(file) == sha256
 
@@ -136,78 +111,6 @@ def changing(house: Wheelhouse) -> Iterator[Draft]:
             if str(file.relative_to(house.root)) not in {*draft.sums, house.sums_file.name}:
                 _delete(house, file)
         draft.ledger.discard()
-
-
-def _publish(house: Wheelhouse, draft: Draft, before: Collection[str]) -> None:
-    sums, choices, default = draft.sums, draft.choices, draft.default
-    entries = house.entries_in(sums, choices)
-    barred = {one.name for one in entries if one.failed and one.name != choices.forced}
-    ids = {one.id for one in entries}
-    choices.rechecked = {key: checks for key, checks in choices.rechecked.items() if key in ids}
-    if choices.marked in barred:
-        choices.marked = None
-    if default in barred:
-        default = _newest(house, entries, choices)
-    if choices.forced != default:
-        choices.forced = None
-    for plain in (house.sums_file, house.choices_file, *(house.documents() if default else ())):
-        draft.claim(plain.name)
-    if default is None:
-        for plain in house.documents():
-            sums.pop(plain.name, None)
-    elif _is_intact(house, default, sums):
-        for document, plain in zip(house.documents(default), house.documents(), strict=True):
-            sums[files.copy(document, plain).name] = sums[document.name]
-    packages = {name: sha256 for name, sha256 in sums.items() if not name.startswith(f"{TOOL}/")}
-    preferred = house.files_of("") if _is_intact(house, "", sums) else ()
-    texts = index_pages(packages, preferred, _only_in(house, entries, barred))
-    texts[house.choices_file.name] = files.to_json(draft.choices).decode() + "\n"
-    for name in [name for name in sums if name.startswith("simple/")]:
-        del sums[name]
-    hashes = {name: hashlib.sha256(text.encode()).hexdigest() for name, text in texts.items()}
-    changed = [name for name in texts if not holds(house.root / name, hashes[name])]
-    targets = {draft.claim(name): texts[name] for name in changed}
-    if house.choices_file in targets and holds(
-        house.choices_file, sums.get(house.choices_file.name)
-    ):
-        files.copy(house.choices_file, draft.claim(house.spare_choices_file(sums).name))
-    for file, text in targets.items():
-        files.write(file, text)
-    sums |= hashes
-    for name in before:
-        if name not in sums and _is_inside(house, house.root / name):
-            draft.ledger.record(house.root / name)
-    files.write(house.sums_file, "".join(f"{sums[name]}  {name}\n" for name in sorted(sums)))
-
-
-def _only_in(house: Wheelhouse, entries: list[ListedBuild], names: Collection[str]) -> set[str]:
-    """Return the files that the builds `names` have, and no other build."""
-    held = {one.name: house.files_of(one.name) for one in entries if names and one.manifest}
-    theirs = {file for name in names for file in held.get(name, ())}
-    return theirs.difference(*(held[name] for name in held if name not in names))
-
-
-def _is_intact(house: Wheelhouse, name: str, sums: dict[str, str]) -> bool:
-    try:
-        return all(house.require_unchanged(file.name, sums) for file in house.documents(name))
-    except CheckError:
-        return False
-
-
-def _is_inside(house: Wheelhouse, file: Path) -> bool:
-    is_plain = house.root in file.parents and ".." not in file.relative_to(house.root).parts
-    return is_plain and file.parent.resolve().is_relative_to(house.root.resolve())
-
-
-def _delete(house: Wheelhouse, file: Path) -> None:
-    if _is_inside(house, file) and not file.is_dir():
-        file.unlink(missing_ok=True)
-        for folder in file.parents:
-            if folder == house.root or folder.is_symlink() or not folder.exists():
-                break
-            if any(folder.iterdir()):
-                break
-            folder.rmdir()
 
 
 def fault_of(house: Wheelhouse, entry: ListedBuild) -> RocmbuildError | None:
@@ -302,28 +205,6 @@ def superseded(house: Wheelhouse, keep: int) -> list[ListedBuild]:
     return [one for one in found if not (one.id in stays and _records_failure(one))]
 
 
-def _require_something_whole(house: Wheelhouse, sums: dict[str, str]) -> None:
-    """Raise an error if what looks like damaged builds is more likely a bad copy of the folder."""
-    entries = house.entries()
-    for file in (file for one in entries if one.fault for file in house.documents(one.name)):
-        text = file.read_bytes() if file.is_file() else b""
-        plain = text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
-        if plain != text and hashlib.sha256(plain).hexdigest() == sums.get(file.name):
-            raise CheckError(
-                f"{file} has gained CRLF line ends or a byte-order mark, so nothing is deleted.",
-                "Copy the wheelhouse again in binary mode, or convert the file with dos2unix.",
-            )
-    if all(fault_of(house, one) for one in entries):
-        raise CheckError(
-            f"Every build in {house.root} is damaged, so nothing is deleted.",
-            "Copy the wheelhouse again, or delete builds one by one with --remove.",
-        )
-
-
-def _records_failure(entry: ListedBuild) -> bool:
-    return bool(entry.manifest and failures(entry.manifest.checks))
-
-
 def files_freed(house: Wheelhouse, gone: Collection[str]) -> set[str]:
     """Return the files that only the builds `gone` need."""
     sums, kept = house.sums(), [one for one in house.entries() if one.name not in gone]
@@ -374,6 +255,125 @@ def change(
             if draft.default in gone:
                 draft.default, choices.marked = _newest(house, kept, choices), None
     return [*gone.values()], size
+
+
+def _anchor(text: str, target: str, more: str = "") -> str:
+    return f'<a href="{html.escape(target)}"{more}>{html.escape(text)}</a><br>\n'
+
+
+def _page(anchors: Iterable[str]) -> str:
+    return f"{_TOP}{''.join(anchors)}</body></html>\n"
+
+
+def _once_listed(house: Wheelhouse) -> set[str]:
+    """Return rocmbuild's files in a wheelhouse that has lost its SHA256SUMS."""
+    found: set[Path] = set()
+    for file in house.root.glob(house.manifest("vllm-*").name):
+        if (build := stored.recall(file, Manifest)) and file == house.manifest(build.name):
+            found.update(house.documents(build.name), [house.choices_file])
+            with contextlib.suppress(UsageError):
+                found.update(house.root / name for name in house.files_of(build.name))
+            pairs = zip(house.documents(build.name), house.documents(), strict=True)
+            found.update(b for a, b in pairs if a.is_file() and holds(b, files.sha256(a)))
+    if found:
+        found.update(filter(is_page, house.root.glob("simple/**/index.html")))
+        found.update(house.root.glob(f"{TOOL}/*/*/*.whl"), [house.root / SETUP_SCRIPT])
+        found.update([house.sums_file] if files.stamp(house.sums_file).startswith("0:") else [])
+    return {str(file.relative_to(house.root)) for file in found}
+
+
+def _publish(house: Wheelhouse, draft: Draft, before: Collection[str]) -> None:
+    sums, choices, default = draft.sums, draft.choices, draft.default
+    entries = house.entries_in(sums, choices)
+    barred = {one.name for one in entries if one.failed and one.name != choices.forced}
+    ids = {one.id for one in entries}
+    choices.rechecked = {key: checks for key, checks in choices.rechecked.items() if key in ids}
+    if choices.marked in barred:
+        choices.marked = None
+    if default in barred:
+        default = _newest(house, entries, choices)
+    if choices.forced != default:
+        choices.forced = None
+    for plain in (house.sums_file, house.choices_file, *(house.documents() if default else ())):
+        draft.claim(plain.name)
+    if default is None:
+        for plain in house.documents():
+            sums.pop(plain.name, None)
+    elif _is_intact(house, default, sums):
+        for document, plain in zip(house.documents(default), house.documents(), strict=True):
+            sums[files.copy(document, plain).name] = sums[document.name]
+    packages = {name: sha256 for name, sha256 in sums.items() if not name.startswith(f"{TOOL}/")}
+    preferred = house.files_of("") if _is_intact(house, "", sums) else ()
+    texts = index_pages(packages, preferred, _only_in(house, entries, barred))
+    texts[house.choices_file.name] = files.to_json(draft.choices).decode() + "\n"
+    for name in [name for name in sums if name.startswith("simple/")]:
+        del sums[name]
+    hashes = {name: hashlib.sha256(text.encode()).hexdigest() for name, text in texts.items()}
+    changed = [name for name in texts if not holds(house.root / name, hashes[name])]
+    targets = {draft.claim(name): texts[name] for name in changed}
+    if house.choices_file in targets and holds(
+        house.choices_file, sums.get(house.choices_file.name)
+    ):
+        files.copy(house.choices_file, draft.claim(house.spare_choices_file(sums).name))
+    for file, text in targets.items():
+        files.write(file, text)
+    sums |= hashes
+    for name in before:
+        if name not in sums and _is_inside(house, house.root / name):
+            draft.ledger.record(house.root / name)
+    files.write(house.sums_file, "".join(f"{sums[name]}  {name}\n" for name in sorted(sums)))
+
+
+def _only_in(house: Wheelhouse, entries: list[ListedBuild], names: Collection[str]) -> set[str]:
+    """Return the files that the builds `names` have, and no other build."""
+    held = {one.name: house.files_of(one.name) for one in entries if names and one.manifest}
+    theirs = {file for name in names for file in held.get(name, ())}
+    return theirs.difference(*(held[name] for name in held if name not in names))
+
+
+def _is_intact(house: Wheelhouse, name: str, sums: dict[str, str]) -> bool:
+    try:
+        return all(house.require_unchanged(file.name, sums) for file in house.documents(name))
+    except CheckError:
+        return False
+
+
+def _is_inside(house: Wheelhouse, file: Path) -> bool:
+    is_plain = house.root in file.parents and ".." not in file.relative_to(house.root).parts
+    return is_plain and file.parent.resolve().is_relative_to(house.root.resolve())
+
+
+def _delete(house: Wheelhouse, file: Path) -> None:
+    if _is_inside(house, file) and not file.is_dir():
+        file.unlink(missing_ok=True)
+        for folder in file.parents:
+            if folder == house.root or folder.is_symlink() or not folder.exists():
+                break
+            if any(folder.iterdir()):
+                break
+            folder.rmdir()
+
+
+def _require_something_whole(house: Wheelhouse, sums: dict[str, str]) -> None:
+    """Raise an error if what looks like damaged builds is more likely a bad copy of the folder."""
+    entries = house.entries()
+    for file in (file for one in entries if one.fault for file in house.documents(one.name)):
+        text = file.read_bytes() if file.is_file() else b""
+        plain = text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+        if plain != text and hashlib.sha256(plain).hexdigest() == sums.get(file.name):
+            raise CheckError(
+                f"{file} has gained CRLF line ends or a byte-order mark, so nothing is deleted.",
+                "Copy the wheelhouse again in binary mode, or convert the file with dos2unix.",
+            )
+    if all(fault_of(house, one) for one in entries):
+        raise CheckError(
+            f"Every build in {house.root} is damaged, so nothing is deleted.",
+            "Copy the wheelhouse again, or delete builds one by one with --remove.",
+        )
+
+
+def _records_failure(entry: ListedBuild) -> bool:
+    return bool(entry.manifest and failures(entry.manifest.checks))
 
 
 def _newest(house: Wheelhouse, entries: list[ListedBuild], choices: Choices) -> str | None:

@@ -56,19 +56,6 @@ def bill_of_materials(manifest: Manifest, packages: Iterable[Pin]) -> dict[str, 
     }
 
 
-def _component(pin: Pin) -> dict[str, object]:
-    purl = f"pkg:pypi/{pin.name}@{quote(pin.version)}"
-    return {
-        "type": "library",
-        "bom-ref": purl,
-        "name": pin.name,
-        "version": pin.version,
-        "purl": purl,
-        "hashes": [{"alg": "SHA-256", "content": pin.sha256}],
-        "externalReferences": [{"type": "distribution", "url": pin.url}] if pin.url else [],
-    }
-
-
 def require_ours(house: Wheelhouse) -> None:
     """Raise an error if writing the wheelhouse would replace files that aren't rocmbuild's.
 
@@ -128,6 +115,19 @@ def publish(
             _place_tool(house, manifest.python, tool, draft)
         _choose(house, draft, manifest, given_name, is_new=is_new, force=force)
     return manifest, placed
+
+
+def _component(pin: Pin) -> dict[str, object]:
+    purl = f"pkg:pypi/{pin.name}@{quote(pin.version)}"
+    return {
+        "type": "library",
+        "bom-ref": purl,
+        "name": pin.name,
+        "version": pin.version,
+        "purl": purl,
+        "hashes": [{"alg": "SHA-256", "content": pin.sha256}],
+        "externalReferences": [{"type": "distribution", "url": pin.url}] if pin.url else [],
+    }
 
 
 def _choose(
