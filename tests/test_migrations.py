@@ -17,7 +17,7 @@ from rocmbuild import files, stored
 from rocmbuild.builds.record import BuildRecord
 from rocmbuild.checks import Check, known_faults, models_of, verdict_of
 from rocmbuild.kernels import families
-from rocmbuild.sources import trees
+from rocmbuild.snapshots import Snapshot
 from rocmbuild.verify import faults
 from rocmbuild.wheels import metadata, write
 from tests import world as worlds
@@ -136,9 +136,9 @@ def results(checks):
 
 @pytest.mark.long
 def test_a_work_folder_lists_its_builds_and_keeps_its_locks_commits_and_links(veteran):
-    before = trees.stamps(veteran.work)
+    before = Snapshot.below(veteran.work)
     current, of_git, linked = veteran.builds().values()
-    assert trees.stamps(veteran.work) == before
+    assert Snapshot.below(veteran.work) == before
     assert [one["current"] for one in (current, of_git, linked)] == [True, False, False]
     assert current["venv"] == veteran.current.json["venv"]
     assert results(current["checks"]) == results(veteran.current.json["checks"])

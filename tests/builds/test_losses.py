@@ -10,7 +10,8 @@ from packaging.version import Version
 
 from rocmbuild import files
 from rocmbuild.process import Task
-from rocmbuild.sources import git, trees
+from rocmbuild.snapshots import Snapshot
+from rocmbuild.sources import git
 from tests import world as worlds
 
 
@@ -80,7 +81,7 @@ def test_a_work_folder_that_was_copied_or_moved_uses_its_new_path(user, command)
     moved = user.home / "else/where"
     moved.parent.mkdir()
     subprocess.run([*command, user.work, moved], check=True)
-    old = trees.stamps(user.work)
+    old = Snapshot.below(user.work)
     user.env["ROCMBUILD_WORK_DIR"] = str(moved)
     line = user.run("env", "--shell", "bash").out
     python = subprocess.check_output(["bash", "-c", f"{line}command -v python"], text=True)
@@ -91,7 +92,7 @@ def test_a_work_folder_that_was_copied_or_moved_uses_its_new_path(user, command)
     assert Path(again.json["venv"]).is_relative_to(moved)
     user.build(*user.answering(52))
     user.run("clean")
-    assert user.answer(moved / "current") == 52 and trees.stamps(user.work) == old
+    assert user.answer(moved / "current") == 52 and Snapshot.below(user.work) == old
 
 
 @pytest.mark.long

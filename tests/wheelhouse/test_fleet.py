@@ -14,7 +14,7 @@ import pytest
 from uv import find_uv_bin
 
 from rocmbuild import files
-from rocmbuild.sources import trees
+from rocmbuild.snapshots import Snapshot
 from rocmbuild.wheelhouse import edit
 from rocmbuild.wheelhouse.manifest import Wheelhouse
 from tests.server import Server
@@ -111,11 +111,11 @@ def test_what_is_no_wheelhouse_is_named(user):
 @pytest.mark.parametrize("words", [(), ("--venv", "env")])
 def test_a_second_install_does_nothing(user, house, words):
     first = user.run("install", house, "--json", *words)
-    before = trees.stamps(Path(first.json["venv"]))
+    before = Snapshot.below(Path(first.json["venv"])).stamps
     second = user.run("install", house, "--json", *words)
     assert (first.json["changed"], second.json["changed"]) == (True, False)
     assert second.json["checks"] == first.json["checks"] and "nothing to do" in second.err
-    assert trees.stamps(Path(second.json["venv"])) == before
+    assert Snapshot.below(Path(second.json["venv"])).stamps == before
     assert len(list(user.work.glob("envs/*"))) == (0 if words else 1)
 
 
@@ -211,9 +211,9 @@ def test_a_marked_build_stays_the_default_through_a_new_build_and_a_prune(user, 
     assert f"rocmbuild wheelhouse --default {newest.id}" in newest.err
     assert user.run("install", house, "--json").id == ids[50]
     assert user.run("install", house, "--json", "--build", "try").id == ids[53]
-    before = trees.stamps(house)
+    before = Snapshot.below(house)
     assert user.run("wheelhouse", "--prune", "--dry-run", "--json").json["bytes"] > 0
-    assert trees.stamps(house) == before
+    assert Snapshot.below(house) == before
     assert user.run("wheelhouse", "--prune", "--keep", "2", "--json").json["removed"] == [ids[51]]
     assert user.run("wheelhouse", "--prune", "--json").json["removed"] == [ids[52]]
     assert f"* {ids[50]}" in user.run("wheelhouse").out
@@ -302,9 +302,9 @@ def test_prune_decides_only_once_it_has_the_lock(user, house, ids):
 def test_prune_deletes_nothing_for_other_line_ends(user, house, count):
     for file in sorted(house.glob("manifest.*.json"))[:count]:
         file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
-    before = trees.stamps(house)
+    before = Snapshot.below(house)
     assert "CRLF" in user.run("wheelhouse", "--prune", expect=7).err
-    assert trees.stamps(house) == before
+    assert Snapshot.below(house) == before
 
 
 def test_a_removal_that_is_killed_at_its_last_write_has_not_happened(user, house, ids, monkeypatch):

@@ -16,6 +16,7 @@ from rocmbuild.errors import FetchError, UsageError
 from rocmbuild.packages import pins
 from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.packages.uv import NETWORK_FIX, Python, Unresolvable
+from rocmbuild.snapshots import Snapshot
 from rocmbuild.sources import requirements, trees
 from rocmbuild.sources.git import Git, PinnedRefs
 from rocmbuild.sources.origins import Fetched, Fetching, Origin
@@ -110,10 +111,11 @@ class ListedRelease(Origin):
     def fetch(self, context: Fetching, tree: Path) -> Fetched:
         sha256 = self.entry.sdist_sha256
         folder = context.keep(f"sdist-{sha256[:10]}")
-        pristine, seal = folder / "vllm", folder / "stamps"
-        if context.force or not (seal.exists() and seal.read_text() == trees.stamps(pristine)):
+        pristine, stamp_file = folder / "vllm", folder / "stamps"
+        is_whole = stamp_file.exists() and stamp_file.read_text() == Snapshot.below(pristine).digest
+        if context.force or not is_whole:
             trees.unpack(context.published(self.entry, sha256, "sdist"), pristine)
-            files.write(seal, trees.stamps(pristine))
+            files.write(stamp_file, Snapshot.below(pristine).digest)
         # git apply replaces the files that it changes, so the links can share the others.
         shutil.copytree(pristine, tree, symlinks=True, copy_function=files.link_or_copy)
         return Fetched(self.entry.version, sha256, pristine=pristine)

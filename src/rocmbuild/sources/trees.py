@@ -11,7 +11,6 @@ from pathlib import Path
 
 from rocmbuild import files
 from rocmbuild.errors import FetchError
-from rocmbuild.snapshots import Snapshot
 
 Hashes = dict[str, str]
 """The hash of each file of a tree, by the file's relative path."""
@@ -84,11 +83,6 @@ def fingerprint(tree: Path | Hashes) -> str:
     """Return one hash for a whole tree."""
     listed = hashes(tree) if isinstance(tree, Path) else tree
     return hashlib.sha256(ascii(sorted(listed.items())).encode()).hexdigest()[:16]
-
-
-def stamps(folder: Path) -> str:
-    """Return a text that changes when a file below `folder` does, without reading any file."""
-    return Snapshot.below(folder).digest
 
 
 def copy(source: Path, target: Path, names: Iterable[str] | None = None) -> None:

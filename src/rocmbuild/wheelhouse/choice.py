@@ -21,6 +21,7 @@ from rocmbuild.packages.download import TAR, Downloads, WrongContent, WrongHash
 from rocmbuild.packages.pins import Pin, filename_of
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
+from rocmbuild.snapshots import Snapshot
 from rocmbuild.sources import trees
 from rocmbuild.wheelhouse.manifest import ListedBuild, Manifest, Wheelhouse
 
@@ -76,14 +77,15 @@ def _pinned(downloads: Downloads, address: str, sha256: str, most: int) -> Path:
 
 
 def _unpacked(archive: Path, copy: Path) -> Wheelhouse:
-    house, seal = Wheelhouse(copy / "unpacked"), copy / "stamps"
+    house, stamp_file = Wheelhouse(copy / "unpacked"), copy / "stamps"
 
     def stamps() -> str:
-        return f"{files.stamp(archive)} {archive.stat().st_ctime_ns} {trees.stamps(house.root)}"
+        unpacked = Snapshot.below(house.root).digest
+        return f"{files.stamp(archive)} {archive.stat().st_ctime_ns} {unpacked}"
 
-    if not (seal.exists() and seal.read_text() == stamps()):
+    if not (stamp_file.exists() and stamp_file.read_text() == stamps()):
         trees.unpack(archive, house.root)
-        files.write(seal, stamps())
+        files.write(stamp_file, stamps())
     if not house.sums_file.exists():
         raise UsageError(
             f"{archive.name} holds no wheelhouse: it has no SHA256SUMS at its top.",
