@@ -69,84 +69,6 @@ def open_wheelhouse(location: str, task: Task, settings: Settings) -> Wheelhouse
     return _unpacked(copy / name, copy)
 
 
-def _pinned(downloads: Downloads, address: str, sha256: str, most: int) -> Path:
-    try:
-        return downloads.fetch(address, sha256, most)
-    except WrongHash as error:
-        raise CheckError(error.message, _CHANGED) from None
-
-
-def _unpacked(archive: Path, copy: Path) -> Wheelhouse:
-    house, stamp_file = Wheelhouse(copy / "unpacked"), copy / "stamps"
-
-    def stamps() -> str:
-        unpacked = Snapshot.below(house.root).digest
-        return f"{files.stamp(archive)} {archive.stat().st_ctime_ns} {unpacked}"
-
-    if not (stamp_file.exists() and stamp_file.read_text() == stamps()):
-        trees.unpack(archive, house.root)
-        files.write(stamp_file, stamps())
-    if not house.sums_file.exists():
-        raise UsageError(
-            f"{archive.name} holds no wheelhouse: it has no SHA256SUMS at its top.",
-            "Pack the folder that rocmbuild all wrote, as in: tar -cf wheelhouse.tar wheelhouse",
-        )
-    return house
-
-
-def _on_server(location: str, pinned: str, copy: Path, downloads: Downloads) -> Wheelhouse:
-    """Return a wheelhouse that downloads each file when it is first needed.
-
-    `pinned` is the hash that its SHA256SUMS has to have, if the user gave one.
-    """
-    folder, mark, query = location.partition("?")
-
-    def address(name: str) -> str:
-        return f"{folder.rstrip('/')}/{quote(name)}{mark}{query}"
-
-    def fetch(name: str, sha256: str) -> None:
-        if not re.fullmatch(r"[0-9a-f]{64}", sha256):
-            raise CheckError(f"{address(name)} has no valid hash.", "Check the address.")
-        most = files.MOST_TEXT if name.endswith((".json", ".toml")) else download.MOST_BYTES
-        try:
-            file = downloads.fetch(address(name), sha256, most)
-        except (WrongHash, BadStatus) as error:
-            if isinstance(error, BadStatus) and error.status not in (404, 410):
-                raise
-            # A changed or missing file means a damaged wheelhouse, not a network failure.
-            raise CheckError(error.message, "Copy the wheelhouse to its server again.") from None
-        (copy / name).parent.mkdir(parents=True, exist_ok=True)
-        (copy / name).unlink(missing_ok=True)
-        files.link_or_copy(file, copy / name)
-
-    house = Wheelhouse(copy, fetch)
-    try:
-        _fetch_choices(house, address(house.sums_file.name), pinned, downloads)
-    except CheckError:  # A publish may have ended between two requests.
-        _fetch_choices(house, address(house.sums_file.name), pinned, downloads)
-    return house
-
-
-def _fetch_choices(house: Wheelhouse, sums_address: str, pinned: str, downloads: Downloads) -> None:
-    """Download SHA256SUMS, and the choices that it lists."""
-
-    def check(draft: Path) -> None:
-        if not re.match(rb"(\xef\xbb\xbf)?\s*[0-9a-f]{64} ", draft.read_bytes()):
-            raise WrongContent(sums_address, "a list of checksums")
-
-    try:
-        if pinned:
-            files.copy(_pinned(downloads, sums_address, pinned, files.MOST_TEXT), house.sums_file)
-        else:
-            downloads.refresh(sums_address, house.sums_file, files.MOST_TEXT, check)
-    except BadStatus as error:
-        if error.status in (403, 404):
-            error.fix += " Give the address of a wheelhouse's folder, or of its .tar file."
-        raise
-    files.remove(house.choices_file)
-    house.require_listed_choices(house.sums())
-
-
 @dataclass(frozen=True)
 class Machine:
     gpus: Sequence[str]
@@ -224,6 +146,84 @@ def build_for(
         "Build for this machine with rocmbuild all. For glibc, build on the oldest system that"
         " you serve on.",
     )
+
+
+def _pinned(downloads: Downloads, address: str, sha256: str, most: int) -> Path:
+    try:
+        return downloads.fetch(address, sha256, most)
+    except WrongHash as error:
+        raise CheckError(error.message, _CHANGED) from None
+
+
+def _unpacked(archive: Path, copy: Path) -> Wheelhouse:
+    house, stamp_file = Wheelhouse(copy / "unpacked"), copy / "stamps"
+
+    def stamps() -> str:
+        unpacked = Snapshot.below(house.root).digest
+        return f"{files.stamp(archive)} {archive.stat().st_ctime_ns} {unpacked}"
+
+    if not (stamp_file.exists() and stamp_file.read_text() == stamps()):
+        trees.unpack(archive, house.root)
+        files.write(stamp_file, stamps())
+    if not house.sums_file.exists():
+        raise UsageError(
+            f"{archive.name} holds no wheelhouse: it has no SHA256SUMS at its top.",
+            "Pack the folder that rocmbuild all wrote, as in: tar -cf wheelhouse.tar wheelhouse",
+        )
+    return house
+
+
+def _on_server(location: str, pinned: str, copy: Path, downloads: Downloads) -> Wheelhouse:
+    """Return a wheelhouse that downloads each file when it is first needed.
+
+    `pinned` is the hash that its SHA256SUMS has to have, if the user gave one.
+    """
+    folder, mark, query = location.partition("?")
+
+    def address(name: str) -> str:
+        return f"{folder.rstrip('/')}/{quote(name)}{mark}{query}"
+
+    def fetch(name: str, sha256: str) -> None:
+        if not re.fullmatch(r"[0-9a-f]{64}", sha256):
+            raise CheckError(f"{address(name)} has no valid hash.", "Check the address.")
+        most = files.MOST_TEXT if name.endswith((".json", ".toml")) else download.MOST_BYTES
+        try:
+            file = downloads.fetch(address(name), sha256, most)
+        except (WrongHash, BadStatus) as error:
+            if isinstance(error, BadStatus) and error.status not in (404, 410):
+                raise
+            # A changed or missing file means a damaged wheelhouse, not a network failure.
+            raise CheckError(error.message, "Copy the wheelhouse to its server again.") from None
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        (copy / name).unlink(missing_ok=True)
+        files.link_or_copy(file, copy / name)
+
+    house = Wheelhouse(copy, fetch)
+    try:
+        _fetch_choices(house, address(house.sums_file.name), pinned, downloads)
+    except CheckError:  # A publish may have ended between two requests.
+        _fetch_choices(house, address(house.sums_file.name), pinned, downloads)
+    return house
+
+
+def _fetch_choices(house: Wheelhouse, sums_address: str, pinned: str, downloads: Downloads) -> None:
+    """Download SHA256SUMS, and the choices that it lists."""
+
+    def check(draft: Path) -> None:
+        if not re.match(rb"(\xef\xbb\xbf)?\s*[0-9a-f]{64} ", draft.read_bytes()):
+            raise WrongContent(sums_address, "a list of checksums")
+
+    try:
+        if pinned:
+            files.copy(_pinned(downloads, sums_address, pinned, files.MOST_TEXT), house.sums_file)
+        else:
+            downloads.refresh(sums_address, house.sums_file, files.MOST_TEXT, check)
+    except BadStatus as error:
+        if error.status in (403, 404):
+            error.fix += " Give the address of a wheelhouse's folder, or of its .tar file."
+        raise
+    files.remove(house.choices_file)
+    house.require_listed_choices(house.sums())
 
 
 def _doubts(
