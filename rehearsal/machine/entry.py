@@ -18,7 +18,7 @@ from rehearsal.places import CACHE, HOME, MAKING_LOCK
 from rehearsal.standins import github, vendor_index
 from rocmbuild import files, process
 from rocmbuild.settings import Settings
-from rocmbuild.sources import naming
+from rocmbuild.sources import origins
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.catalogue import Release
 from rocmbuild.stacks.choice import StackQuery
@@ -135,6 +135,6 @@ def run_inside(root: Root, argv: Sequence[str | Path], env: dict[str, str]) -> i
 
 def _source_of(vllm: str) -> tuple[Release, bool]:
     """Return the release that `vllm` names or is taken to be like, and whether it is a git ref."""
-    known, is_git = catalogue.load_catalogue(Settings()), bool(naming.git_ref(vllm))
+    known, is_git = catalogue.load_catalogue(Settings()), bool(origins.git_ref(vllm))
     like = known.newest if is_git or vllm == "latest" else known.releases[Settings().vllm]
     return known.releases.get(vllm, like), is_git

@@ -30,7 +30,7 @@ from rocmbuild.pipeline import run
 from rocmbuild.pipeline.request import Request
 from rocmbuild.process import Completed, Task, search_path
 from rocmbuild.settings import Settings
-from rocmbuild.sources import naming
+from rocmbuild.sources import origins
 from rocmbuild.sources.git import NO_SETTINGS, Git, GitRef, PinnedRefs
 from rocmbuild.verify import faults, gpu
 from rocmbuild.verify.run import ChecksFailed
@@ -332,8 +332,8 @@ def _repository(settings: Settings) -> str:
         if not Path(settings.vllm, ".git").exists():
             raise UsageError(f"{settings.vllm} is not a git checkout.", "Leave out --vllm.")
         return Path(settings.vllm).as_uri()
-    ref = naming.git_ref(settings.vllm)
-    return ref.url if ref else naming.UPSTREAM
+    ref = origins.git_ref(settings.vllm)
+    return ref.url if ref else origins.UPSTREAM
 
 
 def _require_checked(checks: tuple[Check, ...], needed: tuple[str, ...]) -> None:

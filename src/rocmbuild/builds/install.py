@@ -27,9 +27,9 @@ from rocmbuild.packages.resolver import Resolver
 from rocmbuild.packages.torch import Closure
 from rocmbuild.packages.uv import Python
 from rocmbuild.settings import Settings
-from rocmbuild.sources import naming
+from rocmbuild.sources import origins
 from rocmbuild.sources.git import Git, PinnedRefs
-from rocmbuild.sources.releases import UnlistedRelease
+from rocmbuild.sources.origins import UnlistedRelease
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.catalogue import Catalogue, Release
 from rocmbuild.stacks.choice import require_known_targets
@@ -217,7 +217,7 @@ def from_vllm(settings: Settings, fetcher: Fetcher) -> Installable:
     if old and (kept := kept_source.kept_source(old, settings)):
         fetcher.uv.task.note(f"No setting names a vLLM, so the build {old.id}'s is kept: {kept}.")
     python, known = fetcher.uv.find_python(settings.python), catalogue.load_catalogue(settings)
-    origin = naming.origin(settings, known)
+    origin = origins.origin(settings, known)
     if isinstance(origin, UnlistedRelease):
         pinned = PinnedRefs(Workspace(settings.work_dir).git_pins)
         git = Git(fetcher.uv.task, settings.cache_dir, pinned, settings.offline)

@@ -11,7 +11,7 @@ from rocmbuild.credentials import storable
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
 from rocmbuild.settings import Settings
-from rocmbuild.sources import naming
+from rocmbuild.sources import origins
 from rocmbuild.sources.git import GitRef, PinnedRefs
 from rocmbuild.wheels.metadata import Label
 
@@ -36,7 +36,7 @@ def with_source_of(record: BuildRecord | None, settings: Settings) -> Settings:
     source = _source(record, settings)
     if not source.startswith("/"):
         return replace(settings, vllm=source)
-    if not naming.is_source(Path(source)):
+    if not origins.is_source(Path(source)):
         raise UsageError(f"The current build came from {source}, which has no vLLM now.", _FIX)
     # A build in place stays in place, unless a setting needs a copy of the folder.
     is_decided = (
@@ -78,7 +78,7 @@ def _source(record: BuildRecord, settings: Settings) -> str:
     named = source_name(record)
     if named.startswith("/") or (named and (settings.upgrade or settings.upgrade_source)):
         return named
-    if record.commit and (ref := naming.git_ref(named)):
+    if record.commit and (ref := origins.git_ref(named)):
         # Another build may have moved the branch's pin since.
         pinned = PinnedRefs(Workspace(settings.work_dir).git_pins).get(ref)
         is_still_pinned = pinned and pinned.hash == record.commit

@@ -10,7 +10,7 @@ from rocmbuild.builds.install import Installer
 from rocmbuild.cli.common import Call, subcommand
 from rocmbuild.errors import CheckError, UsageError
 from rocmbuild.settings import EVERYDAY
-from rocmbuild.sources import naming
+from rocmbuild.sources import origins
 from rocmbuild.stacks import catalogue, matrix
 from rocmbuild.ui import builds, progress
 from rocmbuild.ui.messages import say, show_note, show_table, size
@@ -167,7 +167,7 @@ def matrix_command(call: Call, also: tuple[str, ...], sdk_only: bool) -> None:
     """
     call.answer["include"] = []
     known = catalogue.load_catalogue(call.settings)
-    facts = naming.origin(call.settings, known).facts
+    facts = origins.origin(call.settings, known).facts
     cells, left_out = matrix.of_settings(call.settings, known, facts, also, sdk_only)
     call.answer.update(include=cells, left_out=left_out)
     if call.as_json:

@@ -11,7 +11,7 @@ from rocmbuild.errors import HostError, UsageError
 from rocmbuild.host.gpus import Gpu, find_gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.settings import Settings
-from rocmbuild.sources import naming
+from rocmbuild.sources import origins
 from rocmbuild.sources.git import PinnedRefs
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.catalogue import Catalogue, Facts
@@ -87,8 +87,8 @@ class Examination(Struct, frozen=True):
 def examine(settings: Settings, view: HostView) -> Examination:
     gpus, known = find_gpus(view), catalogue.load_catalogue(settings)
     pins = PinnedRefs(Workspace(settings.work_dir).git_pins)
-    source = naming.origin(settings, known).as_pinned(pins)
-    guess = naming.guess(source, known)
+    source = origins.origin(settings, known).as_pinned(pins)
+    guess = origins.guess(source, known)
     # A source that hasn't been fetched is only guessed at, and a guess must not refuse a ROCm.
     vllm = guess if settings.rocm == "auto" else source.facts
     choice = _choose(settings, known, gpus, view, vllm)

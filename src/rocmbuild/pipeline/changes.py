@@ -11,7 +11,7 @@ from rocmbuild.events import Compared
 from rocmbuild.host.system import python_series
 from rocmbuild.packages.torch import night_of
 from rocmbuild.pipeline.request import Request
-from rocmbuild.sources import naming, patches
+from rocmbuild.sources import origins, patches
 from rocmbuild.sources.origins import Folder, Repository
 from rocmbuild.wheels.metadata import Label
 
@@ -68,7 +68,7 @@ def _source(old: BuildRecord, request: Request) -> Iterator[str]:
         yield f"vLLM changes from {old_text} to the newest commit of {typed}, if that is another"
     elif not origin.facts:
         # A commit that another machine built is the same source, although it isn't fetched here.
-        ref = naming.git_ref(request.settings.vllm)
+        ref = origins.git_ref(request.settings.vllm)
         if not (ref.ref == old.commit if ref else not was and typed == str(before)):
             yield f"vLLM changes from {old_text} to {typed}"
     elif (after := Version(request.vllm.version)) != before or will_be != was:

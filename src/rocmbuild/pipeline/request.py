@@ -32,7 +32,7 @@ from rocmbuild.packages.torch import TorchWanted
 from rocmbuild.pipeline.outcomes import BuildVenv, Compilers, Resolved
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
-from rocmbuild.sources import naming, patches
+from rocmbuild.sources import origins, patches
 from rocmbuild.sources.git import GitRef, PinnedRefs
 from rocmbuild.sources.origins import Origin
 from rocmbuild.sources.patches import Patch
@@ -79,7 +79,7 @@ class Request:
             settings = lock.repeating(settings, locked_build)
         _check(settings)
         catalogue = load_catalogue(settings)
-        named = naming.origin(settings, catalogue)
+        named = origins.origin(settings, catalogue)
         request = cls._for_source(settings, view, catalogue, locked_build, named, None)
         return replace(request, name=name)
 
@@ -111,7 +111,7 @@ class Request:
         """Return the request for the source `named`, which is `fetched` once it has been pinned."""
         kept = Workspace(settings.work_dir).git_pins
         origin = fetched or named.as_pinned(PinnedRefs(kept))
-        vllm = naming.guess(origin, catalogue)
+        vllm = origins.guess(origin, catalogue)
         may_move = settings.upgrade or settings.upgrade_source or settings.vllm == "latest"
         # Nothing fails on a guess of the source's needs. `pinned` validates with the real ones.
         is_guess = not fetched and (not origin.facts or (named.moves and may_move))
@@ -304,7 +304,7 @@ def _require_fitting_lock(
         # A git ref or a folder may well work with another torch than the one that it names.
         if not isinstance(vllm, Release):
             choice.notes.append(Note(misfit, warning=True))
-        elif not naming.git_ref(settings.vllm):
+        elif not origins.git_ref(settings.vllm):
             raise UsageError(misfit, "Leave out --lock, or --vllm.")
 
 

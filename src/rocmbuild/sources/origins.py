@@ -1,21 +1,35 @@
-"""The kinds of vLLM source. Each knows what identifies it, and how to fetch itself.
+"""The kinds of vLLM source that --vllm can name. Each identifies and fetches itself.
 
 The published releases are in release_origins.py.
 """
 
 import functools
+import re
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from msgspec import Struct
+from packaging.version import InvalidVersion, Version
 
+from rocmbuild import files, stored
+from rocmbuild.errors import FetchError, UsageError, suggest
 from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.process import Task
+from rocmbuild.settings import FILE_NAME, Settings
+from rocmbuild.snapshots import Snapshot
 from rocmbuild.sources import git, requirements, trees
 from rocmbuild.sources.git import Commit, Git, GitRef, PinnedRefs
-from rocmbuild.stacks.catalogue import Facts, Release
+from rocmbuild.sources.releases import describe, newest_release
+from rocmbuild.stacks.catalogue import OLDEST, Catalogue, Facts, Release
+
+UPSTREAM = "https://github.com/vllm-project/vllm.git"
+_PULL_REQUEST = re.compile(r"(?:(https?://[^/]+/[^\s@#]+?)/pull/|pr/)(\d+)(?:[/#?]\S*)?")
+_PAGE = re.compile(
+    r"(https://github\.com/[^/]+/[^/@#]+)/(?:commit|tree|releases/tag|pull/\d+/commits)/([^\s#?]+?)/?"
+)
 
 
 class Fetching(Struct, frozen=True):
@@ -99,8 +113,108 @@ class Origin(ABC):
         return self
 
     def gave(self, identity: str) -> bool:
-        """Return whether a fetch that reported `identity` copied the files `key` describes."""
+        """Return whether the fetched source, which has `identity`, is the one that was planned."""
         return True
+
+
+@dataclass(frozen=True)
+class ListedRelease(Origin):
+    entry: Release
+
+    @property
+    def release(self) -> Release:
+        return self.entry
+
+    @property
+    def facts(self) -> Facts:
+        return self.entry
+
+    @property
+    def place(self) -> str:
+        return self.entry.version
+
+    @property
+    def key(self) -> Mapping[str, object]:
+        entry = self.entry
+        return {"release": entry.version, "sdist": entry.sdist_sha256, "wheel": entry.wheel_sha256}
+
+    @property
+    def address(self) -> str:
+        return self.entry.version
+
+    def fetch(self, context: Fetching, tree: Path) -> Fetched:
+        sha256 = self.entry.sdist_sha256
+        folder = context.keep(f"sdist-{sha256[:10]}")
+        pristine, stamp_file = folder / "vllm", folder / "stamps"
+        is_whole = stamp_file.exists() and stamp_file.read_text() == Snapshot.below(pristine).digest
+        if context.force or not is_whole:
+            trees.unpack(context.published(self.entry, sha256, "sdist"), pristine)
+            files.write(stamp_file, Snapshot.below(pristine).digest)
+        # git apply replaces the files that it changes, so the links can share the others.
+        shutil.copytree(pristine, tree, symlinks=True, copy_function=files.link_or_copy)
+        return Fetched(self.entry.version, sha256, pristine=pristine)
+
+
+@dataclass(frozen=True)
+class UnlistedRelease(Origin):
+    """A release that has to be looked up on the package index, which `pin` does."""
+
+    version: str | None
+    """None for the newest release."""
+    catalogue: Catalogue
+
+    @property
+    def facts(self) -> None:
+        return None
+
+    @property
+    def moves(self) -> bool:
+        return True
+
+    @property
+    def place(self) -> str:
+        return self.version or "latest"
+
+    @property
+    def key(self) -> Mapping[str, object]:
+        return {"release": self.place, "sdist": "not fetched yet"}
+
+    @property
+    def address(self) -> str:
+        return self.place
+
+    def as_pinned(self, pins: PinnedRefs) -> Origin:
+        if not (found := stored.recall(self._file(pins), Release)):
+            return self if self.version else ListedRelease(self.catalogue.newest)
+        return ListedRelease(self.catalogue.matching(found.version) or found)
+
+    def pin(self, client: Git, fetcher: Fetcher, *, newest: bool) -> Origin:
+        """Look the release up on the index. `latest` is looked up each time, as it may change."""
+        known = self.as_pinned(client.pins)
+        if known.release and (self.version or client.offline):
+            return known
+        if client.offline:
+            raise FetchError(
+                f"vLLM {self.version} is not in the cache.", "Run once without --offline."
+            )
+        listing = newest_release(fetcher, f"=={self.version}" if self.version else f">={OLDEST}")
+        if listing is None:
+            raise UsageError(
+                f"Your package index has no vLLM {self.version or f'{OLDEST} or later'}.",
+                f"Use latest, or one of {', '.join(self.catalogue.releases)}.",
+            )
+        if known.release and known.release.version == listing.version:
+            return known
+        row = self.catalogue.matching(listing.version) or describe(fetcher, listing)
+        for name in (self, replace(self, version=row.version)):  # A lock names it by its number.
+            stored.write(name._file(client.pins), row)
+        return ListedRelease(row)
+
+    def fetch(self, context: Fetching, tree: Path) -> Fetched:
+        raise AssertionError("A release is looked up before it is fetched.")
+
+    def _file(self, pins: PinnedRefs) -> Path:
+        return pins.folder / f"release-{self.place}.json"
 
 
 @dataclass(frozen=True)
@@ -203,3 +317,65 @@ class Folder(Origin):
         return requirements.version(
             requirements.in_folder(self.path), git.checkout_version(Task(), self.path)
         )
+
+
+def origin(settings: Settings, catalogue: Catalogue) -> Origin:
+    named = settings.vllm
+    if named.startswith("/"):
+        folder = Path(named)
+        if not is_source(folder):
+            raise UsageError(
+                f"{folder} is not vLLM's source: it has no setup.py and requirements/rocm.txt.",
+                "Point --vllm at the top of a checkout.",
+            )
+        ours = (settings.work_dir, settings.cache_dir, settings.out, folder / FILE_NAME)
+        return Folder(folder.resolve(), ours, settings.editable)
+    if settings.editable:
+        raise UsageError("--editable needs a folder.", "Clone vLLM, and pass --vllm FOLDER.")
+    if ref := git_ref(named):
+        return Repository(ref)
+    if named == "latest":
+        return UnlistedRelease(None, catalogue)
+    try:
+        version = Version(named)
+    except InvalidVersion:
+        raise UsageError(
+            f"--vllm {named} is not a release, a commit, a pull request, a git URL or a folder.",
+            f"{suggest(named, ('latest', 'main', 'pr/NUMBER', *catalogue.releases))} Write another"
+            f" branch as {UPSTREAM}@BRANCH.",
+        ) from None
+    if named.isdigit():
+        raise UsageError(
+            f"--vllm {named} is not a release.", f"For a pull request, write pr/{named}."
+        )
+    if row := catalogue.matching(named):
+        return ListedRelease(row)
+    if version.is_prerelease or version.is_devrelease:  # vLLM tags these, and doesn't publish them.
+        return Repository(GitRef(UPSTREAM, f"v{named}"))
+    if version < Version(OLDEST):
+        raise UsageError(
+            f"vLLM {named} is older than {OLDEST}, the first release that rocmbuild supports.",
+            f"Use {OLDEST} or later, or try its tag: --vllm {UPSTREAM}@v{version}",
+        )
+    return UnlistedRelease(version.public, catalogue)
+
+
+def is_source(folder: Path) -> bool:
+    return (folder / "setup.py").is_file() and (folder / "requirements/rocm.txt").is_file()
+
+
+def guess(source: Origin, catalogue: Catalogue) -> Facts:
+    """Return the needs of `source`, or those of the likeliest release if it hasn't been fetched."""
+    tag = source.ref.ref.removeprefix("v") if isinstance(source, Repository) else ""
+    return source.facts or catalogue.releases.get(tag, catalogue.newest)
+
+
+def git_ref(named: str) -> GitRef | None:
+    """Return the git ref that `named` stands for, if it is no release's number or folder."""
+    if page := _PAGE.fullmatch(named):
+        return GitRef.parse(f"{page[1]}.git@{page[2]}")
+    if pull := _PULL_REQUEST.fullmatch(named):
+        return GitRef(f"{pull[1]}.git" if pull[1] else UPSTREAM, f"refs/pull/{pull[2]}/head")
+    if named == "main" or re.fullmatch(r"[0-9a-fA-F]{7,40}", named):
+        return GitRef(UPSTREAM, named.lower())
+    return GitRef.parse(named) if GitRef.is_one(named) else None
