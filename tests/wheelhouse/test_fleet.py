@@ -105,7 +105,7 @@ def test_what_is_no_wheelhouse_is_named(user):
     assert "is not a wheelhouse" in user.run("install", "absent", expect=2).err
     assert "is not a wheelhouse" in user.run("wheelhouse", "bin", "--unmark", expect=2).err
     said = user.run("install", f"{user.server.url}/public/", expect=4).err
-    assert "SHA256SUMS answered 404" in said
+    assert "SHA256SUMS: it answered 404" in said
 
 
 @pytest.mark.parametrize("words", [(), ("--venv", "env")])
