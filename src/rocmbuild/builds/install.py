@@ -58,7 +58,7 @@ class Installable:
 
 
 @dataclass(frozen=True)
-class Installed:
+class InstallResult:
     build: Build
     changed: bool
     replaced: Build | None
@@ -80,7 +80,7 @@ class Installer:
     venv: Path | None = None
     checks: tuple[Check, ...] = ()
 
-    def install(self, wheelhouse: str | None, name: str | None) -> Installed:
+    def install(self, wheelhouse: str | None, name: str | None) -> InstallResult:
         """Install and check a build of `wheelhouse`, or with None vLLM's own wheel."""
         settings, workspace = self.settings, Workspace(self.settings.work_dir)
         require_known_targets(settings.arch, catalogue.load_catalogue(settings))
@@ -125,7 +125,7 @@ class Installer:
                     replaced = store.make_current(venv)
         build = store.at(venv)
         assert build
-        return Installed(build, changed, replaced, log)
+        return InstallResult(build, changed, replaced, log)
 
     def _choose(self, fetcher: Fetcher, wheelhouse: str | None, name: str | None) -> Installable:
         """Return the build to install, and warn about the flags that have no effect on it."""
