@@ -22,7 +22,7 @@ from rocmbuild.wheels import metadata
 
 _REF = GitRef("file:///vllm", "main")
 _READERS = {
-    record.FILE: lambda folder: (record.read_record(folder), record.checks_of(folder)),
+    environment.RECORD: lambda folder: (record.read_record(folder), record.checks_of(folder)),
     environment.MARKER: environment.marker_of,
     "latest": records.latest,
     families.FILE_IN_WHEEL: families.installed_kernels,

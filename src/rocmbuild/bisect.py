@@ -1,11 +1,9 @@
 """Find the first bad commit: git chooses the commits, and a build of each gives the verdict."""
 
-import dataclasses
 import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -63,8 +61,7 @@ class CommitVerdict(Struct, frozen=True):
     migration = staticmethod(migrations.commit_verdict)
 
 
-@dataclass(frozen=True)
-class FirstBadCommit:
+class FirstBadCommit(Struct, frozen=True):
     suspects: list[str]
     """The first bad commit, or every candidate if some commits had to be skipped."""
     titles: list[str]
@@ -121,8 +118,7 @@ def ref_in(url: str, named: str) -> GitRef:
     return GitRef.parse(f"{url}@{'v' if re.match(_RELEASE, ref) else ''}{ref}")
 
 
-@dataclass(frozen=True)
-class Bisection:
+class Bisection(Struct, frozen=True):
     """One bisect run. `settings` are the build settings of the bad commit."""
 
     settings: Settings
@@ -141,7 +137,8 @@ class Bisection:
         self._require(self.good, "good")
         self._require(self.bad, "bad")
         while commit := search.next_commit():
-            self.emit(Note(f"{search.left()} commits are left. Trying {search.title(commit)}"))
+            left = len(search.suspects())
+            self.emit(Note(f"{left} commits are left. Trying {search.title(commit)}"))
             search.mark(commit, "skip" if commit in skip else self._verdict(commit).verdict)
         suspects = search.suspects()
         verdicts = [self._verdict(file.stem) for file in self._verdict_files()]
@@ -198,7 +195,7 @@ class Bisection:
         for problem in request.choice.problems:
             raise problem
         tolerated = good.faults if good else sorted(faults.of_release(request.vllm.version))
-        request = dataclasses.replace(request, tolerated=tuple(tolerated))
+        request = replace(request, tolerated=tuple(tolerated))
         result, workspace = run.build(request, self.emit, last="verify"), request.workspace
         assert result.venv
         try:
@@ -227,10 +224,7 @@ class Bisection:
         self.emit(Note("Running your --run command in this commit's build."))
         env = {**os.environ, "VIRTUAL_ENV": str(venv), "PATH": f"{venv}/bin:{search_path()}"}
         # A rocmbuild in the command has to use this commit's build, and not the current one.
-        env |= {
-            "ROCMBUILD_VENV": str(venv),
-            "ROCMBUILD_WORK_DIR": str(self.settings.work_dir),
-        }
+        env |= {"ROCMBUILD_VENV": str(venv), "ROCMBUILD_WORK_DIR": str(self.settings.work_dir)}
         ran = task.run(["sh", "-c", self.command], env=env, timeout=math.inf)
         if ran.code not in (0, _CANNOT_JUDGE):
             raise CheckError(f"The command failed with exit code {ran.code}.", output=ran.tail)
@@ -260,8 +254,7 @@ class Bisection:
         )
 
 
-@dataclass
-class CommitSearch:
+class CommitSearch(Struct):
     task: Task
     folder: Path
     _is_over: bool = False
@@ -302,9 +295,6 @@ class CommitSearch:
         is_certain = len(self._goods()) > 1
         # Until a commit on BAD's own line is good, the fault may be as old as a skipped base.
         return [*self._git(*listed).stdout.split(), *(() if is_certain else self._skipped_bases)]
-
-    def left(self) -> int:
-        return len(self.suspects())
 
     def title(self, commit: str) -> str:
         return f"{commit[:12]} {self._git('log', '-1', '--format=%s', commit).stdout}"

@@ -39,8 +39,8 @@ def replacing(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def locked(file: Path, *, wait: bool = True) -> Iterator[None]:
-    """Hold the lock `file`. Without `wait`, raise BlockingIOError if another process holds it.
+def locked(file: Path, *, busy: Exception | None = None) -> Iterator[None]:
+    """Hold the lock `file`. If another process holds it, raise `busy`, or else wait.
 
     The wait has a limit, because the holder may have been suspended.
     """
@@ -52,8 +52,8 @@ def locked(file: Path, *, wait: bool = True) -> Iterator[None]:
                 fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             except BlockingIOError:
-                if not wait:
-                    raise
+                if busy:
+                    raise busy from None
             if time.monotonic() > deadline:
                 raise BusyError(
                     f"Another process has held {file} for {_LOCK_SECONDS // 60} minutes.",
@@ -165,11 +165,11 @@ def read_text(path: Path, what: str, most: int = MOST_TEXT, newline: str | None 
         raise UsageError(f"The {what} {path} is not UTF-8 text.", "Save it as UTF-8.") from None
 
 
-def read_end(path: Path, most: int = MOST_DATA) -> bytes:
-    """Return the last `most` bytes of a log."""
+def read_end(path: Path) -> bytes:
+    """Return the last `MOST_DATA` bytes of a log."""
     with path.open("rb") as stream:
-        stream.seek(max(0, stream.seek(0, os.SEEK_END) - most))
-        return stream.read(most)
+        stream.seek(max(0, stream.seek(0, os.SEEK_END) - MOST_DATA))
+        return stream.read(MOST_DATA)
 
 
 def expand(path: Path | str) -> Path:

@@ -5,7 +5,6 @@ import functools
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -160,7 +159,7 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
     release: Tables = ()
     signature: Tables = ()
     recipe: Tables = ()
-    disk_gib: dict[str, object] = field(default_factory=dict)
+    disk_gib: dict[str, object] = {}
 
     given: frozenset[str] = frozenset()
     """The names of the settings that the user set explicitly."""
@@ -171,8 +170,7 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
         return self.arch if "arch" in self.given else ()
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(Struct, frozen=True):
     """One setting, as the command line and the reference page show it."""
 
     name: str
@@ -217,9 +215,8 @@ def load(flags: Mapping[str, object], config: Path | None = None) -> Settings:
     own = platformdirs.user_config_path("rocmbuild") / FILE_NAME
     in_own = _read(own) if own.exists() and own.resolve() != file.resolve() else {}
     in_file = _read(file) if chosen or file.exists() else {}
-    for (
-        name
-    ) in _TABLES:  # Tables are merged; a later entry replaces an earlier one of the same name.
+    # Tables are merged; a later entry replaces an earlier one of the same name.
+    for name in _TABLES:
         if isinstance(first := in_own.get(name), list) and isinstance(in_file.get(name), list):
             in_file[name] = first + in_file[name]
     if all(isinstance(values.get("disk-gib"), dict) for values in (in_own, in_file)):

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
+
+from msgspec import Struct
 
 from rocmbuild import files
 
@@ -17,12 +18,9 @@ def clock(folder: Path) -> int:
     return folder.stat().st_ctime_ns
 
 
-@dataclass(frozen=True)
-class Snapshot:
+class Snapshot(Struct, frozen=True):
     stamps: Mapping[str, str]
     """Each path's SIZE:MTIME or SIZE:MTIME:CTIME, or "" for a missing path. Records store this."""
-    folder: str = ""
-    """What the paths are relative to, with a slash at its end."""
 
     @classmethod
     def of(cls, paths: Iterable[Path | str]) -> Self:
@@ -31,8 +29,7 @@ class Snapshot:
     @classmethod
     def below(cls, folder: Path) -> Self:
         """Return the files below `folder` by relative name, so that the folder can be moved."""
-        names = files.below(folder)
-        return cls({name: files.stamp(f"{folder}/{name}") for name in names}, f"{folder}/")
+        return cls({name: files.stamp(f"{folder}/{name}") for name in files.below(folder)})
 
     @classmethod
     def of_inputs(cls, paths: Iterable[str], work: Path, started: int) -> Self:
@@ -55,8 +52,7 @@ class Snapshot:
 
     def first_change(self) -> str | None:
         """Return a description of the first path that has changed since the snapshot, or None."""
-        for name, before in self.stamps.items():
-            path = self.folder + name
+        for path, before in self.stamps.items():
             now = files.stamp(path, ctime=before.count(":") > 1)
             if now != before:
                 return f"{path} {'is gone' if not now else 'was changed' if before else 'is new'}"

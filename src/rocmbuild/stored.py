@@ -90,11 +90,13 @@ def convert(
     return value
 
 
-def read_toml(file: Path, what: str, fix: str = "Correct that line.") -> dict[str, Any]:
+def read_toml(file: Path, what: str) -> dict[str, Any]:
     try:
         table: dict[str, Any] = parse(tomllib.loads, files.read_text(file, what))
     except ValueError as error:
-        raise UsageError(f"The {what} {file} is not valid TOML: {error}.", fix) from None
+        raise UsageError(
+            f"The {what} {file} is not valid TOML: {error}.", "Correct that line."
+        ) from None
     return table
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from rocmbuild import files, owned, process
-from rocmbuild.builds import clean, environment, inventory, record
+from rocmbuild.builds import clean, environment, inventory
 from rocmbuild.builds.record import BuildRecord
 from rocmbuild.builds.store import BuildStore
 from rocmbuild.engine import workspace
@@ -55,7 +55,9 @@ def store_of(folder, count):
             inventory.write(venv, names)
             for name in names:
                 files.write(venv / name, '{"format": 1, "packages": {}, "recorded": true}')
-            files.write_json(venv / record.FILE, BuildRecord.of_versions(venv.name[4:], "1", "2"))
+            files.write_json(
+                venv / environment.RECORD, BuildRecord.of_versions(venv.name[4:], "1", "2")
+            )
     for venv in made[-2:]:
         store.make_current(venv)
     return store, made

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from rocmbuild import files
-from rocmbuild.pipeline.run import STAGE_NAMES
+from rocmbuild.owned import STAGES
 from tests.user import PROGRAM
 
 
@@ -71,7 +71,7 @@ def test_an_unreachable_index_names_the_flag_before_anything_is_fetched(user, si
 
 def test_plan_prints_every_stage_without_the_rocm_or_a_gpu_and_changes_nothing(user):
     result = user.run("plan", "--json", "--rocm", "7.1", env={"ROCMBUILD_ARCH": None})
-    assert tuple(step["name"] for step in result.json["stages"]) == STAGE_NAMES
+    assert tuple(step["name"] for step in result.json["stages"]) == STAGES
     problems = " ".join(problem["message"] for problem in result.json["problems"])
     assert "ROCm 7.1 is not installed" in problems
     assert not user.work.exists() and user.server.requests == []

@@ -9,6 +9,7 @@ import pytest
 from rocmbuild import diagnose
 from rocmbuild.cli import main
 from rocmbuild.diagnose import signatures
+from rocmbuild.diagnose.findings import Finding
 from rocmbuild.diagnose.log import BLOCK_SIZE, OVERLAP, Block
 from rocmbuild.diagnose.signatures import compile_pattern
 from rocmbuild.errors import UsageError
@@ -22,7 +23,7 @@ FULL = "OSError: [Errno 28] No space left on device"
 OWN = {"kind": "proxy", "cause": "No login.", "fix": "Log in.", "patterns": ["407 Proxy"]}
 
 
-def explain(log: str, *extra: dict) -> list[diagnose.Finding]:
+def explain(log: str, *extra: dict) -> list[Finding]:
     with mock.patch("rocmbuild.settings._signatures", extra):
         return diagnose.of_output(log).findings
 

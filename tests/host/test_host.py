@@ -142,5 +142,5 @@ def test_a_user_with_a_common_name_leaves_system_paths_alone(
     assert (
         names.hide_path(own) == names.hide_path(names.hide_path(own)) == Path("/data/_host_/_user_")
     )
-    assert names.reveal_path("/data/_host_/_user_") == own
+    assert names.reveal("/data/_host_/_user_") == str(own)
     assert names.hide_path(Path("/home/somebody/bin")) == Path("/home/_other_/bin")

@@ -12,8 +12,8 @@ import pytest
 
 from rehearsal import stock
 from rocmbuild import files
+from rocmbuild.owned import STAGES
 from rocmbuild.pipeline.outcomes import Resolved
-from rocmbuild.pipeline.run import STAGE_NAMES
 from rocmbuild.settings import Settings
 from rocmbuild.stacks import catalogue
 from rocmbuild.stacks.catalogue import is_among
@@ -25,7 +25,7 @@ ANSWER = "import vllm._C; print(vllm._C.answer)"
 
 def test_a_first_build_runs_every_stage_and_proves_all_but_the_gpu(builder):
     first = builder.first
-    assert first.ran == [name for name in STAGE_NAMES if name != "flash-attn"]
+    assert first.ran == [name for name in STAGES if name != "flash-attn"]
     assert [check["status"] for check in first.json["checks"]] == [*["ok"] * 5, "skip", "skip"]
     assert Path(first.json["wheel"]).name.startswith("vllm-0.1.0+rocm7.2.gfx1151.b")
     assert builder.python(ANSWER, Path(first.json["venv"])) == "42"

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from rocmbuild.pipeline.run import STAGE_NAMES
+from rocmbuild.owned import STAGES
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_a_full_disk_in_each_stage_is_named_and_loses_nothing(user, small_disk):
         child.send_signal(signal.SIGCONT)
         return child.stderr.read(), child.wait()
 
-    for stage in (name for name in STAGE_NAMES if name != "flash-attn"):
+    for stage in (name for name in STAGES if name != "flash-attn"):
         # If the stop comes late, the stage's scratch folder is deleted and makes room for the rest.
         said, code = next(run for run in map(build_until_full, [stage] * 5) if run[1])
         assert (code, "space" in said) == (3, True), said

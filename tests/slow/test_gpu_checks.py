@@ -13,7 +13,7 @@ from rehearsal import stock
 from rehearsal.places import CACHE
 from rehearsal.scenarios import faults
 from rocmbuild import files
-from rocmbuild.builds.record import FILE
+from rocmbuild.builds.environment import RECORD
 from rocmbuild.verify import gpu
 from tests.slow.test_checks import site
 
@@ -45,9 +45,9 @@ def verify(real, venv, *only, expect):
 
 def call_it_stock(venv):
     """Change the build's record to say that the user asked for --stock."""
-    record = json.loads((venv / FILE).read_text())
+    record = json.loads((venv / RECORD).read_text())
     record["settings"]["stock"] = True
-    files.write_json(venv / FILE, record)
+    files.write_json(venv / RECORD, record)
 
 
 def replace_in(library, old, new):

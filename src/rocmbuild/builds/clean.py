@@ -4,8 +4,9 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from rocmbuild import files
 from rocmbuild.builds import environment, migrate
@@ -16,8 +17,7 @@ from rocmbuild.owned import Ledger
 from rocmbuild.settings import Settings
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(Struct, frozen=True):
     unneeded: list[Path]
     in_use: list[Path]
     """What is kept because a process uses it."""
@@ -25,8 +25,7 @@ class Selection:
     """Environments that are kept because an earlier rocmbuild didn't record their --venv links."""
 
 
-@dataclass(frozen=True)
-class Cleanup:
+class Cleanup(Struct, frozen=True):
     removed: list[Path]
     freed: int
     users_files: list[list[Path]]
@@ -145,7 +144,7 @@ def size(paths: Iterable[Path]) -> int:
 def _is_locked(file: Path) -> bool:
     with contextlib.suppress(BlockingIOError):
         if file.exists():
-            with files.locked(file, wait=False):
+            with files.locked(file, busy=BlockingIOError()):
                 pass
         return False
     return True

@@ -58,14 +58,6 @@ def place(workspace: Workspace, build_id: str) -> Path:
     return workspace.ledger.claim(next(filter(is_free, (workspace.envs / n for n in names))))
 
 
-def make(
-    fetcher: Fetcher, python: Python, venv: Path, packages: Sequence[Pin], *, again: bool = False
-) -> Path:
-    """Make a new environment in `venv`, and return its marker."""
-    with staged(fetcher, python, venv, packages, again=again):
-        return venv / MARKER
-
-
 @contextlib.contextmanager
 def staged(
     fetcher: Fetcher, python: Python, venv: Path, packages: Sequence[Pin], *, again: bool = False
@@ -149,13 +141,8 @@ def marker_of(venv: Path) -> Marker | None:
 @contextlib.contextmanager
 def holding(venv: Path) -> Iterator[None]:
     """Lock an environment against other work folders' installs, and complete a killed one."""
-    with contextlib.ExitStack() as held:
-        try:
-            held.enter_context(files.locked(venv / owned.FOLDER / inventory.LOCK, wait=False))
-        except BlockingIOError:
-            raise BusyError(
-                f"Another rocmbuild is installing into {venv}.", "Wait for it."
-            ) from None
+    busy = BusyError(f"Another rocmbuild is installing into {venv}.", "Wait for it.")
+    with files.locked(venv / owned.FOLDER / inventory.LOCK, busy=busy):
         inventory.finish_swap(venv)
         if marker_of(before := venv / migrations.SET_ASIDE):
             inventory.swap(venv, before, _own_names(venv), _own_names(before))

@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -41,8 +41,7 @@ from rocmbuild.wheelhouse.choice import open_wheelhouse
 _ITS_OWN = ("vllm", "flash-attn", "amd-aiter", "aiter", "triton-kernels")
 
 
-@dataclass(frozen=True)
-class Installable:
+class Installable(Struct, frozen=True):
     """A build that is ready to be installed."""
 
     fetcher: Fetcher
@@ -57,8 +56,7 @@ class Installable:
         return bool(record.id == self.record.id if record else same)
 
 
-@dataclass(frozen=True)
-class InstallResult:
+class InstallResult(Struct, frozen=True):
     build: Build
     changed: bool
     replaced: Build | None
@@ -66,8 +64,7 @@ class InstallResult:
     """The log of the checks, if one failed."""
 
 
-@dataclass
-class Installer:
+class Installer(Struct):
     """One run of `install`. `venv` and `checks` say what was checked, even after an error."""
 
     settings: Settings
@@ -193,10 +190,8 @@ def from_wheelhouse(
     gpus = settings.arch or [found.arch for found in find_gpus(HostView())]
     machine = choice.Machine(gpus, asked.version if asked else None)
     manifest, packages = choice.build_for(house, machine, name, task, force=force)
-    record, python = (
-        BuildRecord.of_manifest(manifest),
-        asked or fetcher.uv.find_python(manifest.python),
-    )
+    record = BuildRecord.of_manifest(manifest)
+    python = asked or fetcher.uv.find_python(manifest.python)
     task.note(f"Using the build {record.id}: vLLM {record.release}.")
     had = manifest.inputs.get("with", [])
     wanted = [text for text in settings.with_ if text not in had]
@@ -264,10 +259,8 @@ def resolve_official(
     found = resolver.resolve([f"transformers{limit}" for limit in limits], more)
     for pin in found:
         if pin.name in torch.TRITONS and "triton" not in closure.taken:
-            return [
-                *found,
-                Pin.of_wheel(torch.triton_alias(fetcher.uv.scratch, pin.name, pin.version)),
-            ]
+            alias = torch.triton_alias(fetcher.uv.scratch, pin.name, pin.version)
+            return [*found, Pin.of_wheel(alias)]
     return found
 
 

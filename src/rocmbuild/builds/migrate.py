@@ -31,7 +31,8 @@ def record_of(workspace: Workspace, venv: Path, links: Links) -> BuildRecord | N
     record = BuildRecord.of_versions(venv.name.split("-")[1], vllm, torch)
     beside = sorted(wheel.resolve().parent.glob("manifest.*.json"))
     for file in (*published_files(workspace, venv), *beside):
-        if (found := _manifest_in(file)) and found.vllm == vllm:
+        found = stored.recall(file, Manifest) if file.name.startswith("manifest.") else None
+        if found and found.vllm == vllm:
             record = BuildRecord.of_manifest(found)
             named = _source_named(workspace, found)
             record = msgspec.structs.replace(record, settings=record.settings | named)
@@ -81,10 +82,6 @@ def _source_named(workspace: Workspace, manifest: Manifest) -> dict[str, str]:
                 case {"git": str(named), **rest} if "commit" not in rest:  # Later, it has no ref.
                     return {"vllm": named}
     return {}
-
-
-def _manifest_in(file: Path) -> Manifest | None:
-    return stored.recall(file, Manifest) if file.name.startswith("manifest.") else None
 
 
 def _environment_in(record: records.StageRecord) -> str:

@@ -23,8 +23,7 @@ from rocmbuild.wheelhouse.manifest import Manifest
 from rocmbuild.wheels.metadata import Label
 
 FORMAT = 1
-FILE = environment.RECORD
-LOGS = environment.LOGS
+
 Value = str | bool | list[str] | None
 _NO_SETTINGS = ("source", "triton_kernels")
 
@@ -54,11 +53,12 @@ class BuildRecord(Struct, frozen=True, kw_only=True):
     @classmethod
     def of_manifest(cls, manifest: Manifest) -> Self:
         settings = {k: v for k, v in manifest.inputs.items() if k not in _NO_SETTINGS}
+        _, at, ref = str(settings.get("vllm")).rpartition("@")
         return cls(
             id=manifest.id,
             date=now(),
             vllm=manifest.vllm,
-            commit=manifest.commit or _commit_in(settings.get("vllm")),
+            commit=manifest.commit or (ref if at else None),
             rocm=manifest.toolchain.get("rocm"),
             torch=manifest.toolchain.get("torch", ""),
             arch=manifest.archs,
@@ -112,7 +112,7 @@ def now() -> str:
 
 
 def read_record(venv: Path) -> BuildRecord | None:
-    return stored.recall(venv / FILE, BuildRecord, FORMAT)
+    return stored.recall(venv / environment.RECORD, BuildRecord, FORMAT)
 
 
 def write_record(venv: Path, record: BuildRecord) -> None:
@@ -120,7 +120,7 @@ def write_record(venv: Path, record: BuildRecord) -> None:
     old = read_record(venv)
     date, size = (old.date, old.size) if old else (record.date, size_of(venv))
     if (record := msgspec.structs.replace(record, date=date, size=size)) != old:
-        files.write_json(venv / FILE, record)
+        files.write_json(venv / environment.RECORD, record)
 
 
 def size_of(venv: Path) -> int:
@@ -128,10 +128,8 @@ def size_of(venv: Path) -> int:
 
 
 def checks_of(venv: Path) -> tuple[Check, ...]:
-    if outside := read_outside(venv):
-        return outside
-    record = stored.recall(venv / environment.RECORD, _InRecord, FORMAT)
-    return record.checks if record else ()
+    record = read_record(venv)
+    return read_outside(venv) or (record.checks if record else ())
 
 
 def read_outside(venv: Path) -> tuple[Check, ...]:
@@ -143,24 +141,10 @@ def write_outside(venv: Path, checks: Sequence[Check]) -> None:
     files.write_json(_file(venv), _Outside(FORMAT, str(venv), _packages(venv), tuple(checks)))
 
 
-def _commit_in(source: object) -> str | None:
-    return source.rpartition("@")[2] if isinstance(source, str) and "@" in source else None
-
-
 def _shown(value: Value) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     return (", ".join(value) if isinstance(value, list) else value) or "none"
-
-
-class _InRecord(Struct, frozen=True):
-    """The part of a build's record that the checks need."""
-
-    vllm: str
-    settings: dict[str, object] = {}
-    checks: tuple[Check, ...] = ()
-
-    migration = staticmethod(migrations.build_record)
 
 
 class _Outside(Struct, frozen=True):

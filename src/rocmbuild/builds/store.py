@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -128,14 +128,12 @@ class BuildStore(Struct, frozen=True):
         build = self.find(word)
         return word if word in ("current", *build.names) else build.record.id
 
-    @contextlib.contextmanager
-    def switching(self) -> Iterator[None]:
+    def switching(self) -> contextlib.AbstractContextManager[None]:
         """Lock the links to builds.
 
         This is separate from the work folder's lock, so `use` needn't wait for a compile.
         """
-        with files.locked(self.workspace.root / ".links.lock"):
-            yield
+        return files.locked(self.workspace.root / ".links.lock")
 
     def use(self, word: str, *, force: bool) -> tuple[Build, Build | None]:
         """Make the build that `word` names current. Return it, and the build that it replaced."""

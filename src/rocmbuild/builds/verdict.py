@@ -3,9 +3,9 @@
 import contextlib
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from rocmbuild.builds import environment, migrate
@@ -33,8 +33,7 @@ from rocmbuild.wheelhouse import edit
 from rocmbuild.wheelhouse.manifest import Wheelhouse
 
 
-@dataclass(frozen=True)
-class Verification:
+class Verification(Struct, frozen=True):
     checks: list[Check]
     stored: tuple[Check, ...]
     """The build's checks after this run, including earlier results that still count."""

@@ -22,22 +22,30 @@ from rocmbuild.tuning.results import TuningLoad
 from rocmbuild.ui import servers
 from rocmbuild.ui.messages import say
 
-_KEY_OVER_HTTP = "Send the API key to another machine even if --url is plain http."
+_url = click.option(
+    "--url", default=DEFAULT_URL, metavar="URL", show_default=True, help="The server."
+)
+_served_model = click.option("--model", metavar="NAME", help="Default: the server's first model.")
+_key_over_http = click.option(
+    "--key-over-http",
+    is_flag=True,
+    help="Send the API key to another machine even if --url is plain http.",
+)
 _COUNT = click.IntRange(min=1)
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _LOAD = {"The load": ("concurrency", "input-len", "output-len", "prompts", "repeats")}
 
 
 @subcommand("smoke")
-@click.option("--url", default=DEFAULT_URL, metavar="URL", show_default=True, help="The server.")
-@click.option("--model", metavar="NAME", help="Default: the server's first model.")
+@_url
+@_served_model
 @click.option("--image", type=Path, metavar="FILE", help="Send this image, not the built-in one.")
 @click.option("--video", type=Path, metavar="FILE", help="Send this video, not the built-in one.")
 @common.timeout_option("How long to wait for each answer.", 900)
 @click.option(
     "--max-tokens", type=click.IntRange(1), metavar="N", help="Shorter answers, for a slow server."
 )
-@click.option("--key-over-http", is_flag=True, help=_KEY_OVER_HTTP)
+@_key_over_http
 def smoke_command(
     call: Call,
     url: str,
@@ -78,14 +86,14 @@ def smoke_command(
 
 @subcommand("bench", ("venv", "work-dir"), _LOAD)
 @click.argument("extra", nargs=-1, metavar="[-- VLLM_FLAGS]")
-@click.option("--url", default=DEFAULT_URL, metavar="URL", show_default=True, help="The server.")
-@click.option("--model", metavar="NAME", help="Default: the server's first model.")
+@_url
+@_served_model
 @click.option("--concurrency", default="1,2,4,8", metavar="N,N", help="Default: 1,2,4,8 requests.")
 @click.option("--input-len", type=_COUNT, default=1024, metavar="N", help="Default: 1024 tokens.")
 @click.option("--output-len", type=_COUNT, default=128, metavar="N", help="Default: 128 tokens.")
 @click.option("--prompts", type=_COUNT, metavar="N", help="Default: 4 x concurrency, at least 16.")
 @common.timeout_option("How long an answer may take, on average.", 900)
-@click.option("--key-over-http", is_flag=True, help=_KEY_OVER_HTTP)
+@_key_over_http
 @click.option("--save", type=_FILE, help="Save the results as JSON.")
 @click.option("--plot", type=_FILE, help="Plot the results as SVG.")
 @click.option("--compare", type=_FILE, nargs=2, metavar="OLD NEW", help="Compare two saved runs.")

@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -80,17 +79,16 @@ def linked_files(listing: Path) -> list[str]:
     return [re.sub(r"\\([ #])", r"\1", name).replace("$$", "$") for name in names]
 
 
-@dataclass
-class Reads:
+class Reads(Struct):
     source: Path
     home: Path
     """The compile tree. Apart from the source, its files are build outputs, not inputs."""
-    by_backend: set[str] = field(default_factory=set)
+    by_backend: set[str] = set()
     """The source's files and folders that were read other than by hipify and the compiler."""
-    by_compiler: set[str] = field(default_factory=set)
-    outside: set[str] = field(default_factory=set)
+    by_compiler: set[str] = set()
+    outside: set[str] = set()
     """Paths elsewhere on the machine. Some name a file that was looked for and is missing."""
-    traced: set[str] = field(default_factory=set)
+    traced: set[str] = set()
     """The project's Python scripts that have logged the files they read."""
 
     def add_trace(self, trace: Path) -> None:

@@ -16,8 +16,6 @@ from rocmbuild.diagnose.log import Block
 from rocmbuild.errors import RocmbuildError, UsageError
 from rocmbuild.settings import users_signatures
 
-__all__ = ["Diagnosis", "Finding", "examine", "explain", "of_file", "of_output"]
-
 MOST_BYTES = 8 << 30
 
 

@@ -7,47 +7,42 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
 
 from rocmbuild.errors import ShellCommand
 from rocmbuild.host import system
-from rocmbuild.host.resources import GIB
 from rocmbuild.host.view import HostView
 from rocmbuild.shipped import catalogue
+from rocmbuild.stacks.catalogue import CatalogueEntry
 from rocmbuild.stacks.layouts import Rocm
 
 
-class _Entry(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
-    pass
-
-
-class Backport(_Entry, frozen=True):
+class Backport(CatalogueEntry, frozen=True):
     name: str
     flavour: str
     oldest: str
     before: str
 
 
-class Kernel(_Entry, frozen=True):
+class Kernel(CatalogueEntry, frozen=True):
     archs: tuple[str, ...]
     oldest: str
     backports: tuple[Backport, ...]
 
 
-class BadFirmware(_Entry, frozen=True):
+class BadFirmware(CatalogueEntry, frozen=True):
     archs: tuple[str, ...]
     mes: int
     release: str
     reason: str
 
 
-class BadDriver(_Entry, frozen=True):
+class BadDriver(CatalogueEntry, frozen=True):
     archs: tuple[str, ...]
     version: str
     reason: str
 
 
-class Manager(_Entry, frozen=True):
+class Manager(CatalogueEntry, frozen=True):
     name: str
     distributions: tuple[str, ...]
     install: str
@@ -60,7 +55,7 @@ class Manager(_Entry, frozen=True):
     rocm: dict[Literal["amd", "distribution"], dict[str, str]]
 
 
-class HostCatalogue(_Entry, frozen=True):
+class HostCatalogue(CatalogueEntry, frozen=True):
     oldest_gxx: int
     pci_ids: dict[str, str]
     kernel: Kernel
@@ -143,10 +138,6 @@ class Advice:
 def remark(command: str, text: str) -> str:
     """Return `command` with `text` as a comment, so that the line can be pasted into a shell."""
     return type(command)(f"{command}  # {text}")
-
-
-def gib(size: int) -> str:
-    return f"{size / GIB:.1f} GiB"
 
 
 def shown(path: Path) -> str:

@@ -73,10 +73,9 @@ def save(recorder: Recorder, folder: Path) -> None:
 
 def _tree(recorder: Recorder, names: Anonymiser) -> dict[Path, str | None]:
     """Return each file's text, or None for a folder. A file that only had to exist is empty."""
+    top = Path("/sys/fs/cgroup")
     groups = {
-        Path("/sys/fs/cgroup", controllers, group): Path(
-            "/sys/fs/cgroup", controllers, _nameless(group)
-        )
+        top / controllers / group: top / controllers / _nameless(group)
         for controllers, own in resources.own_cgroups(recorder)
         for group in (own, *own.parents)
     }

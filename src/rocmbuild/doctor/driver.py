@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from rocmbuild.checks import Check
-from rocmbuild.doctor.advice import Advice, gib, known, remark
+from rocmbuild.doctor.advice import Advice, known, remark
 from rocmbuild.host import resources, system
 from rocmbuild.host.gpus import (
     PAGE,
@@ -19,7 +19,7 @@ from rocmbuild.host.gpus import (
     ttm_module,
     ttm_pages,
 )
-from rocmbuild.host.resources import GIB
+from rocmbuild.host.resources import GIB, gib
 from rocmbuild.host.system import numbers
 from rocmbuild.host.view import HostView
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rocmbuild.checks import Check
-from rocmbuild.doctor.advice import Advice, gib, known, remark, shown
+from rocmbuild.doctor.advice import Advice, known, remark, shown
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import ShellCommand, UsageError
 from rocmbuild.host import resources, system
-from rocmbuild.host.resources import BYTES_PER_JOB, GIB
+from rocmbuild.host.resources import BYTES_PER_JOB, GIB, gib
 from rocmbuild.host.view import HostView
 from rocmbuild.settings import Settings
 

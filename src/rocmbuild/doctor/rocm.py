@@ -116,17 +116,13 @@ def _libdrm(rocm: Rocm, view: HostView, advice: Advice) -> Check:
         *("/usr/lib64", "/usr/lib", "/usr/share", "/usr/local/lib"),
     )
     present = {
-        "pkg-config": _has_pkg_config(view),
+        "pkg-config": view.which("pkg-config") or view.which("pkgconf"),
         "libdrm": any(view.exists(Path(folder, "pkgconfig/libdrm.pc")) for folder in folders),
     }
     if missing := [need for need, there in present.items() if not there]:
         detail = f"{asker} finds libdrm with pkg-config; missing: {', '.join(missing)}."
         return Check("libdrm", "fail", detail, advice.install(*missing))
     return Check("libdrm", "ok", f"pkg-config and libdrm are there for {asker.name}.")
-
-
-def _has_pkg_config(view: HostView) -> bool:
-    return bool(view.which("pkg-config") or view.which("pkgconf"))
 
 
 def _rocm_path(named: str, view: HostView) -> Check:

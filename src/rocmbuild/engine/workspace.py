@@ -160,7 +160,7 @@ class Workspace(Struct, frozen=True):
                 self.claim()
         lock, holder = contextlib.ExitStack(), self.root / owned.FOLDER / "holder"
         try:
-            lock.enter_context(files.locked(self.root / ".lock", wait=False))
+            lock.enter_context(files.locked(self.root / ".lock", busy=BlockingIOError()))
         except BlockingIOError:
             who = f" (process {holder.read_text().partition(' ')[0]})" if holder.exists() else ""
             raise BusyError(

@@ -86,7 +86,7 @@ def device_folder(view: HostView, gpu: Gpu, gpus: Sequence[Gpu]) -> Path | None:
         return own
     # Without that link, go by the PCI id, and last by order: both lists rise as devices are probed.
     cards = [path for path in view.glob(_DRM, "card*/device") if "-" not in path.parent.name]
-    amd = [card for card in cards if view.glob(card, "mem_info_*_total") or _has_mes(view, card)]
+    amd = [card for card in cards if view.glob(card, "mem_info_*_total") or mes_version(view, card)]
     for card in amd:
         if sysfs_number(view, card / "device") == gpu.properties.get("device_id", -1):
             return card
@@ -167,10 +167,6 @@ def _is_uuid(word: str, gpu: Gpu) -> bool:
 def _properties(view: HostView, file: Path) -> dict[str, int]:
     pairs = (line.split() for line in view.read(file).splitlines())
     return {p[0]: int(p[1]) for p in pairs if len(p) == 2 and p[1].isdecimal()}
-
-
-def _has_mes(view: HostView, device: Path) -> bool:
-    return mes_version(view, device) is not None
 
 
 def _facts(view: HostView, gpu: Gpu, gpus: list[Gpu]) -> list[object]:

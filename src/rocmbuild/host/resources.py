@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +18,10 @@ from rocmbuild.settings import Settings
 GIB = 1 << 30
 BYTES_PER_JOB = int(2.5 * GIB)
 _Gib = Annotated[float, Meta(ge=0, le=1_000_000)]
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:.1f} GiB"
 
 
 def job_count(view: HostView, largest_gib: float = 0) -> int:
@@ -98,11 +101,6 @@ def nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if folder.exists())
 
 
-def free_disk(path: Path) -> int:
-    """Return the free bytes on the file system where `path` is, or would be created."""
-    return shutil.disk_usage(nearest_existing(path)).free
-
-
 def own_cgroups(view: HostView) -> list[tuple[str, Path]]:
     """Return each cgroup hierarchy's controllers (none in v2) and this process's path in it."""
     lines = re.findall(r"^\d+:([^:\n]*):/*(.*)$", view.read("/proc/self/cgroup"), re.MULTILINE)
@@ -128,7 +126,7 @@ def disk_needs(settings: Settings) -> DiskNeeds:
     built_in = shipped.catalogue("disk")
     try:
         sizes = msgspec.convert({**built_in, **settings.disk_gib}, dict[str, _Gib])
-        return msgspec.convert({step: int(gib * GIB) for step, gib in sizes.items()}, DiskNeeds)
+        return msgspec.convert({step: int(size * GIB) for step, size in sizes.items()}, DiskNeeds)
     except msgspec.ValidationError as error:
         raise UsageError(
             f"The [disk-gib] table in the settings file is wrong: {error}.",

@@ -56,9 +56,6 @@ class Anonymiser:
         hidden = self.hide(str(path))
         return Path(_OTHER_HOME.sub(lambda m: m[0] if "/_" in m[0] else f"{m[1]}/_other_", hidden))
 
-    def reveal_path(self, path: str) -> Path:
-        return Path(self.reveal(path))
-
 
 class Recorder(HostView):
     def __init__(self, view: HostView) -> None:
@@ -142,11 +139,11 @@ class SavedView(HostView):
 
     def resolve(self, path: Path) -> Path:
         target = self._manifest.links.get(self._key(path))
-        return self._anonymiser.reveal_path(target) if target else path
+        return Path(self._anonymiser.reveal(target)) if target else path
 
     def which(self, program: str) -> Path | None:
         found = self._manifest.programs.get(program)
-        return self._anonymiser.reveal_path(found) if found else None
+        return Path(self._anonymiser.reveal(found)) if found else None
 
     def node(self, path: Path) -> Node | None:
         found, recorded = super().node(path), self._manifest.nodes.get(str(path))

@@ -42,7 +42,7 @@ def fetch(names: Sequence[str], settings: Settings, kept: Path) -> None:
         if is_ours_or_local or (_checkpoint(recipe, kept) and not settings.upgrade):
             continue
         revision = str(recipe.flags.get("revision", "main"))
-        found = checkpoints.read(recipe.model, revision, online=not settings.offline, token=None)
+        found = checkpoints.read(recipe.model, revision, online=not settings.offline)
         if not found:
             raise FetchError(
                 f"Can't get the config.json of {recipe.model}, which says what kernels it needs.",
@@ -101,7 +101,7 @@ def _checkpoint(recipe: Recipe, kept: Path) -> Checkpoint | None:
         return checkpoints.of_recipe(ours)
     checkpoints.require_checkpoint(recipe.model)
     if not hub.is_hub_id(recipe.model):
-        found = checkpoints.read(recipe.model, "", online=False, token=None)
+        found = checkpoints.read(recipe.model)
         return _with_architecture(found, recipe)
     return stored.recall(_copy_of(recipe, kept), Checkpoint)
 

@@ -89,7 +89,9 @@ def of_recipe(recipe: Recipe) -> Checkpoint:
     )
 
 
-def read(model: str, revision: str, *, online: bool, token: str | None) -> Checkpoint | None:
+def read(
+    model: str, revision: str = "", *, online: bool = False, token: str | None = None
+) -> Checkpoint | None:
     """Describe the model from its folder, the cache or the hub. Return None if that fails.
 
     vLLM may still get the files, and says why if it can't.

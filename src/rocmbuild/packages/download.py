@@ -8,16 +8,17 @@ import tarfile
 import time
 import zipfile
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
+
+from msgspec import Struct
 
 from rocmbuild import files, network, owned
 from rocmbuild.credentials import link_for, without_credentials
 from rocmbuild.errors import FetchError, HostError
 from rocmbuild.events import Progress
-from rocmbuild.host.resources import GIB, free_disk
+from rocmbuild.host.resources import GIB, gib, nearest_existing
 from rocmbuild.network import BadStatus, HttpRequest, RequestFailed, TooLarge
 from rocmbuild.packages import uv_settings
 from rocmbuild.packages.pins import Pin, filename_of
@@ -208,8 +209,7 @@ class Downloads:
             raise
 
 
-@dataclass
-class _Transfer:
+class _Transfer(Struct):
     """Downloads one version of the file at `url` into `part`, which may hold its start."""
 
     downloads: Downloads
@@ -315,9 +315,9 @@ def is_what_its_name_says(file: Path, name: str) -> bool:
 
 
 def require_disk(folder: Path, needed: int, purpose: str) -> None:
-    if (free := free_disk(folder)) < needed:
+    if (free := shutil.disk_usage(nearest_existing(folder)).free) < needed:
         raise HostError(
-            f"{folder} has {free / GIB:.1f} GiB free, and {purpose} needs {needed / GIB:.1f} GiB.",
+            f"{folder} has {gib(free)} free, and {purpose} needs {gib(needed)}.",
             "Free some space (rocmbuild clean), or move --work-dir, --cache-dir or --out.",
         )
 

@@ -15,7 +15,6 @@ import os
 import signal
 import time
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
 
@@ -36,10 +35,9 @@ class _Checked(Struct, frozen=True):
     fingerprints: frozenset[str] = frozenset()
 
 
-@dataclass
-class Damage:
-    incomplete: set[str] = field(default_factory=set)
-    changed: set[str] = field(default_factory=set)
+class Damage(Struct):
+    incomplete: set[str] = set()
+    changed: set[str] = set()
     """Packages with edited files. uv links files from its cache, so the cache is damaged too."""
 
     @property
@@ -47,8 +45,7 @@ class Damage:
         return sorted(self.incomplete | self.changed)
 
 
-@dataclass(frozen=True)
-class _Part:
+class _Part(Struct, frozen=True):
     """Some of a package's files. RECORD's rows have each one's path, hash and size."""
 
     package: str
@@ -75,9 +72,7 @@ class _Part:
 
     def differing(self) -> set[tuple[str, str]]:
         """Return the path and the actual hash of each file that doesn't have its row's hash."""
-        from rocmbuild.wheels.write import (
-            record_hash,  # Imported late, to start `check_ahead` soon.
-        )
+        from rocmbuild.wheels.write import record_hash  # Late, to start `check_ahead` soon.
 
         found = set()
         for path, listed, _ in self.rows:

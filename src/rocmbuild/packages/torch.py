@@ -7,7 +7,6 @@ has strangers' uploads under the same names.
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec import Struct
@@ -57,11 +56,10 @@ def triton_alias(folder: Path, name: str, version: str) -> Path:
     )
 
 
-@dataclass
-class Taken:
+class Taken(Struct):
     pin: Pin
     wheel: Path
-    extras: set[str] = field(default_factory=set)
+    extras: set[str] = set()
 
     @property
     def requirement(self) -> str:
@@ -69,8 +67,7 @@ class Taken:
         return f"{self.pin.name}{extras} @ {self.wheel.as_uri()}"
 
 
-@dataclass
-class Closure:
+class Closure(Struct):
     """The vendor's packages that some requirements lead to."""
 
     index: Index
@@ -79,7 +76,7 @@ class Closure:
     anchor: Version
     """The version of torch. The other packages have to share its nightly date and ROCm."""
     owns: Callable[[str], bool] = is_vendors
-    taken: dict[str, Taken] = field(default_factory=dict)
+    taken: dict[str, Taken] = {}
     triton: Requirement | None = None
     """The Triton that torch requires, whether or not the index has it."""
 

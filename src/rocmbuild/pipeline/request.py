@@ -4,11 +4,12 @@
 """
 
 import re
-from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 from typing import Self
 
+from msgspec import Struct
+from msgspec.structs import replace
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
@@ -45,8 +46,7 @@ from rocmbuild.wheelhouse.manifest import DEPENDENCIES
 _TORCH_KINDS = ("auto", "release", "nightly")
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Struct, frozen=True):
     settings: Settings
     view: HostView
     catalogue: Catalogue
@@ -72,43 +72,24 @@ class Request:
     """For a bisect, the known faults that don't fail the build. Its checks aren't recorded."""
 
     @classmethod
-    def of(cls, settings: Settings, view: HostView, name: str | None = None) -> Self:
-        """Return the request for `settings`, or raise an error if they are invalid. No network."""
+    def of(
+        cls,
+        settings: Settings,
+        view: HostView,
+        name: str | None = None,
+        fetched: Origin | None = None,
+    ) -> Self:
+        """Return the request for `settings`, or raise an error if they are invalid. No network.
+
+        `fetched` is the source that the settings name, once it has been pinned.
+        """
         locked_build = lock.read_locked_build(settings.lock) if settings.lock else None
         if locked_build:
             settings = lock.repeating(settings, locked_build)
         _check(settings)
         catalogue = load_catalogue(settings)
         named = origins.origin(settings, catalogue)
-        request = cls._for_source(settings, view, catalogue, locked_build, named, None)
-        return replace(request, name=name)
 
-    def pinned(self, task: Task, scratch: Path) -> Self:
-        """Fetch the source, patches and models, and return the request for exactly those."""
-        settings, kept = self.settings, self.workspace.git_pins
-        newest = settings.upgrade or settings.upgrade_source
-        origin = self.named.pin(self.context.git(task), self.fetcher(task, scratch), newest=newest)
-        downloads = Downloads(
-            task, settings.cache_dir, offline=settings.offline, indexes=settings.patch
-        )
-        patches.fetch_named(settings.patch, kept, downloads, newest=newest)
-        selection.fetch([*settings.only_for, *settings.attention_for], settings, kept)
-        request = self._for_source(
-            settings, self.view, self.catalogue, self.locked_build, self.named, origin
-        )
-        return replace(request, name=self.name, force=self.force, tolerated=self.tolerated)
-
-    @classmethod
-    def _for_source(
-        cls,
-        settings: Settings,
-        view: HostView,
-        catalogue: Catalogue,
-        locked_build: LockedBuild | None,
-        named: Origin,
-        fetched: Origin | None,
-    ) -> Self:
-        """Return the request for the source `named`, which is `fetched` once it has been pinned."""
         kept = Workspace(settings.work_dir).git_pins
         origin = fetched or named.as_pinned(PinnedRefs(kept))
         vllm = origins.guess(origin, catalogue)
@@ -137,7 +118,21 @@ class Request:
                 selection.read(settings.attention_for, settings, choice.archs, kept)
             ),
             is_pinned=bool(fetched),
+            name=name,
         )
+
+    def pinned(self, task: Task, scratch: Path) -> Self:
+        """Fetch the source, patches and models, and return the request for exactly those."""
+        settings, kept = self.settings, self.workspace.git_pins
+        newest = settings.upgrade or settings.upgrade_source
+        origin = self.named.pin(self.context.git(task), self.fetcher(task, scratch), newest=newest)
+        downloads = Downloads(
+            task, settings.cache_dir, offline=settings.offline, indexes=settings.patch
+        )
+        patches.fetch_named(settings.patch, kept, downloads, newest=newest)
+        selection.fetch([*settings.only_for, *settings.attention_for], settings, kept)
+        request = self.of(settings, self.view, self.name, origin)
+        return replace(request, force=self.force, tolerated=self.tolerated)
 
     @property
     def checked_models(self) -> tuple[str, ...]:

@@ -1,17 +1,16 @@
 """`all`, `stage` and `plan`, from the settings to the current build. Start at `run_stages`."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 from packaging.version import Version
 
 from rocmbuild import files
 from rocmbuild.builds import environment, kept_source, migrate, verdict
-from rocmbuild.builds.record import LOGS, BuildRecord, Value, read_record, write_record
+from rocmbuild.builds.record import BuildRecord, Value, read_record, write_record
 from rocmbuild.builds.store import Build, BuildStore, require_valid_name
 from rocmbuild.checks import Check, passed, standing_checks, updated_checks
 from rocmbuild.credentials import redact, storable
@@ -47,7 +46,7 @@ STAGES = (
     *(Source, Resolve, Venv, Torch, Triton, Amdsmi),
     *(Canary, FlashAttn, Vllm, Install, Verify, Publish),
 )
-STAGE_NAMES = tuple(stage.name for stage in STAGES)
+
 _FOR_ONE_RUN = ("upgrade", "upgrade-source", "offline", "jobs", "keep-vllm")
 
 
@@ -69,7 +68,7 @@ def run_stages(
     request, current = _request(settings, name)
     request.workspace.require_plain_path()
     gpu.skipped(settings.skip_gpu_test)  # A misspelt name fails now, and not at the end.
-    request = prepare(dataclasses.replace(request, force=force), emit, current)
+    request = prepare(replace(request, force=force), emit, current)
     return build(request, emit, last=last, rerun=rerun)
 
 
@@ -162,8 +161,7 @@ def holding(request: Request, emit: Listener) -> Iterator[Runner]:
         yield Runner(workspace, emit)
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(Struct, frozen=True):
     """The results of the stages. A run that stops at an early stage leaves some fields empty."""
 
     request: Request
@@ -185,8 +183,7 @@ class Result:
         return error
 
 
-@dataclass(frozen=True)
-class BuildPlan:
+class BuildPlan(Struct, frozen=True):
     request: Request
     compared: Compared | None
     """None if there is no current build."""
@@ -247,21 +244,19 @@ def _record_and_link(request: Request, made: Outcomes, stages: list[str]) -> Res
     else:
         manifest, wheel = Publish(request, made).inputs().manifest.value, None
         stages = [stage for stage in stages if stage not in ("verify", "wheelhouse")]
-        files.copy(request.workspace.log("verify"), venv / LOGS / "verify.log")
+        files.copy(request.workspace.log("verify"), venv / environment.LOGS / "verify.log")
     before = verdict.stored(venv)
     if wheel and (venv / environment.WHEEL_LINK).resolve() != wheel.resolve():
         files.point(venv / environment.WHEEL_LINK, wheel)
     for stage in stages:
         log = (request.workspace.records(stage) / "latest").resolve().with_suffix(".log")
-        copy = venv / LOGS / f"{stage}.log"
+        copy = venv / environment.LOGS / f"{stage}.log"
         if log.exists() and files.stamp(copy) != files.stamp(log):
             copy.parent.mkdir(exist_ok=True)
             copy.unlink(missing_ok=True)
             files.link_or_copy(log, copy)
-    record, checks = (
-        BuildRecord.of_manifest(manifest),
-        standing_checks(before, made[CheckResults].checks),
-    )
+    record = BuildRecord.of_manifest(manifest)
+    checks = standing_checks(before, made[CheckResults].checks)
     record = replace(
         record, settings=record.settings | _as_typed(request, record), flags=_flags(request)
     )

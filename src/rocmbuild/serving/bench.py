@@ -1,6 +1,5 @@
 """Run `vllm bench serve`, and store its results."""
 
-import datetime
 import math
 import os
 import random
@@ -14,6 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from rocmbuild import credentials, diagnose, network, process, stored
+from rocmbuild.builds.record import now
 from rocmbuild.errors import CheckError, UsageError
 from rocmbuild.models import hub
 from rocmbuild.process import Task
@@ -233,11 +233,11 @@ def _warm_up(client: Client, model: ServedModel, load: BenchLoad) -> None:
 
 
 def _result(model: ServedModel, load: BenchLoad, runs: Sequence[Run]) -> BenchResult:
-    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+
     # The user's own flags may hold a header with a key, so only their names are kept.
     names = tuple(word.partition("=")[0] for word in load.extra if word.startswith("--"))
     kept = msgspec.structs.replace(load, extra=names)
-    return BenchResult(model=model.id, date=now, load=kept, runs=tuple(runs))
+    return BenchResult(model=model.id, date=now(), load=kept, runs=tuple(runs))
 
 
 def _failure(message: str, lines: list[str]) -> CheckError:

@@ -90,6 +90,14 @@ class _Models(Struct, frozen=True):
     data: list[ServedModel]
 
 
+def api_key(given: str | None) -> str:
+    """Return `given` or the user's key, without the white space that a file's line leaves in it."""
+    key = (given or os.environ.get(KEY_VARIABLE, "")).strip()
+    if not re.fullmatch(r"[ -~]*", key):
+        raise UsageError(f"{KEY_VARIABLE} is not one line of ASCII.", "Set it again.")
+    return key
+
+
 class Client:
     """Sends each request once, and waits `timeout` seconds for its whole answer.
 
@@ -111,9 +119,7 @@ class Client:
                 f"{url} is not a server's address.",
                 f"Give one like {DEFAULT_URL}, and any key in {KEY_VARIABLE}.",
             )
-        self.key = (key or os.environ.get(KEY_VARIABLE, "")).strip()
-        if not re.fullmatch(r"[ -~]*", self.key):
-            raise UsageError(f"{KEY_VARIABLE} is not one line of ASCII.", "Set it again.")
+        self.key = api_key(key)
         self._is_key_withheld = network.is_in_clear(self.url) and not (key or key_over_http)
         self.key = "" if self._is_key_withheld else self.key
         self.timeout, self._session = timeout, Session(retries=False)

@@ -14,6 +14,7 @@ from rocmbuild.serving import flags
 from rocmbuild.serving.client import KEY_VARIABLE
 from rocmbuild.serving.flags import Flag
 from rocmbuild.serving.plan import ServerPlan, Variable
+from rocmbuild.verify.prober import ON_LOOPBACK
 
 _MIDDLEWARE = Flag(
     ("--middleware", "rocmbuild_guard.Guard"),
@@ -46,12 +47,7 @@ def guarded(plan: ServerPlan, *, in_container: bool = False) -> ServerPlan:
         env["ROCMBUILD_GUARD_PINS"] = Variable(json.dumps(pins), "no other revision is loaded")
     if not _links(plan) and plan.machines == 1:
         why = "the server's processes talk to each other on this machine only"
-        inside = {
-            "VLLM_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "NCCL_SOCKET_IFNAME": "lo",
-        }
-        env |= {name: Variable(value, why) for name, value in inside.items()}
+        env |= {name: Variable(value, why) for name, value in ON_LOOPBACK.items()}
     # Every user can read a command line, so the guard puts the flags' secrets back in the server.
     words, hidden = credentials.set_aside([word for one in merged.values() for word in one.words])
     rest = iter(words)

@@ -1,7 +1,6 @@
 """Merge a server's flags and variables from the GPU, the recipe, tuning and the user."""
 
 import os
-import re
 import socket
 from collections.abc import Mapping, Sequence
 
@@ -15,7 +14,7 @@ from rocmbuild.models.checkpoints import Checkpoint
 from rocmbuild.models.recipes import FlagValue, Layer, Recipe, ServingCatalogue, Target
 from rocmbuild.serving import flags, memory
 from rocmbuild.serving.access import ANY, CLOSED, Access
-from rocmbuild.serving.client import KEY_VARIABLE
+from rocmbuild.serving.client import KEY_VARIABLE, api_key
 from rocmbuild.serving.flags import Flag
 from rocmbuild.serving.memory import ServerGpus
 from rocmbuild.stacks.catalogue import is_among
@@ -179,10 +178,7 @@ def private(plan: ServerPlan) -> ServerPlan:
 
 
 def _key(given: str, access: Access) -> dict[str, str]:
-    """Return the API key's variable, without the white space that a file's line leaves in it."""
-    key = (given or os.environ.get(KEY_VARIABLE, "")).strip()
-    if not re.fullmatch(r"[ -~]*", key):
-        raise UsageError(f"{KEY_VARIABLE} is not one line of ASCII.", "Set it again.")
+    key = api_key(given)
     if key and access.keyless:
         raise UsageError("--no-key contradicts the API key.", f"Unset {KEY_VARIABLE}, or keep it.")
     key = key or ("" if access.keyless else access.kept_key)

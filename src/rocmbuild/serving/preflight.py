@@ -11,7 +11,7 @@ from packaging.version import InvalidVersion, Version
 from rocmbuild.builds.record import read_record
 from rocmbuild.checks import Check, passed
 from rocmbuild.host.gpus import selections
-from rocmbuild.host.resources import GIB
+from rocmbuild.host.resources import gib
 from rocmbuild.kernels import families
 from rocmbuild.kernels.families import KernelNeeds, Kernels
 from rocmbuild.models import hub
@@ -106,7 +106,7 @@ def free_memory(plan: ServerPlan, *, starts: bool) -> list[Check]:
     free = memory.unused(need, plan.device)
     if asked <= free or _memory(plan).status == "fail":
         return []
-    detail = f"vLLM would take {_gib(asked)}, and other programs now leave only {_gib(free)}."
+    detail = f"vLLM would take {gib(asked)}, and other programs now leave only {gib(free)}."
     fix = "Stop other servers or large programs"
     fix += "." if need.least > free else f", or lower -- --{memory.SHARE}."
     # With a fixed size for the KV cache, vLLM takes only what the model needs.
@@ -241,8 +241,8 @@ def _memory(plan: ServerPlan) -> Check:
     need, device, budget = plan.need, plan.device, _budget(plan)
     if not device.memory:
         return Check("memory", "skip", f"{_needs(plan)}; the GPU's memory is unknown.")
-    overstated = f", though the driver tells vLLM of {_gib(device.memory)}"
-    detail = f"{_needs(plan)}; it may use {_gib(budget)} of {_gib(device.usable)}"
+    overstated = f", though the driver tells vLLM of {gib(device.memory)}"
+    detail = f"{_needs(plan)}; it may use {gib(budget)} of {gib(device.usable)}"
     detail += f"{overstated}." if device.memory > device.usable else "."
     largest = memory.largest_share(need, device)
     if (plan.checkpoint.weights and need.least > budget) or 0 < device.spare_ram < need.beside:
@@ -258,11 +258,11 @@ def _needs(plan: ServerPlan) -> str:
     need = plan.need
     if not plan.checkpoint.weights:
         return "The size of the weights is unknown"
-    kv = f"{_gib(need.kv)} of KV cache for {need.length} tokens"
-    beside = f", and {_gib(need.beside)} more of the system's memory" if need.beside else ""
+    kv = f"{gib(need.kv)} of KV cache for {need.length} tokens"
+    beside = f", and {gib(need.beside)} more of the system's memory" if need.beside else ""
     return (
-        f"It needs {_gib(need.least)}{' on each GPU' if need.gpus > 1 else ''}, with"
-        f" {_gib(need.weights)} of weights and {kv if need.kv else 'no KV cache counted'}"
+        f"It needs {gib(need.least)}{' on each GPU' if need.gpus > 1 else ''}, with"
+        f" {gib(need.weights)} of weights and {kv if need.kv else 'no KV cache counted'}"
         f" (by {plan.checkpoint.source}){beside}"
     )
 
@@ -281,10 +281,6 @@ def _ways_to_fit(plan: ServerPlan, budget: float, largest_share: float) -> str:
     if device.is_apu:
         ways.append("rocmbuild doctor shows whether the GPU can be given more memory.")
     return " ".join(ways) or "Choose a smaller model."
-
-
-def _gib(size: float) -> str:
-    return f"{size / GIB:.1f} GiB"
 
 
 def _only_for(model: KernelNeeds, plan: ServerPlan, built: Kernels, venv: Path) -> Check:

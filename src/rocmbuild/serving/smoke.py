@@ -187,11 +187,11 @@ class Smoke:
         steps: dict[str, Callable[[], Outcome]] = {
             "models": self._models,
             "completion": self._completion,
-            "chat": self._chat,
+            "chat": lambda: self._capital(self._chat_answer),
             "image": lambda: self._media("image", sample_image),
             "video": lambda: self._media("video", sample_video),
             "thinking": self._thinking,
-            "stream": self._stream,
+            "stream": lambda: self._capital(self._streamed_answer),
             "tools": self.tools,
         }
         lost = ""
@@ -230,8 +230,8 @@ class Smoke:
         speed = f"{self.tokens_per_second} tokens a second over {tokens} tokens"
         return "ok", f"{speed}; the first request took {first.seconds:.1f} s.", ""
 
-    def _chat(self) -> Outcome:
-        return self._expect("Paris", chat_body(self._model, _FRANCE), self._chat_answer)
+    def _capital(self, send: Callable[[Body], _Answer]) -> Outcome:
+        return self._expect("Paris", chat_body(self._model, _FRANCE), send)
 
     def _media(self, kind: str, make: Callable[[], str]) -> Outcome:
         if own := self._own[kind]:
@@ -259,9 +259,6 @@ class Smoke:
             fix = "If the model can think, serve it with -- --reasoning-parser qwen3, or its own."
             return "warn", "The switch changes the prompt, but no thinking came back.", fix
         return "skip", "The model has no thinking mode.", ""
-
-    def _stream(self) -> Outcome:
-        return self._expect("Paris", chat_body(self._model, _FRANCE), self._streamed_answer)
 
     def _streamed_answer(self, body: Body) -> _Answer:
         chunks = self._client.stream("chat/completions", _Chunk, body)

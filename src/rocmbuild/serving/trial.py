@@ -49,7 +49,7 @@ def run(request: ServeRequest, tuned: Tuned, watcher: TrialWatcher) -> None:
         source = hub.download_without_weights(model, revision(plan), token, offline)
     with tempfile.TemporaryDirectory(prefix="rocmbuild-trial-") as folder:
         kept, layers = write(source, Path(folder))
-        cut = checkpoints.read(folder, "", online=False, token=None)
+        cut = checkpoints.read(folder)
         if cut and cut.quantization in _BY_HEADERS:
             write_headers(_headers(plan, source), Path(folder))
         plan = replace(private(plan), recipe=replace(plan.recipe, model=folder))
@@ -94,7 +94,7 @@ def write_headers(entries: dict[str, object], target: Path) -> None:
 
 def _headers(plan: ServerPlan, source: Path) -> dict[str, object]:
     """Return each tensor's entry in the headers of the model's safetensors files."""
-    whole = checkpoints.read(str(source), "", online=False, token=None)
+    whole = checkpoints.read(str(source))
     if whole and whole.weights:
         return {**hub.headers_in(sorted(source.glob("[!.]*.safetensors")))}
     if not hub.is_hub_id(model := plan.recipe.model):

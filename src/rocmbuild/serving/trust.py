@@ -58,10 +58,8 @@ def pinned(plan: ServerPlan, revisions: Revisions) -> ServerPlan:
     own = commit(model, flags.text(seen, "revision"))
     _refuse_draft(model, own)
     found = {"revision": own}
-    tokenizer, asked = (
-        flags.text(seen, "tokenizer") or model,
-        flags.text(seen, "tokenizer-revision"),
-    )
+    tokenizer = flags.text(seen, "tokenizer") or model
+    asked = flags.text(seen, "tokenizer-revision")
     if asked or tokenizer != model:  # vLLM would look for the model's commit in that repository.
         found["tokenizer-revision"] = commit(tokenizer, asked) or (own and (asked or "main"))
 

@@ -16,7 +16,7 @@ from packaging.version import Version
 from rocmbuild import files, network, owned, stored
 from rocmbuild.credentials import login_of, storable, without_credentials
 from rocmbuild.errors import FetchError, UsageError
-from rocmbuild.process import DOWNLOAD_SECONDS, GIT, Completed, Task, inherited
+from rocmbuild.process import DOWNLOAD_SECONDS, GIT, Argv, Completed, Task, inherited
 from rocmbuild.sources import trees
 from rocmbuild.stacks.catalogue import Facts
 
@@ -35,10 +35,6 @@ _SLOWEST = {"GIT_HTTP_LOW_SPEED_LIMIT": "500", "GIT_HTTP_LOW_SPEED_TIME": "300"}
 class GitRef(Struct, frozen=True):
     url: str
     ref: str
-
-    @staticmethod
-    def is_one(text: str) -> bool:
-        return "://" in text or text.startswith("git@")
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -198,10 +194,8 @@ class _BareCopy(Struct, frozen=True):
         if network.is_in_clear(real):
             # git would offer what netrc, a credential helper or http.extraHeader has for the host.
             proxy = ask("config", "--get-urlmatch", "http.proxy", real)
-            url, env = (
-                real,
-                inherited("*_PROXY", "*_proxy", "GIT_SSL_*", "SSL_*") | NO_SETTINGS | own,
-            )
+            url = real
+            env = inherited("*_PROXY", "*_proxy", "GIT_SSL_*", "SSL_*") | NO_SETTINGS | own
             env |= {"http_proxy": proxy} if proxy else {}
             rule = "http.followRedirects=initial"
         elif network.origin_of(real)[0] == "http":  # A redirect could lead off loopback.
@@ -306,23 +300,13 @@ def requirements_date(task: Task, folder: Path) -> date | None:
     """Return the day on which a checkout's requirements last changed, unless that is unknown."""
     if not (folder / ".git").exists():
         return None
-    git = [
-        "git",
-        "--no-optional-locks",
-        "--git-dir",
-        str(folder / ".git"),
-        "--work-tree",
-        str(folder),
-    ]
+    git: Argv = ["git", "--no-optional-locks", "--git-dir", folder / ".git", "--work-tree", folder]
 
     def ask(*words: str) -> str:
         return task.run([*git, *words, "--", "requirements"], cwd=folder, capture=True).stdout
 
-    return (
-        None
-        if ask("status", "--porcelain", "--untracked-files=normal")
-        else date_in(ask(*LAST_CHANGE))
-    )
+    is_edited = ask("status", "--porcelain", "--untracked-files=normal")
+    return None if is_edited else date_in(ask(*LAST_CHANGE))
 
 
 def require_trusted(task: Task, folder: Path) -> None:

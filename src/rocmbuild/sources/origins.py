@@ -1,7 +1,4 @@
-"""The kinds of vLLM source that --vllm can name. Each identifies and fetches itself.
-
-The published releases are in release_origins.py.
-"""
+"""The kinds of vLLM source that --vllm can name. Each identifies and fetches itself."""
 
 import functools
 import re
@@ -15,7 +12,8 @@ from msgspec import Struct
 from packaging.version import InvalidVersion, Version
 
 from rocmbuild import files, stored
-from rocmbuild.errors import FetchError, UsageError, suggest
+from rocmbuild.errors import UsageError, suggest
+from rocmbuild.packages.download import NotCached
 from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.process import Task
 from rocmbuild.settings import FILE_NAME, Settings
@@ -61,20 +59,18 @@ class Fetched(Struct, frozen=True):
 
 
 class Origin(ABC):
+    moves = False
+    """Whether the name can stand for another source later, so that it has to be pinned."""
+
     @property
     def release(self) -> Release | None:
         """The catalogue's entry, for a source that is a published release."""
         return None
 
     @property
-    @abstractmethod
     def facts(self) -> Facts | None:
         """The source's needs. None until `pin` has fetched the source."""
-
-    @property
-    def moves(self) -> bool:
-        """Whether the name can stand for another source later, so that it has to be pinned."""
-        return False
+        return self.release
 
     @property
     def in_place(self) -> Path | None:
@@ -96,9 +92,9 @@ class Origin(ABC):
         """Everything that determines the source's files, as JSON."""
 
     @property
-    @abstractmethod
     def address(self) -> str | None:
         """The value of --vllm that gives the same source on another machine, if there is one."""
+        return self.place
 
     @abstractmethod
     def fetch(self, context: Fetching, tree: Path) -> Fetched:
@@ -126,10 +122,6 @@ class ListedRelease(Origin):
         return self.entry
 
     @property
-    def facts(self) -> Facts:
-        return self.entry
-
-    @property
     def place(self) -> str:
         return self.entry.version
 
@@ -137,10 +129,6 @@ class ListedRelease(Origin):
     def key(self) -> Mapping[str, object]:
         entry = self.entry
         return {"release": entry.version, "sdist": entry.sdist_sha256, "wheel": entry.wheel_sha256}
-
-    @property
-    def address(self) -> str:
-        return self.entry.version
 
     def fetch(self, context: Fetching, tree: Path) -> Fetched:
         sha256 = self.entry.sdist_sha256
@@ -162,14 +150,7 @@ class UnlistedRelease(Origin):
     version: str | None
     """None for the newest release."""
     catalogue: Catalogue
-
-    @property
-    def facts(self) -> None:
-        return None
-
-    @property
-    def moves(self) -> bool:
-        return True
+    moves = True
 
     @property
     def place(self) -> str:
@@ -178,10 +159,6 @@ class UnlistedRelease(Origin):
     @property
     def key(self) -> Mapping[str, object]:
         return {"release": self.place, "sdist": "not fetched yet"}
-
-    @property
-    def address(self) -> str:
-        return self.place
 
     def as_pinned(self, pins: PinnedRefs) -> Origin:
         if not (found := stored.recall(self._file(pins), Release)):
@@ -194,9 +171,7 @@ class UnlistedRelease(Origin):
         if known.release and (self.version or client.offline):
             return known
         if client.offline:
-            raise FetchError(
-                f"vLLM {self.version} is not in the cache.", "Run once without --offline."
-            )
+            raise NotCached(f"vLLM {self.version}")
         listing = newest_release(fetcher, f"=={self.version}" if self.version else f">={OLDEST}")
         if listing is None:
             raise UsageError(
@@ -221,14 +196,11 @@ class UnlistedRelease(Origin):
 class Repository(Origin):
     ref: GitRef
     commit: Commit | None = None
+    moves = True
 
     @property
     def facts(self) -> Facts | None:
         return self.commit.facts if self.commit else None
-
-    @property
-    def moves(self) -> bool:
-        return True
 
     @property
     def pinned_commit(self) -> str | None:
@@ -378,4 +350,4 @@ def git_ref(named: str) -> GitRef | None:
         return GitRef(f"{pull[1]}.git" if pull[1] else UPSTREAM, f"refs/pull/{pull[2]}/head")
     if named == "main" or re.fullmatch(r"[0-9a-fA-F]{7,40}", named):
         return GitRef(UPSTREAM, named.lower())
-    return GitRef.parse(named) if GitRef.is_one(named) else None
+    return GitRef.parse(named) if "://" in named or named.startswith("git@") else None

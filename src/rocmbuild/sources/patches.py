@@ -58,9 +58,14 @@ def read(path: Path) -> Patch:
     return Patch(path.name, text if text.endswith("\n") else text + "\n")
 
 
+@functools.cache
 def built_in(folder: str = "fixes") -> list[Patch]:
     """Return the built-in patches in one folder of patches/vllm, in the order of applying."""
-    return list(_built_in(folder))
+    found = []
+    for path in sorted((shipped("patches") / "vllm").glob(f"{folder}/*.patch")):
+        text = read(path).text
+        found.append(Patch(path.name, text, re.findall(r"(?m)^Versions: (.+)$", text)[-1]))
+    return found
 
 
 def apply(task: Task, patch: Patch, tree: Path, scratch: Path) -> None:
@@ -119,16 +124,6 @@ def fetch_named(named: Sequence[str], kept: Path, downloads: Downloads, *, newes
         check = functools.partial(_check, shown, wanted)
         downloads.refresh(_of_diff(address), copy, files.MOST_TEXT, check, has_hash=bool(wanted))
         downloads.task.note(f"The patch {shown} has the hash {read(copy).sha256}.")
-
-
-@functools.cache
-def _built_in(folder: str) -> list[Patch]:
-    found = []
-    for path in sorted((shipped("patches") / "vllm").glob(f"{folder}/*.patch")):
-        text = read(path).text
-        header = dict(re.findall(r"^(Reason|Versions): (.+)$", text, re.MULTILINE))
-        found.append(Patch(path.name, text, header["Versions"]))
-    return found
 
 
 def _placing(patch: Patch, tree: Path) -> list[str]:

@@ -63,18 +63,15 @@ def read_facts(text_of: Reader, version: str, changed: date | None = None) -> Fa
     )
     sdk = argument(r'ROCM_SDK_VERSION="?(\d+\.\d+)')
     rocm = sdk or argument(r"BASE_IMAGE=rocm/\S+?:(\d+\.\d+(?:\.\d+)?)")
-    triton_url, triton_ref = (
-        argument(r'TRITON_REPO="?([^"\s]+)'),
-        argument(r'TRITON_BRANCH="?(\w+)'),
-    )
+    triton_url = argument(r'TRITON_REPO="?([^"\s]+)') or "https://github.com/ROCm/triton.git"
+    triton_ref = argument(r'TRITON_BRANCH="?(\w+)')
     hip, host, optional = _modules(text_of("setup.py"), text_of("CMakeLists.txt"))
     return Facts(
         version=version,
         torch=torch,
         torchvision=vision or f"0.{Version(torch).minor + _VISION_OFFSET}",
         triton=argument(r'TRITON_(?:VERSION="?|BRANCH=.*release/\D*)(\d+\.\d+)'),
-        triton_git=triton_ref
-        and f"{triton_url or 'https://github.com/ROCm/triton.git'}@{triton_ref}",
+        triton_git=triton_ref and f"{triton_url}@{triton_ref}",
         rocm=rocm and ".".join(rocm.split(".")[:2]),
         python=_python_range(project),
         hip_modules=hip,

@@ -1,7 +1,6 @@
 """Choose the stack that suits a vLLM source, the settings and the machine."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec import Struct
@@ -88,8 +87,7 @@ class StackQuery(Struct, frozen=True):
         )
 
 
-@dataclass(frozen=True)
-class PassedOver:
+class PassedOver(Struct, frozen=True):
     """An installed ROCm that `auto` didn't take, and the note that says why."""
 
     rocm: Rocm
@@ -98,8 +96,7 @@ class PassedOver:
     """Whether its missing packages are the reason."""
 
 
-@dataclass
-class StackChoice:
+class StackChoice(Struct):
     """The chosen stack. `problems` say why `all` can't go on.
 
     A stack is chosen even then, so that `plan` can print it.
@@ -109,9 +106,9 @@ class StackChoice:
     stack: Stack
     rocm: Rocm | None = None
     """The installed ROCm to compile with. None for the pip SDK, or if it is missing."""
-    notes: list[Note] = field(default_factory=list)
-    problems: list[HostError] = field(default_factory=list)
-    passed_over: list[PassedOver] = field(default_factory=list)
+    notes: list[Note] = []
+    problems: list[HostError] = []
+    passed_over: list[PassedOver] = []
     why_sdk: Note | None = None
     """The one of the `notes` that says why the pip SDK is used, unless the user asked for it."""
 

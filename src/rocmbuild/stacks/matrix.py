@@ -1,7 +1,6 @@
 """List the CI jobs: one for each ROCm release, GPU target and vLLM source."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import product
 
 from msgspec import Struct
@@ -31,8 +30,7 @@ class LeftOut(Struct, frozen=True):
     reason: str
 
 
-@dataclass(frozen=True)
-class MatrixSource:
+class MatrixSource(Struct, frozen=True):
     name: str
     """What the names of its jobs say: a release or main, and nothing for the settings' source."""
     facts: Facts | None

@@ -1,6 +1,5 @@
 """A run of `tune`: start a server for each candidate, choose the winners, and store them."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -79,7 +78,8 @@ def run(request: ServeRequest, options: TuningOptions, watcher: TuningWatcher) -
     ledger.take(file.with_name(".lock"))
     for suffix in (".json", ".answers", *[".svg"] * (not options.plot)):
         ledger.claim(file.with_suffix(suffix))
-    with _alone(file.with_name(".lock")):
+    busy = BusyError("Another rocmbuild tune is measuring.", "Wait for it.")
+    with files.locked(file.with_name(".lock"), busy=busy):
         store = TuningStore(work, inputs)
         if options.again:
             store.forget_measurements()
@@ -144,15 +144,6 @@ def _named(every: list[Candidate], only: Sequence[str]) -> list[Candidate]:
             f"This GPU, build and model have no candidate {word}.", suggest(word, known)
         )
     return [one for one in every if not wanted or wanted & {one.group.lower(), one.name.lower()}]
-
-
-def _alone(lock: Path) -> contextlib.ExitStack:
-    held = contextlib.ExitStack()
-    try:
-        held.enter_context(files.locked(lock, wait=False))
-    except BlockingIOError:
-        raise BusyError("Another rocmbuild tune is measuring.", "Wait for it.") from None
-    return held
 
 
 def _measure(

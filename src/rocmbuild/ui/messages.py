@@ -173,16 +173,13 @@ def _parts(line: str, room: int, is_command: bool) -> list[str]:
     ending = " \\" if is_command else ""
     parts: list[str] = []
     # Text in backticks stays on one line if it can.
-    for word in (bit for one in words for bit in _bits(one, room, is_command)):
+    pieces = ([one] if is_command or len(one) <= room else one.split() for one in words)
+    for word in (bit for piece in pieces for bit in piece):
         if parts and len(f"{parts[-1]} {word}{ending}") <= room:
             parts[-1] += f" {word}"
         else:
             parts.append(margin + word)
     return [*(part + ending for part in parts[:-1]), *parts[-1:], *remark]
-
-
-def _bits(word: str, room: int, is_command: bool) -> list[str]:
-    return [word] if is_command or len(word) <= room else word.split()
 
 
 def _stream_of(out: Printer) -> TextIO:

@@ -22,16 +22,14 @@ _PROBES = Path(__file__).with_name("probes")
 LONGEST = 600
 # A GPU's run time prints a line such as "Memory access fault by GPU node-1" before it aborts.
 _LAST_WORDS = re.compile(r"(?m)^(?!Fatal Python).*\b(?:fault|HSA_STATUS_ERROR\w*|bad_alloc)\b.*")
-_QUIET = {
+# vLLM would look for this machine's address on the network, and listen there.
+ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_QUIET = ON_LOOPBACK | {
     "HF_HUB_OFFLINE": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "PYTHONFAULTHANDLER": "1",
     # Without this, importing vLLM on a GPU compiles an add-on that no probe uses.
     "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1",
-    # vLLM would look for this machine's address on the network, and listen there.
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
 }
 
 

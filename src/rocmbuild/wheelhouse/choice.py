@@ -4,10 +4,10 @@ import os
 import platform
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
+from msgspec import Struct
 from msgspec.structs import replace
 from packaging.version import Version
 
@@ -69,8 +69,7 @@ def open_wheelhouse(location: str, task: Task, settings: Settings) -> Wheelhouse
     return _unpacked(copy / name, copy)
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(Struct, frozen=True):
     gpus: Sequence[str]
     python: str | None
     """None if any Python version is acceptable."""

@@ -6,10 +6,10 @@ import hashlib
 import html
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
+from msgspec import Struct
 from msgspec.structs import replace
 from packaging.utils import canonicalize_name
 
@@ -60,8 +60,7 @@ def is_page(file: Path) -> bool:
     return file.is_file() and file.read_bytes().startswith(f'{_TOP}<a href="'.encode())
 
 
-@dataclass
-class Draft:
+class Draft(Struct):
     """A change to a wheelhouse.
 
     SHA256SUMS is the record of rocmbuild's files. The ledger holds the files that a change has yet
@@ -202,7 +201,11 @@ def superseded(house: Wheelhouse, keep: int) -> list[ListedBuild]:
             newer.append(verdict)
     # A build that was written twice keeps the entry that says that it failed.
     stays = {one.id for one in house.entries() if one.failed and one not in found}
-    return [one for one in found if not (one.id in stays and _records_failure(one))]
+    return [
+        one
+        for one in found
+        if not (one.id in stays and one.manifest and failures(one.manifest.checks))
+    ]
 
 
 def files_freed(house: Wheelhouse, gone: Collection[str]) -> set[str]:
@@ -370,10 +373,6 @@ def _require_something_whole(house: Wheelhouse, sums: dict[str, str]) -> None:
             f"Every build in {house.root} is damaged, so nothing is deleted.",
             "Copy the wheelhouse again, or delete builds one by one with --remove.",
         )
-
-
-def _records_failure(entry: ListedBuild) -> bool:
-    return bool(entry.manifest and failures(entry.manifest.checks))
 
 
 def _newest(house: Wheelhouse, entries: list[ListedBuild], choices: Choices) -> str | None:

@@ -1,6 +1,5 @@
 """`amdsmi`: make a wheel that provides `import amdsmi` from the build's unmodified ROCm tree."""
 
-import re
 from pathlib import Path
 
 from rocmbuild import files
@@ -77,14 +76,11 @@ class Amdsmi(BuildStage[_Inputs, AmdsmiWheel]):
             # The package is all that its packaging files install, and newer releases have none.
             members: dict[str, Path | bytes] = {**write.members_of(rocm.amdsmi, "amdsmi/")}
             wrapper = rocm.amdsmi / "amdsmi_wrapper.py"
-            private = (
-                re.search(r"libamd_smi_python\.so", wrapper.read_text())
-                if wrapper.exists()
-                else None
-            )
+            text = wrapper.read_text() if wrapper.exists() else ""
+            name = "libamd_smi_python.so" if "libamd_smi_python.so" in text else "libamd_smi.so"
             # The binding looks in its own folder, so it also works with no ROCm on the path.
             for library in sorted(rocm.lib.glob("libamd_smi.so*"))[-1:]:
-                members.setdefault(f"amdsmi/{private[0] if private else 'libamd_smi.so'}", library)
+                members.setdefault(f"amdsmi/{name}", library)
             return members | _starter("")
         raise CheckError(f"ROCm {rocm.version} at {rocm.root} has no share/amd_smi.", _FIX)
 

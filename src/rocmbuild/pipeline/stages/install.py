@@ -44,14 +44,15 @@ class Install(BuildStage[_Inputs, Environment]):
         packages, workspace = inputs.packages.value, job.context.workspace
         build_id = environment.id_of(inputs.python.version, packages)
         venv = environment.place(workspace, build_id)
-        marker = environment.make(job.fetcher, inputs.python, venv, packages, again=job.force)
+        with environment.staged(job.fetcher, inputs.python, venv, packages, again=job.force):
+            pass  # The `verify` stage checks it.
         if not job.force:
             for other in (workspace.current_link, *workspace.envs.glob("build-*")):
                 environment.share_bytecode(other, venv)
         vllm = venv.glob("lib/*/site-packages/vllm/*.so")
         return Environment(
             summary=f"{len(packages)} packages, as the build {build_id}",
-            files=(marker, venv / "bin/python", *vllm),
+            files=(venv / environment.MARKER, venv / "bin/python", *vllm),
             venv=venv,
             build_id=build_id,
         )

@@ -152,10 +152,8 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
             files.write(job.out / _TO_DOWNLOAD, "")
         files.write(job.out / "pylock.build.toml", pins.to_pylock(lock.build, python.version))
         files.write(job.out / "pylock.toml", pins.to_pylock(lock.runtime, python.version))
-        torch, from_cache = (
-            lock.pin("torch"),
-            job.context.offline and isinstance(inputs, _FromIndexes),
-        )
+        torch = lock.pin("torch")
+        from_cache = job.context.offline and isinstance(inputs, _FromIndexes)
         return Resolved(
             summary=f"{len(lock.runtime)} packages, torch {torch and torch.version}",
             files=(job.out / "pylock.toml", python.path),
@@ -178,10 +176,8 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
     def _lock_to_keep(self) -> Lock | None:
         if not self.settings.upgrade_source or self.settings.upgrade:
             return None
-        folder, torch = (
-            self.request.workspace.records(self.name),
-            records.plain(self._torch_request()),
-        )
+        folder = self.request.workspace.records(self.name)
+        torch = records.plain(self._torch_request())
         newest = sorted(folder.glob("*.json"), key=lambda file: -file.stat().st_mtime_ns)
         for record in filter(None, map(records.read, (folder / "latest", *newest))):
             same = (record.inputs.get("torch"), record.inputs["python"])

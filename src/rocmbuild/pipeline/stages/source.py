@@ -143,6 +143,7 @@ class Source(BuildStage[_Inputs, SourceTree]):
         files.remove(job.out)
         job.out.parent.mkdir(exist_ok=True)
         draft.rename(job.out)
+        copy = job.out / "triton_kernels" if kernels else None
         commit = f" (commit {found.commit[:12]})" if found.commit else ""
         return SourceTree(
             summary=f"vLLM {version}{commit}, patches: {len(applied)}, speed-ups: {len(faster)}",
@@ -157,13 +158,11 @@ class Source(BuildStage[_Inputs, SourceTree]):
             fixes=tuple(patch.name for patch in applied if patch.versions is not None),
             omitted=(*(one.omission.kernels for one in faster if one.omission), *left_out),
             kernels=chosen,
-            triton_kernels=job.out / "triton_kernels" if kernels else None,
+            triton_kernels=copy,
             triton_kernels_origin=kernels.origin if kernels else "not used",
             triton_kernels_is_substitute=bool(kernels and kernels.is_substitute),
             without_unknown=tuple(unknown),
-            triton_kernels_contents=trees.fingerprint(job.out / "triton_kernels")
-            if kernels
-            else None,
+            triton_kernels_contents=copy and trees.fingerprint(copy),
             requirements=listed.requirements,
             build_requirements=listed.build_requirements,
         )

@@ -9,9 +9,9 @@ from rocmbuild import files, process
 from rocmbuild.compile import backend
 from rocmbuild.compile.toolchain import find_ccache, without_users_settings
 from rocmbuild.engine.stage import Inputs, Job, Keyed, RunContext
-from rocmbuild.errors import CheckError, FetchError, HostError
+from rocmbuild.errors import CheckError, HostError
 from rocmbuild.packages import pins, torch
-from rocmbuild.packages.download import require_disk
+from rocmbuild.packages.download import NotCached, require_disk
 from rocmbuild.packages.pins import Pin
 from rocmbuild.packages.uv import Python
 from rocmbuild.pipeline.outcomes import BuildVenv, Resolved, TritonWheels
@@ -168,4 +168,4 @@ def _require_its_needs(source: Path, context: RunContext) -> None:
         raise HostError("Building Triton needs zlib.", "Install zlib1g-dev, or zlib-devel.")
     llvm = os.environ.get("LLVM_SYSPATH") or any(context.cache.glob("triton/*/llvm"))
     if text and context.offline and not llvm:
-        raise FetchError("Triton's LLVM is not in the cache.", "Run once without --offline.")
+        raise NotCached("Triton's LLVM")

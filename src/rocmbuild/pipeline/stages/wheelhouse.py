@@ -60,11 +60,8 @@ class Publish(BuildStage[_Inputs, Published]):
     outcome = Published
 
     def inputs(self) -> _Inputs:
-        source, python, locked_build = (
-            self.made[SourceTree],
-            self.made[Resolved].python,
-            self._locked_build(),
-        )
+        source, python = self.made[SourceTree], self.made[Resolved].python
+        locked_build = self._locked_build()
         packages, made = runtime_packages(self.made), self.made[Environment]
         manifest = Manifest(
             id=made.build_id,
