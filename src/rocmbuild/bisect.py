@@ -200,9 +200,7 @@ class Bisection(Struct, frozen=True):
         assert result.venv
         try:
             if not passed(result.checks):
-                failure = ChecksFailed(result.checks, "")
-                failure.stage, failure.log = "verify", workspace.log("verify")
-                raise failure
+                raise result.failure()
             _require_checked(result.checks, good.checked if good else ())
             with run.holding(request, self.emit) as runner, runner.logged("run") as task:
                 verdict = self._run_command(task, result.venv)

@@ -1,6 +1,7 @@
 """Run the checks on an environment that exists already, and store what they find."""
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -90,12 +91,10 @@ def run(
     if not (models or "check-model" in settings.given):
         models = models_of(record.checks if record else read_outside(venv))
     wheel = venv / environment.WHEEL_LINK
-    with tempfile.NamedTemporaryFile(
-        "w", prefix="rocmbuild-verify-", suffix=".log", delete=False
-    ) as file:
-        log, keep = Path(file.name), False
+    descriptor, name = tempfile.mkstemp(prefix="rocmbuild-verify-", suffix=".log")
+    log, keep = Path(name), False
     try:
-        with log.open("w") as stream:
+        with os.fdopen(descriptor, "w") as stream:
             checks = run_checks(
                 Task(stream),
                 venv,

@@ -16,6 +16,7 @@ from rocmbuild.serving.command import ENGINES
 from rocmbuild.serving.request import TIMEOUT, ServeRequest, list_recipes
 from rocmbuild.tuning import results
 from rocmbuild.ui import servers
+from rocmbuild.ui.messages import say
 
 _GROUPS = {
     "Who can connect": ("no-key", "allow-host", "allow-origin", "allow-media", "usage-stats"),
@@ -121,7 +122,9 @@ def command(
         if not call.as_json:
             servers.show_command(planned.command(planned.plan))
     else:
-        return 128 + launch.serve(request, tuned, view)
+        signal = launch.serve(request, tuned, view)
+        say("The server has stopped.")
+        return 128 + signal
     return None
 
 

@@ -54,13 +54,16 @@ class Compilation(Struct, frozen=True):
         tree = self.tree
         started, last = clock(self.job.scratch), tree.take_state()
         usable = last and last.settings == settings and not Snapshot(last.watched).first_change()
+        state = None
         if last and usable and (edits := last.edits_to(hashes)) is not None:
             markers = tree.parts_markers(edits)
             trees.copy(source, tree.source, edits)
             if tree.parts_markers(edits) == markers:
                 state = self._after_edits(replace(last, sources=hashes), edits, started)
-                return self._finish(state)
-        return self._finish(self._in_full(source, hashes, requires, settings, started))
+        state = state or self._in_full(source, hashes, requires, settings, started)
+        tree.save_state(state)
+        self.job.watch(list(state.watched))
+        return state
 
     def pack(self, state: State, inputs: object, extras: dict[str, bytes]) -> Path:
         """Pack the backend's wheel with the current modules, named by its inputs' and files' hash.
@@ -83,11 +86,6 @@ class Compilation(Struct, frozen=True):
             members[f"{info}/{name}"] = text.replace(old.encode(), new.encode())
         name = write.filename(self.tree.site).replace(old, new)
         return write.pack(self.job.out / name, members)
-
-    def _finish(self, state: State) -> State:
-        self.tree.save_state(state)
-        self.job.watch(list(state.watched))
-        return state
 
     def _in_full(
         self, source: Path, hashes: Hashes, requires: list[str], settings: str, started: int

@@ -36,13 +36,9 @@ def build_checks(
 
 def serve_checks(settings: Settings, choice: StackChoice, view: HostView) -> list[Check]:
     gpus = find_gpus(view)
+    always = devices.override(gpus), devices.stack(gpus, choice)
     if not gpus:
-        return [
-            devices.absent(view),
-            *devices.wsl(view),
-            devices.override(gpus),
-            devices.stack(gpus, choice),
-        ]
+        return [devices.absent(view), *devices.wsl(view), *always]
     advice = Advice(view)
     checks = [
         devices.present(gpus),
@@ -52,8 +48,7 @@ def serve_checks(settings: Settings, choice: StackChoice, view: HostView) -> lis
         driver.kernel(gpus, view, advice),
         driver.firmware(gpus, view, advice),
         driver.module(gpus, view, advice),
-        devices.override(gpus),
-        devices.stack(gpus, choice),
+        *always,
     ]
     if apu := next((gpu for gpu in gpus if gpu.is_apu and gpu.arch in choice.archs), None):
         checks += driver.memory_checks(apu, gpus, view, advice)

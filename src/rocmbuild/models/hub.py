@@ -19,6 +19,7 @@ from rocmbuild import files, network, stored
 from rocmbuild.errors import FetchError, UsageError
 
 T = TypeVar("T")
+FORMAT = 1
 
 # A checkpoint's configuration, tokenizer, processors, templates and code.
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py")
@@ -26,7 +27,6 @@ _SECONDS = 20
 # A file gets more time by its size, at this rate.
 _BYTES_A_SECOND = 50_000
 _LOG_IN = "Check the id and the network. For a gated model, run hf auth login or set HF_TOKEN."
-FORMAT = 1
 
 
 def is_hub_id(model: str) -> bool:

@@ -44,7 +44,6 @@ class Index(Struct, frozen=True):
     url: str
     downloads: Downloads
     cache: Path
-    flag: str = "--torch-index"
 
     def projects(self) -> set[str]:
         return {canonicalize_name(filename_of(link)) for link in self._links("")}
@@ -104,7 +103,7 @@ class Index(Struct, frozen=True):
                 return url, ""
             raise FetchError(
                 f"Can't reach the index {self.url}: {error.cause}.",
-                f"{error.fix} Or pass {self.flag} with a mirror of the index.",
+                f"{error.fix} Or pass --torch-index with a mirror of the index.",
             ) from None
         return final, content.decode(errors="replace")
 

@@ -128,15 +128,8 @@ class Uv(Struct, frozen=True):
 
     def make_venv(self, python: Python, folder: Path) -> None:
         error = HostError(f"Can't make an environment in {folder}.", "Check that folder.")
-        self.run(
-            "venv",
-            "--no-project",
-            "--allow-existing",
-            "--python",
-            python.path,
-            folder,
-            or_raise=error,
-        )
+        options = ("--no-project", "--allow-existing")
+        self.run("venv", *options, "--python", python.path, folder, or_raise=error)
 
     def resolve(
         self,

@@ -30,7 +30,6 @@ class LaunchWatcher(server.Watcher, verdict.BuildWatcher, Protocol):
 
 class ServeWatcher(LaunchWatcher, Protocol):
     def starting(self, launch: "Launch") -> None: ...
-    def stopped(self) -> None: ...
 
 
 class Launch(Struct, frozen=True):
@@ -143,9 +142,7 @@ def serve(request: ServeRequest, tuned: Tuned, watcher: ServeWatcher) -> int:
     watcher.starting(launch)
     plan, steps = launch.plan, launch.inputs.known.steps
     url = None if plan.is_headless else plan.url
-    number = server.run(launch.command(plan), url, launch.log, steps, watcher)
-    watcher.stopped()
-    return number
+    return server.run(launch.command(plan), url, launch.log, steps, watcher)
 
 
 def log_file(name: str) -> Path:

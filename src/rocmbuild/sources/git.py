@@ -20,6 +20,7 @@ from rocmbuild.process import DOWNLOAD_SECONDS, GIT, Argv, Completed, Task, inhe
 from rocmbuild.sources import trees
 from rocmbuild.stacks.catalogue import Facts
 
+_DESCRIBE = ("describe", "--tags", "--long", "--match=v[0-9]*")
 LAST_CHANGE = ("log", "-1", "--no-show-signature", "--format=%cs")
 # With these variables, git reads no settings, attributes or templates of the user's or the
 # system's. Those convert line ends, run filters, and leave files out of an archive.
@@ -88,21 +89,19 @@ class Git(Struct, frozen=True):
             found = repository.find(source, offline=self.offline)
             if not self.offline:  # The version comes from the tags, which may have changed.
                 repository.fetch(source, "+refs/tags/*:refs/tags/*", "--prune")
-            described = repository.git("describe", "--tags", "--long", "--match=v[0-9]*", found)
+            described = repository.git(*_DESCRIBE, found)
         self.pins.set(source, commit := Commit(found, version_in(described.stdout)))
         return commit
 
     def export(self, url: str, commit: str, target: Path) -> None:
         """Put the files of a commit, and those of its submodules, in the folder `target`."""
-        source, archive = GitRef(url, commit), target.with_name(f".{target.name}.tar")
+        source = GitRef(url, commit)
         target.parent.mkdir(parents=True, exist_ok=True)
         with self._copy_of(url) as repository:
             repository.find(source, offline=self.offline)
             failed = FetchError(f"Can't read {source}.", f"Delete {repository.path} and run again.")
-            repository.git("archive", "--prefix=tree/", "--output", archive, commit, error=failed)
+            repository.unpack(commit, target, failed)
             submodules = repository.submodules(url, commit)
-        trees.unpack(archive, target)
-        archive.unlink()
         for path, submodule in submodules.items():
             if not (target / path).resolve().is_relative_to(target.resolve()):
                 raise FetchError(f"{source} has a submodule outside its tree.", "Check its source.")
@@ -113,7 +112,7 @@ class Git(Struct, frozen=True):
 
         The first call, or `newest`, pins `source`. No history is fetched if that can be avoided.
         """
-        archive, pinned = target.with_name(f".{target.name}.tar"), self.pins.get(source)
+        pinned = self.pins.get(source)
         wanted = GitRef(source.url, pinned.hash) if pinned and not newest else source
         is_fixed = re.fullmatch(r"[0-9a-f]{40}", wanted.ref)
         with self._copy_of(source.url, "-shallow") as shallow:
@@ -131,11 +130,7 @@ class Git(Struct, frozen=True):
             if not found:
                 copy.find(GitRef(source.url, commit), offline=self.offline)
             failed = FetchError(f"{source} has no folder {folder}.", "Check that address.")
-            copy.git(
-                "archive", "--prefix=tree/", "--output", archive, f"{commit}:{folder}", error=failed
-            )
-        trees.unpack(archive, target)
-        archive.unlink()
+            copy.unpack(f"{commit}:{folder}", target, failed)
         return commit
 
     @contextlib.contextmanager
@@ -169,6 +164,12 @@ class _BareCopy(Struct, frozen=True):
     def git(self, *argv: str | Path, error: FetchError | None = None) -> Completed:
         env = NO_SETTINGS | {"GIT_DIR": str(self.path)}
         return self.task.run(["git", *argv], env=env, capture=True, or_raise=error)
+
+    def unpack(self, tree: str, target: Path, error: FetchError) -> None:
+        archive = target.with_name(f".{target.name}.tar")
+        self.git("archive", "--prefix=tree/", "--output", archive, tree, error=error)
+        trees.unpack(archive, target)
+        archive.unlink()
 
     def fetch(
         self, source: GitRef, refs: str, *options: str, error: FetchError | None = None
@@ -290,10 +291,8 @@ def version_in(described: str) -> str | None:
 def checkout_version(task: Task, folder: Path) -> str | None:
     if not (folder / ".git").exists():
         return None
-    describe = ["git", "--git-dir", str(folder / ".git"), "describe", "--tags", "--long"]
-    return version_in(
-        task.run([*describe, "--match=v[0-9]*"], env=NO_SETTINGS, capture=True).stdout
-    )
+    argv: Argv = ["git", "--git-dir", folder / ".git", *_DESCRIBE]
+    return version_in(task.run(argv, env=NO_SETTINGS, capture=True).stdout)
 
 
 def requirements_date(task: Task, folder: Path) -> date | None:

@@ -17,6 +17,7 @@ from rocmbuild.settings import Settings, Tables, arch_names
 
 Series = Annotated[str, Meta(pattern=r"^\d+\.\d+$")]
 Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}$")]
+T = TypeVar("T", bound="CatalogueEntry")
 OLDEST = "0.22.0"
 
 
@@ -69,9 +70,6 @@ class Release(Facts, frozen=True, kw_only=True):
 def is_among(version: str, versions: str) -> bool:
     """Return whether `version` is in `versions`. A release candidate counts as its release."""
     return SpecifierSet(versions).contains(Version(version).base_version)
-
-
-T = TypeVar("T", bound=CatalogueEntry)
 
 
 class Stack(CatalogueEntry, frozen=True):

@@ -49,15 +49,8 @@ def draw_tuning(title: str, rows: Sequence[Row]) -> str:
     for number, row in enumerate(rows):
         y, colour = _BARS_TOP + _ROW * number, "#0072b2" if row.won else "#bbb"
         add(svg, "text", row.name, x=_BARS_LEFT - 10, y=y + 14, text_anchor="end")
-        add(
-            svg,
-            "rect",
-            x=_BARS_LEFT,
-            y=y,
-            width=round(row.median * scale, 1),
-            height=20,
-            fill=colour,
-        )
+        length = round(row.median * scale, 1)
+        add(svg, "rect", x=_BARS_LEFT, y=y, width=length, height=20, fill=colour)
         for speed in row.speeds:
             add(svg, "circle", cx=round(_BARS_LEFT + speed * scale, 1), cy=y + 10, r=2.5)
         figure = f"{row.median:.3g}; " if row.speeds else ""

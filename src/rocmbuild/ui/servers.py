@@ -97,9 +97,6 @@ class ServeView(_LaunchView):
         else:
             super().ready(seconds)
 
-    def stopped(self) -> None:
-        say("The server has stopped.")
-
     def trial_began(self, log: Path) -> None:
         self._requests: list[Check] = []
         self._answer.update(log=log, ready=False, trial=self._requests)

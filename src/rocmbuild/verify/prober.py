@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rocmbuild import files, shipped
+from rocmbuild.errors import CheckError
 from rocmbuild.process import GPU, Task, inherited
 from rocmbuild.verify.faults import NO_SYMPTOM, Symptom
 
@@ -68,6 +69,13 @@ class Prober(Struct, frozen=True):
         if not failure and len(lines) < count:
             failure = ProbeFailed("there was no reply", "")
         return lines, failure
+
+    def require(self, name: str, answer: type[T], problem: str, fix: str, **arguments: Any) -> T:
+        """Do as `ask` does, but report a failure as a CheckError that begins with `problem`."""
+        try:
+            return self.ask(name, answer, **arguments)
+        except ProbeFailed as failure:
+            raise CheckError(f"{problem}: {failure}.", fix, output=failure.output) from None
 
     def ask(
         self, name: str, answer: type[T], *, seconds: float = LONGEST, **arguments: object

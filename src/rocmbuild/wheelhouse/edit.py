@@ -107,8 +107,10 @@ def changing(house: Wheelhouse) -> Iterator[Draft]:
         yield draft
         _publish(house, draft, before)
         for file in draft.ledger.paths():
-            if str(file.relative_to(house.root)) not in {*draft.sums, house.sums_file.name}:
-                _delete(house, file)
+            is_listed = str(file.relative_to(house.root)) in {*draft.sums, house.sums_file.name}
+            if not is_listed and _is_inside(house, file) and not file.is_dir():
+                file.unlink(missing_ok=True)
+                draft.ledger.prune(file)
         draft.ledger.discard()
 
 
@@ -344,17 +346,6 @@ def _is_intact(house: Wheelhouse, name: str, sums: dict[str, str]) -> bool:
 def _is_inside(house: Wheelhouse, file: Path) -> bool:
     is_plain = house.root in file.parents and ".." not in file.relative_to(house.root).parts
     return is_plain and file.parent.resolve().is_relative_to(house.root.resolve())
-
-
-def _delete(house: Wheelhouse, file: Path) -> None:
-    if _is_inside(house, file) and not file.is_dir():
-        file.unlink(missing_ok=True)
-        for folder in file.parents:
-            if folder == house.root or folder.is_symlink() or not folder.exists():
-                break
-            if any(folder.iterdir()):
-                break
-            folder.rmdir()
 
 
 def _require_something_whole(house: Wheelhouse, sums: dict[str, str]) -> None:

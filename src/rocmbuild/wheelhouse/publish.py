@@ -63,12 +63,8 @@ def require_ours(house: Wheelhouse) -> None:
     """
     owned.require_outside(house.root)
     draft = edit.draft_of(house)
-    for file in (
-        *house.documents(),
-        house.sums_file,
-        house.choices_file,
-        house.root / "simple/index.html",
-    ):
+    index = house.root / "simple/index.html"
+    for file in (*house.documents(), house.sums_file, house.choices_file, index):
         # A run that publishes at this moment may have listed the file since.
         name = str(file.relative_to(house.root))
         if not (draft.is_free(name) or edit.draft_of(house).is_free(name)):

@@ -18,8 +18,6 @@ from rocmbuild.wheels import bundles, metadata
 from rocmbuild.wheels.metadata import Modules
 from rocmbuild.wheels.write import record_hash
 
-ELF_MAGIC = b"\x7fELF"
-
 
 class Library(Struct, frozen=True):
     path: str
@@ -147,7 +145,7 @@ def _scan(
         try:
             with open_member(name) as member:
                 block = member.read(1 << 20)
-                if block.startswith(ELF_MAGIC) or name.endswith(".so"):
+                if block.startswith(b"\x7fELF") or name.endswith(".so"):
                     # A zip member can't seek cheaply, so a library goes through a file on disk.
                     with tempfile.TemporaryFile() as copy:
                         while block:

@@ -9,7 +9,6 @@ from rocmbuild.errors import CheckError
 from rocmbuild.pipeline.outcomes import AmdsmiWheel, BuildVenv, Compilers
 from rocmbuild.pipeline.request import BuildStage
 from rocmbuild.shipped import shipped
-from rocmbuild.verify.prober import ProbeFailed
 from rocmbuild.wheels import write
 
 _FIX = "Install amd-smi-lib (Debian: amd-smi and libamd-smi-dev) of the same ROCm release."
@@ -52,12 +51,8 @@ class Amdsmi(BuildStage[_Inputs, AmdsmiWheel]):
             summary=f"AMD SMI's Python binding, from ROCm {inputs.rocm}",
             tag="py3-none-linux_x86_64" if compiled else "py3-none-any",
         )
-        try:
-            library = backend.with_wheel(job, inputs.venv.value, wheel).ask("amdsmi_library", str)
-        except ProbeFailed as failure:
-            raise CheckError(
-                f"ROCm's amdsmi doesn't work: {failure}.", _FIX, output=failure.output
-            ) from None
+        prober = backend.with_wheel(job, inputs.venv.value, wheel)
+        library = prober.require("amdsmi_library", str, "ROCm's amdsmi doesn't work", _FIX)
         pin = backend.keep(job, wheel)
         return AmdsmiWheel(
             summary=f"imports, with {Path(library).name or 'its library'}",

@@ -53,12 +53,8 @@ class Canary(BuildStage[_Inputs, CanaryResult]):
         if check.status != "ok":
             raise CheckError(f"The canary compiled, but {check.detail}.", _FIX)
         prober = backend.with_wheel(job, toolchain.venv, wheel)
-        try:
-            prober.ask("canary_module", list[float], values=[], factor=1)
-        except ProbeFailed as failure:
-            raise CheckError(
-                f"The canary compiled, but doesn't load: {failure}.", _FIX, output=failure.output
-            ) from None
+        problem = "The canary compiled, but doesn't load"
+        prober.require("canary_module", list[float], problem, _FIX, values=[], factor=1)
         ran = not gpu.obstacle(inputs.view.value, archs) and _runs(prober)
         where = "runs on" if ran else "not run on a"
         return CanaryResult(summary=f"compiles and loads; {where} GPU")

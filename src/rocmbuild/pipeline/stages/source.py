@@ -162,7 +162,7 @@ class Source(BuildStage[_Inputs, SourceTree]):
             triton_kernels_origin=kernels.origin if kernels else "not used",
             triton_kernels_is_substitute=bool(kernels and kernels.is_substitute),
             without_unknown=tuple(unknown),
-            triton_kernels_contents=copy and trees.fingerprint(copy),
+            triton_kernels_contents=trees.fingerprint(copy) if copy else None,
             requirements=listed.requirements,
             build_requirements=listed.build_requirements,
         )

@@ -19,7 +19,7 @@ from rocmbuild.stacks import layouts
 from rocmbuild.stacks.layouts import Rocm
 from rocmbuild.verify.checked_environment import TorchBuild
 from rocmbuild.verify.imports import torch_faults
-from rocmbuild.verify.prober import ProbeFailed, Prober
+from rocmbuild.verify.prober import Prober
 from rocmbuild.wheels import metadata
 
 # `rocm-sdk init` unpacks the compiler and the headers into this folder of the environment.
@@ -73,12 +73,8 @@ class Torch(BuildStage[_Inputs, Compilers]):
         rocm = inputs.rocm or _unpack_sdk(job, venv, env)
         with futures.ThreadPoolExecutor(1) as pool:
             hashing = pool.submit(toolchain.fingerprint, job.task, rocm, inputs.host_programs)
-            try:
-                torch = Prober(job.task, venv, env).ask("torch_build", TorchBuild)
-            except ProbeFailed as failure:
-                raise CheckError(
-                    f"torch doesn't import: {failure}.", _OTHER_TORCH, output=failure.output
-                ) from None
+            prober = Prober(job.task, venv, env)
+            torch = prober.require("torch_build", TorchBuild, "torch doesn't import", _OTHER_TORCH)
         misfits = _misfits(torch, rocm, installed=bool(inputs.rocm))
         if faults := [*torch_faults(torch, inputs.targets), *misfits]:
             raise CheckError(f"{'; '.join(faults)}.", _OTHER_TORCH)
