@@ -16,8 +16,8 @@ import tomli_w
 from rocmbuild import files, stored
 from rocmbuild.builds.record import BuildRecord
 from rocmbuild.checks import Check, known_faults, models_of, verdict_of
+from rocmbuild.file_stamps import Snapshot
 from rocmbuild.kernels import families
-from rocmbuild.snapshots import Snapshot
 from rocmbuild.verify import faults
 from rocmbuild.wheels import metadata, write
 from tests import world as worlds

@@ -11,7 +11,7 @@ from rocmbuild.cli import main
 from rocmbuild.engine import records, workspace
 from rocmbuild.host import saved
 from rocmbuild.kernels import families
-from rocmbuild.models import hub
+from rocmbuild.models import revisions
 from rocmbuild.serving import bench
 from rocmbuild.serving.command import PASSED
 from rocmbuild.settings import FORMAT, Option, Settings, options
@@ -32,7 +32,7 @@ _STORED = (
     ("Checks with no writable record", "`~/.local/state/rocmbuild/checks/*.json`", record.FORMAT),
     ("The list of rocmbuild's own files", "`.rocmbuild-own/*.json`", owned.FORMAT),
     ("A wheel's kernels", "`rocmbuild-kernels.json` in its dist-info", families.FORMAT),
-    ("The models' pinned commits", "`~/.local/state/rocmbuild/revisions.json`", hub.FORMAT),
+    ("The models' pinned commits", "`~/.local/state/rocmbuild/revisions.json`", revisions.FORMAT),
     ("A result of `tune`", "`tuning/HASH.json` in the work folder", results.FORMAT),
     ("A result of `bench`", "the file that `--save` names", bench.FORMAT),
     ("A saved host", "`rocmbuild-host.json`", saved.FORMAT),

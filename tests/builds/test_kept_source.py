@@ -12,7 +12,7 @@ from rocmbuild.engine import records
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
-from rocmbuild.pipeline import changes
+from rocmbuild.pipeline import build_diff
 from rocmbuild.pipeline.request import Request
 from rocmbuild.sources import patches
 from rocmbuild.wheelhouse.manifest import Manifest
@@ -46,7 +46,7 @@ def given(**flags):
 
 def said(old, **flags):
     request = Request.of(kept_source.with_source_of(old, given(**flags)), HostView())
-    return changes.compare(old, request).changes
+    return build_diff.compare(old, request).changes
 
 
 OFFICIAL = BuildRecord.of_versions("0123456789", "0.25.1+rocm722", "2.11.0+git1")

@@ -9,8 +9,8 @@ import pytest
 from packaging.version import Version
 
 from rocmbuild import files
+from rocmbuild.file_stamps import Snapshot
 from rocmbuild.process import Task
-from rocmbuild.snapshots import Snapshot
 from rocmbuild.sources import git
 from tests import world as worlds
 

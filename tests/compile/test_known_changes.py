@@ -266,7 +266,7 @@ def test_only_a_change_to_the_code_that_makes_a_wheel_is_an_input(tmp_path, monk
 
     makers = ["compile/vllm", "kernels/selection", "pipeline/stages/vllm", "sources/patches"]
     makers += ["wheels/write", "packages/resolver"]
-    assert list(filter(counts, [*makers, "pipeline/changes", "cli/build"])) == makers
+    assert list(filter(counts, [*makers, "pipeline/build_diff", "cli/build"])) == makers
 
 
 @pytest.mark.long

@@ -14,7 +14,7 @@ import pytest
 from uv import find_uv_bin
 
 from rocmbuild import files
-from rocmbuild.snapshots import Snapshot
+from rocmbuild.file_stamps import Snapshot
 from rocmbuild.wheelhouse import edit
 from rocmbuild.wheelhouse.manifest import Wheelhouse
 from tests.server import Server

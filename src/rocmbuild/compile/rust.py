@@ -6,8 +6,8 @@ from pathlib import Path
 from rocmbuild import files, process
 from rocmbuild.engine.stage import Job
 from rocmbuild.errors import FetchError, HostError, UsageError
+from rocmbuild.file_stamps import Snapshot
 from rocmbuild.shipped import tables
-from rocmbuild.snapshots import Snapshot
 from rocmbuild.stacks.catalogue import is_among
 
 _MANIFEST = "rust/Cargo.toml"

@@ -21,7 +21,7 @@ from msgspec import Struct
 
 from rocmbuild import files, stored
 from rocmbuild.compile import trace
-from rocmbuild.snapshots import Snapshot
+from rocmbuild.file_stamps import Snapshot
 from rocmbuild.sources import trees
 from rocmbuild.sources.trees import Hashes
 from rocmbuild.wheels import contents

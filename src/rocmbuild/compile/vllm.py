@@ -13,7 +13,7 @@ from rocmbuild.compile.trace import CMAKE_QUERY, EVERYTHING, Reads
 from rocmbuild.compile.tree import CompileTree, State, steps_before_objects, write_remaining_steps
 from rocmbuild.engine.stage import Job
 from rocmbuild.errors import counted
-from rocmbuild.snapshots import Snapshot, clock
+from rocmbuild.file_stamps import Snapshot, clock
 from rocmbuild.sources import requirements, trees
 from rocmbuild.sources.trees import Hashes
 from rocmbuild.wheels import write

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from rocmbuild import files, stored
 from rocmbuild.engine.stage import How, Outcome, R
-from rocmbuild.snapshots import Snapshot
+from rocmbuild.file_stamps import Snapshot
 
 FORMAT = 1
 _DIGEST = re.compile("[0-9a-f]{10,}")

@@ -1,4 +1,4 @@
-"""Decide which stages have to run, run each with its log, and record what they made."""
+"""Run the stages that have to run, each with its log, and record what they made."""
 
 import contextlib
 import errno
@@ -8,87 +8,18 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from threading import Lock, Thread
-from typing import Any, Literal
-
-from msgspec import Struct
+from typing import Any
 
 from rocmbuild import files
 from rocmbuild.engine import records
 from rocmbuild.engine.stage import In, Job, Outcomes, R, RunContext, Stage, key_of
+from rocmbuild.engine.up_to_date import decide, steps_for
 from rocmbuild.engine.workspace import Workspace
 from rocmbuild.errors import CompileError, HostError, RocmbuildError
 from rocmbuild.events import Event, Finished, Listener, Note, Planned, Started
+from rocmbuild.file_stamps import Snapshot, clock
 from rocmbuild.packages.download import require_disk
 from rocmbuild.process import Background, Stopped, Task
-from rocmbuild.snapshots import Snapshot, clock
-
-
-class Step(Struct, frozen=True):
-    name: str
-    action: Literal["run", "skip"]
-    reason: str
-
-
-def up_to(stages: Sequence[Stage[Any, Any]], name: str) -> list[Stage[Any, Any]]:
-    """Return the stage `name` and the stages that it depends on, in order."""
-    wanted = {name}
-    for stage in reversed(stages):
-        if stage.name in wanted:
-            wanted.update(stage.needs)
-    return [stage for stage in stages if stage.name in wanted]
-
-
-def decide(stage: Stage[Any, R], key: object, workspace: Workspace, force: bool) -> R | str:
-    """Return the stage's stored outcome if it is still valid, or else the reason to run."""
-    folder = workspace.records(stage.name)
-    if force:
-        return "--force was given"
-    if record := records.read(records.file_for(folder, key)):
-        outcome = record.outcome_as(stage.outcome)
-        if outcome is None:
-            return "its record is damaged"
-        return record.damage() or stage.stale(outcome) or outcome
-    if not (last := records.latest(folder)):
-        return "not built yet"
-    changed = list(records.changes(last.inputs, records.plain(key)))
-    for reason in stage.reasons:
-        if any(reason.fits(change.field, change.how) for change in changed):
-            return reason.text
-    more = f", and {len(changed) - 3} more" if len(changed) > 3 else ""
-    return "; ".join(change.text for change in changed[:3]) + more or "its record is gone"
-
-
-def steps_for(
-    stages: Sequence[Stage[Any, Any]],
-    outcomes: Outcomes,
-    workspace: Workspace,
-    force: Collection[str] = (),
-    keys: dict[str, object] | None = None,
-) -> list[Step]:
-    """Return whether each stage would run or be skipped, and why. Writes nothing.
-
-    A stage that depends on a stage that will run can't know its inputs yet. The cache keys of the
-    other stages are added to `keys`.
-    """
-    keys = {} if keys is None else keys
-    steps: dict[str, Step] = {}
-    for stage in stages:
-        waits = [name for name in stage.needs if steps[name].action == "run"]
-        if reason := stage.off():
-            steps[stage.name] = Step(stage.name, "skip", reason)
-        elif waits:
-            new = not records.latest(workspace.records(stage.name))
-            reason = "not built yet" if new else f"only if the result of {waits[-1]} changes"
-            steps[stage.name] = Step(stage.name, "run", reason)
-        else:
-            keys[stage.name] = key_of(stage.inputs())
-            verdict = decide(stage, keys[stage.name], workspace, stage.name in force)
-            if isinstance(verdict, str):
-                steps[stage.name] = Step(stage.name, "run", verdict)
-            else:
-                outcomes.add(verdict)
-                steps[stage.name] = Step(stage.name, "skip", "up to date")
-    return list(steps.values())
 
 
 class Runner:

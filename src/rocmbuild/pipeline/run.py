@@ -15,14 +15,15 @@ from rocmbuild.builds.store import Build, BuildStore, require_valid_name
 from rocmbuild.checks import Check, passed, standing_checks, updated_checks
 from rocmbuild.credentials import redact, storable
 from rocmbuild.doctor import examination
-from rocmbuild.engine.runner import Runner, Step, steps_for, up_to
+from rocmbuild.engine.runner import Runner
 from rocmbuild.engine.stage import Outcomes
+from rocmbuild.engine.up_to_date import Step, steps_for, up_to
 from rocmbuild.engine.workspace import claim_cache
 from rocmbuild.errors import HostError, Lines
 from rocmbuild.events import Compared, HostWarnings, Listener, Note
 from rocmbuild.host.gpus import find_gpus
 from rocmbuild.host.view import HostView
-from rocmbuild.pipeline import changes
+from rocmbuild.pipeline import build_diff
 from rocmbuild.pipeline.outcomes import CheckResults, Environment, Published
 from rocmbuild.pipeline.request import Request
 from rocmbuild.pipeline.stages.amdsmi import Amdsmi
@@ -78,7 +79,7 @@ def prepare(request: Request, emit: Listener, current: BuildRecord | None = None
     if request.is_untested and request.vllm.version != UNKNOWN_VERSION:
         emit(Note(f"{request.untested_note} Its source asks for torch {request.vllm.torch}.", True))
     if current:
-        emit(changes.compare(current, request))
+        emit(build_diff.compare(current, request))
     _require_fit_host(request, emit)
     return request
 
@@ -132,7 +133,7 @@ def build(
 def plan(settings: Settings, name: str | None) -> "BuildPlan":
     """Return what `all` would do. Uses no network and changes nothing."""
     (request, current), made = _request(settings, name), Outcomes()
-    compared = changes.compare(current, request) if current else None
+    compared = build_diff.compare(current, request) if current else None
     steps = steps_for([stage(request, made) for stage in STAGES], made, request.workspace)
     notes = []
     if not request.origin.facts:

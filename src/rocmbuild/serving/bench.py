@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 from rocmbuild import credentials, diagnose, network, process, stored
 from rocmbuild.builds.record import now
 from rocmbuild.errors import CheckError, UsageError
-from rocmbuild.models import hub
+from rocmbuild.models import hub, revisions
 from rocmbuild.process import Task
 from rocmbuild.serving import command, guard
 from rocmbuild.serving.client import Client, NoAnswer, ServedModel
@@ -145,7 +145,7 @@ def arguments(
         "result-filename": result.name,
     }
     # vLLM would take the tokenizer of the model's newest revision, which may not be the served one.
-    if tokenizer := hub.pinned_folder(model.root or model.id):
+    if tokenizer := revisions.pinned_folder(model.root or model.id):
         flags["tokenizer"] = tokenizer
     switches = ("--ignore-eos", "--save-result", "--disable-tqdm")
     return ["bench", "serve", *(f"--{n}={v}" for n, v in flags.items()), *switches, *load.extra]

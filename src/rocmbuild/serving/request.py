@@ -17,8 +17,8 @@ from rocmbuild.errors import UsageError
 from rocmbuild.host.view import HostView
 from rocmbuild.models import checkpoints, hub, recipes
 from rocmbuild.models.checkpoints import Checkpoint
-from rocmbuild.models.hub import Revisions
 from rocmbuild.models.recipes import Layer, Recipe, ServingCatalogue, Target
+from rocmbuild.models.revisions import Revisions
 from rocmbuild.serving import command, flags, memory, plan, preflight, trust
 from rocmbuild.serving.access import Access
 from rocmbuild.serving.command import Container

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from rocmbuild import stored
 from rocmbuild.errors import UsageError
 from rocmbuild.models import hub
-from rocmbuild.models.hub import Revisions, is_hub_id
+from rocmbuild.models.hub import is_hub_id
+from rocmbuild.models.revisions import Revisions
 from rocmbuild.serving import flags
 from rocmbuild.serving.plan import ServerPlan, with_flags
 

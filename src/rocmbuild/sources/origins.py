@@ -13,11 +13,11 @@ from packaging.version import InvalidVersion, Version
 
 from rocmbuild import files, stored
 from rocmbuild.errors import UsageError, suggest
+from rocmbuild.file_stamps import Snapshot
 from rocmbuild.packages.download import NotCached
 from rocmbuild.packages.fetcher import Fetcher
 from rocmbuild.process import Task
 from rocmbuild.settings import FILE_NAME, Settings
-from rocmbuild.snapshots import Snapshot
 from rocmbuild.sources import git, requirements, trees
 from rocmbuild.sources.git import Commit, Git, GitRef, PinnedRefs
 from rocmbuild.sources.releases import describe, newest_release

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rocmbuild import credentials, files, stored
+from rocmbuild.file_stamps import Snapshot
 from rocmbuild.models import hub
 from rocmbuild.models.recipes import Candidate
 from rocmbuild.process import inherited
@@ -17,7 +18,6 @@ from rocmbuild.serving.client import KEY_VARIABLE
 from rocmbuild.serving.command import HUB, PASSED
 from rocmbuild.serving.preflight import installed
 from rocmbuild.serving.request import ServerInputs, revision
-from rocmbuild.snapshots import Snapshot
 
 FORMAT = 1
 _MODEL_FILES = ("config.json", "params.json", "*.safetensors", "*.gguf", "*.bin", "*.pt")

@@ -15,13 +15,13 @@ from rocmbuild import files, network, owned
 from rocmbuild.checks import failures
 from rocmbuild.credentials import with_encoded_login, without_credentials
 from rocmbuild.errors import CheckError, FetchError, HostError, RocmbuildError, UsageError
+from rocmbuild.file_stamps import Snapshot
 from rocmbuild.network import BadStatus
 from rocmbuild.packages import download, pins, torch
 from rocmbuild.packages.download import TAR, Downloads, WrongContent, WrongHash
 from rocmbuild.packages.pins import Pin, filename_of
 from rocmbuild.process import Task
 from rocmbuild.settings import Settings
-from rocmbuild.snapshots import Snapshot
 from rocmbuild.sources import trees
 from rocmbuild.wheelhouse.manifest import ListedBuild, Manifest, Wheelhouse
 

@@ -6,12 +6,12 @@ from rocmbuild import files
 from rocmbuild.compile.toolchain import own_code
 from rocmbuild.engine.stage import Inputs, Job, Keyed
 from rocmbuild.errors import PatchError, UsageError
+from rocmbuild.file_stamps import Snapshot
 from rocmbuild.kernels import families, omissions, selection
 from rocmbuild.kernels.families import Family, KernelNeeds, Kernels, Shape
 from rocmbuild.kernels.omissions import SpeedUp
 from rocmbuild.pipeline.outcomes import SourceTree
 from rocmbuild.pipeline.request import BuildStage
-from rocmbuild.snapshots import Snapshot
 from rocmbuild.sources import patches, requirements, trees, triton_kernels
 from rocmbuild.sources.origins import Fetched, Fetching, Origin
 from rocmbuild.sources.patches import Patch
