@@ -8,7 +8,6 @@ import pytest
 from uv import find_uv_bin
 
 from rocmbuild.engine.workspace import Workspace
-from rocmbuild.wheels import write
 
 
 def default_of(user):
@@ -103,20 +102,13 @@ def test_a_name_that_would_mislead_is_refused_before_any_work(user, name):
 @pytest.mark.long
 def test_clean_keeps_what_is_pointed_at_and_frees_the_rest(user):
     user.precompile()
-    uv, uv_cache = find_uv_bin(), user.home / "uv"
+    _uv, uv_cache = find_uv_bin(), user.home / "uv"
     user.env["UV_CACHE_DIR"] = str(uv_cache)
-
-    def install(wheel):
-        words = ["pip", "install", "-q", "--no-deps", "--target", user.home / "theirs", wheel]
-        subprocess.run([uv, *words, "-p", user.work / "current"], env=user.env, check=True)
 
     linked = user.build("--venv", "prod", *user.answering(50))
     user.build("--name", "kept", *user.answering(51))
-    dropped = user.build(*user.answering(52))
-    install(dropped.json["wheel"])  # As an earlier rocmbuild did.
-    install(write.make(user.home, "vllm", "0.9.0", {"vllm/__init__.py": b""}))
+    user.build(*user.answering(52))
     previous, current = (user.build(*user.answering(number)) for number in (53, 54))
-    cached = set(uv_cache.glob("archive-*/*/*.dist-info"))
     user.run("clean")
 
     assert user.builds().keys() == {linked.id, "kept", previous.id, current.id}
@@ -127,9 +119,7 @@ def test_clean_keeps_what_is_pointed_at_and_frees_the_rest(user):
         == len(list(user.work.glob("records/vllm/*.json")))
         == 1
     )
-    (gone,) = cached - set(uv_cache.glob("archive-*/*/*.dist-info"))
-    assert gone.stem in dropped.json["wheel"]
-    assert [info.name for info in uv_cache.glob("archive-*/*/vllm-*")] == ["vllm-0.9.0.dist-info"]
+    assert not list(uv_cache.glob("archive-*/*/vllm-*"))
     assert user.build(*user.answering(54)).ran == []
 
     assert "is the current build" in user.run("builds", "--remove", current.id, expect=2).err
