@@ -5,7 +5,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from uv import find_uv_bin
 
 from rocmbuild.engine.workspace import Workspace
 
@@ -102,12 +101,12 @@ def test_a_name_that_would_mislead_is_refused_before_any_work(user, name):
 @pytest.mark.long
 def test_clean_keeps_what_is_pointed_at_and_frees_the_rest(user):
     user.precompile()
-    _uv, uv_cache = find_uv_bin(), user.home / "uv"
+    uv_cache = user.home / "uv"
     user.env["UV_CACHE_DIR"] = str(uv_cache)
 
     linked = user.build("--venv", "prod", *user.answering(50))
     user.build("--name", "kept", *user.answering(51))
-    user.build(*user.answering(52))
+    dropped = user.build(*user.answering(52))
     previous, current = (user.build(*user.answering(number)) for number in (53, 54))
     user.run("clean")
 
