@@ -371,3 +371,13 @@ def test_the_list_fits_a_terminal_of_80_columns(monkeypatch):
 def test_the_help_of_a_command_with_arguments_lists_its_options(command):
     done = run(command, "--help")
     assert done.exit_code == 0 and "--timeout SECONDS" in done.stdout
+
+
+def test_a_model_of_unknown_size_is_not_said_to_fit():
+    halo(16)
+    Path("rocmbuild.toml").write_text('[[recipe]]\nname = "mine"\nmodel = "me/mine"')
+    venv = build_of("0.22.0")
+    assert ["mine", "maybe", "me/mine"] in map(
+        str.split, run("serve", "--list", venv).stdout.split("\n")
+    )
+    assert "mine" not in dry("gpt-oss-120b", venv, arch=None)["error"]["fix"]

@@ -102,7 +102,7 @@ def inspect_command(call: Call, wheel: Path) -> int:
 
     \b
     Example:
-      rocmbuild inspect wheelhouse/vllm-*.whl --arch gfx1151
+      rocmbuild inspect vllm.whl --arch gfx1151
     """
     found, check = inspect_wheel(wheel, call.settings)
     call.answer.update(

@@ -6,8 +6,13 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from rocmbuild.engine import records
-from rocmbuild.engine.stage import Outcomes, R, Stage, key_of
+from rocmbuild.engine.stage import Outcomes, R, Reason, Stage, key_of
 from rocmbuild.engine.workspace import Workspace
+
+_UPGRADED = [
+    Reason(field, "rocmbuild itself has changed")
+    for field in (("rocmbuild",), ("toolchain", "rocmbuild"))
+]
 
 
 class Step(Struct, frozen=True):
@@ -38,7 +43,7 @@ def decide(stage: Stage[Any, R], key: object, workspace: Workspace, force: bool)
     if not (last := records.latest(folder)):
         return "not built yet"
     changed = list(records.changes(last.inputs, records.plain(key)))
-    for reason in stage.reasons:
+    for reason in (*stage.reasons, *_UPGRADED):
         if any(reason.fits(change.field, change.how) for change in changed):
             return reason.text
     more = f", and {len(changed) - 3} more" if len(changed) > 3 else ""

@@ -92,8 +92,8 @@ def fit(plan: ServerPlan, known: ServingCatalogue) -> list[Check]:
 def fitting(
     recipes: Iterable[Recipe], device: ServerGpus, known: ServingCatalogue, target: Target
 ) -> list[str]:
-    """Return the names of the recipes that fail no check on `device`."""
-    made = (make(recipe, device, known, target=target) for recipe in recipes)
+    """Return the names of the recipes that have a known size and fail no check on `device`."""
+    made = (make(recipe, device, known, target=target) for recipe in recipes if recipe.weights_gb)
     return [plan.recipe.name for plan in made if passed(fit(sized(plan, None), known))]
 
 

@@ -202,8 +202,8 @@ def _with_checkpoint(inputs: ServerInputs, request: ServeRequest) -> ServerInput
     recipe, online = inputs.recipe, not (dry_run or offline or hub.is_offline())
     if update and not online:
         raise UsageError(
-            "--update has to ask the hub for the newest revision.",
-            "Leave out --dry-run and --offline, and unset HF_HUB_OFFLINE.",
+            "--update has to ask the hub, but a dry run or an offline start uses no network.",
+            "Leave out --dry-run." if dry_run else "Leave out --offline, and unset HF_HUB_OFFLINE.",
         )
     inputs = replace(inputs, revisions=Revisions(online=online, update=update))
     if offline:

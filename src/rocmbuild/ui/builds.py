@@ -145,7 +145,7 @@ def show_switch(build: Build, replaced: Build | None, venv: Path | None) -> None
     show_replaced(build, replaced)
     if replaced:
         command = f"rocmbuild wheelhouse --default {build.record.id}"
-        show_note(Note(f"A wheelhouse keeps its default build. To change that too, run: {command}"))
+        show_note(Note(f"This changes no wheelhouse. To choose its default too, run: {command}"))
 
 
 def show_listed(house: Wheelhouse, entry: ListedBuild, *, quietly: bool) -> dict[str, object]:

@@ -203,7 +203,11 @@ def show_recipes(found: RecipeList) -> None:
         (
             recipe.name,
             f"{recipe.weights_gb:g} GB" if recipe.weights_gb else "",
-            f"needs {', '.join(found.needs[name])}" if found.needs[name] else fits,
+            f"needs {', '.join(found.needs[name])}"
+            if found.needs[name]
+            else fits
+            if recipe.weights_gb
+            else "maybe",
             recipe.model,
         )
         for name, recipe in found.recipes.items()

@@ -66,7 +66,7 @@ class Resolve(BuildStage[_FromLock | _FromIndexes, Resolved]):
     reasons = (
         Reason(("lock",), "--lock was given", "added"),
         Reason(("lock",), "--lock is no longer given", "removed"),
-        Reason(("torch",), "another torch is wanted"),
+        Reason(("torch",), "another torch, or another index for it, is wanted"),
     )
     outcome = Resolved
 

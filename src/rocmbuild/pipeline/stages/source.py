@@ -4,7 +4,7 @@ from pathlib import Path
 
 from rocmbuild import files
 from rocmbuild.compile.toolchain import own_code
-from rocmbuild.engine.stage import Inputs, Job, Keyed
+from rocmbuild.engine.stage import Inputs, Job, Keyed, Reason
 from rocmbuild.errors import PatchError, UsageError
 from rocmbuild.file_stamps import Snapshot
 from rocmbuild.kernels import families, omissions, selection
@@ -37,6 +37,11 @@ class _Inputs(Inputs, frozen=True):
 
 class Source(BuildStage[_Inputs, SourceTree]):
     name = "source"
+    reasons = (
+        Reason(("only for",), "--only-for was given", "added"),
+        Reason(("only for",), "--only-for is no longer given", "removed"),
+        Reason(("only for",), "--only-for names other models"),
+    )
     outcome = SourceTree
 
     def inputs(self) -> _Inputs:

@@ -7,7 +7,7 @@ from rocmbuild import files
 from rocmbuild.builds import record
 from rocmbuild.builds.environment import MARKER
 from rocmbuild.checks import Check, known_faults, passed, standing_checks
-from rocmbuild.engine.stage import Inputs, Job, Keyed
+from rocmbuild.engine.stage import Inputs, Job, Keyed, Reason
 from rocmbuild.host import gpus
 from rocmbuild.host.view import HostView
 from rocmbuild.pipeline.outcomes import CheckResults, Environment, SourceTree, VllmWheel
@@ -40,6 +40,10 @@ class _Inputs(Inputs, frozen=True):
 class Verify(BuildStage[_Inputs, CheckResults]):
     name = "verify"
     needs = ("source", "vllm", "install")
+    reasons = (
+        Reason(("environment",), "the environment is new, or its packages have changed"),
+        Reason(("skipped",), "--skip-gpu-test names other tests"),
+    )
     outcome = CheckResults
 
     def inputs(self) -> _Inputs:
