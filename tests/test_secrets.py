@@ -234,6 +234,17 @@ def test_building_and_installing_leak_no_secret(search, gate):
     assert [user.answer(user.home / name) for name in ("env", "offline")] == [50, 50]
 
 
+def test_the_login_in_an_added_package_s_address_is_not_recorded(search):
+    user = search.user
+    wheel = next((user.world / "public").glob("soundfile-*.whl")).name
+    address = f"{user.server.url}/public/{wheel}".replace("://", f"://{login('with')}@")
+    user.build()
+    search.run("install", user.out, "--venv=env", f"--with=soundfile @ {address}")
+    search.run("stage", "resolve", f"--with=soundfile @ {address}")
+    search.finish({})
+    assert any(user.home.glob("env/lib/*/site-packages/soundfile.py"))
+
+
 # The markers that a server needs.
 SERVERS = (
     *("HF_TOKEN", "VLLM_API_KEY", "hub", "proxy"),

@@ -14,6 +14,7 @@ from rocmbuild.builds import environment, kept_source, migrate, verdict
 from rocmbuild.builds.record import BuildRecord, read_record, write_record
 from rocmbuild.builds.store import Build, BuildStore
 from rocmbuild.checks import Check, passed, standing_checks, updated_checks
+from rocmbuild.credentials import without_credentials
 from rocmbuild.engine.runner import Runner
 from rocmbuild.engine.workspace import Workspace, claim_cache, user_of
 from rocmbuild.errors import BusyError, FetchError, UsageError
@@ -194,10 +195,11 @@ def from_wheelhouse(
     python = asked or fetcher.uv.find_python(manifest.python)
     task.note(f"Using the build {record.id}: vLLM {record.release}.")
     had = manifest.inputs.get("with", [])
-    wanted = [text for text in settings.with_ if text not in had]
+    wanted = [text for text in settings.with_ if without_credentials(text) not in had]
     if more := resolver.resolve_extras(fetcher, python, packages, wanted) if wanted else []:
         build_id = files.digest([record.id, pins.identities(more)])
-        record = replace(record, id=build_id, settings=record.settings | {"with": [*had, *wanted]})
+        added = [*had, *map(without_credentials, wanted)]
+        record = replace(record, id=build_id, settings=record.settings | {"with": added})
         task.note(f"With {', '.join(pin.name for pin in more)} added, its id is {build_id}.")
     elif manifest.bundled:
         fetcher = Fetcher(task, replace(settings, offline=True), fetcher.uv.scratch)
