@@ -63,6 +63,15 @@ def test_systemd_accepts_the_unit_whatever_the_flags_hold(tmp_path):
     assert not Path("home").exists() and not Path("asked").exists()
 
 
+def test_the_unit_has_only_the_host_of_a_pasted_address():
+    pasted = "https://me:SECRET1@a.example/x.png?sig=SECRET2"
+    flags = [f"--allow-{what}={pasted}" for what in ("host", "origin", "media")]
+    assert install("--port", free_port(), *flags, "--allow-media=*")["code"] == 0
+    kept = ("--allow-host=a.example", "--allow-origin=https://a.example", '"--allow-media=*"')
+    assert "SECRET" not in UNIT.read_text()
+    assert {*kept, "--allow-media=a.example"} < {*UNIT.read_text().split()}
+
+
 def test_the_unit_repeats_the_typed_options_but_not_those_for_this_run():
     typed = "--port=8123", "--allow-host=a", "--allow-host=b", "--untuned", "--no-offline"
     unit = install("--dry-run", *typed)["unit"]

@@ -240,6 +240,10 @@ def _serve_command(request: ServeRequest, options: Mapping[str, object]) -> list
     work = request.settings.work_dir
     argv = [sys.executable, "-P", "-m", "rocmbuild", "serve", request.name, f"--work-dir={work}"]
     repeated = {flag: value for flag, value in options.items() if flag not in _NOT_REPEATED}
+    # These may have been typed as whole addresses, with a login or a token.
+    access = request.access
+    allowed = {"host": access.hosts, "origin": access.origins, "media": access.media}
+    repeated |= {f"--allow-{what}": names for what, names in allowed.items()}
     if request.build:
         repeated["--build"] = BuildStore(Workspace(work)).lasting_name(request.build)
     for flag, value in repeated.items():
