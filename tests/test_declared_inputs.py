@@ -275,3 +275,12 @@ def test_an_edit_in_the_current_build_reaches_no_later_one(user):
     assert {module("torch", venv=v).read_text() for v in ("current", "envs/build-*")} == {
         right["torch"]
     }
+
+
+def test_damage_is_found_where_no_process_can_be_started(tmp_path, monkeypatch):
+    site = tmp_path / "lib/python3/site-packages"
+    shutil.unpack_archive(write.make(tmp_path, "a", "1", {"a.py": b"right"}), site, "zip")
+    (site / "a.py").unlink()
+    monkeypatch.setattr("os.fork", lambda: os.close(-1))
+    with integrity.check_ahead(tmp_path):
+        assert integrity.damage_of(tmp_path).names == ["a"]

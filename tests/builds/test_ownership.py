@@ -42,7 +42,7 @@ def killing_at(monkeypatch, step):
         return rename
 
     for name in ("rename", "replace"):
-        monkeypatch.setattr(Path, name, wrapped(getattr(Path, name)))
+        monkeypatch.setattr(os, name, wrapped(getattr(os, name)))
 
 
 def store_of(folder, count):

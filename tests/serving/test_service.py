@@ -142,3 +142,9 @@ def test_a_service_never_gives_up_and_never_updates_by_itself(monkeypatch):
     with standin_hub.hub(checkpoint("on-hub", model=0), monkeypatch):
         assert install("--update")["code"] == 0
     assert "\nStartLimitIntervalSec=0\n" in UNIT.read_text() and "--update" not in UNIT.read_text()
+
+
+def test_the_suggested_test_can_send_the_key(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "key")
+    assert "--key-over-http" not in install(f"--port={free_port()}")["said"]
+    assert "--key-over-http" in install("--host=192.0.2.1")["said"]  # The service has its port.

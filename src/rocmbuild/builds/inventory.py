@@ -119,7 +119,7 @@ def finish_swap(venv: Path) -> None:
     if (home / _NEXT_LIST).exists():
         (old := home / f"old-{uuid.uuid4().hex[:8]}").mkdir()
         for number, path in enumerate(sorted(split(venv, read(venv)).ours, key=_markers_first)):
-            path.rename(old / str(number))
+            shutil.move(path, old / str(number))  # overlayfs can't rename an image's folders.
         (home / _NEXT_LIST).replace(home / _LIST)
     _move(ready, venv)
 

@@ -128,7 +128,8 @@ def check_ahead(venv: Path) -> Iterator[None]:
     with os.fdopen(reader, encoding="utf-8") as findings:
         _ahead[real] = time.monotonic(), findings
         try:
-            with os.fdopen(writer, "wb"):
+            # If no process can be started, `damage_of` does the work itself.
+            with os.fdopen(writer, "wb"), contextlib.suppress(OSError):
                 for number in range(count):
                     if not (pid := os.fork()):
                         try:
@@ -141,8 +142,10 @@ def check_ahead(venv: Path) -> Iterator[None]:
         finally:
             _ahead.pop(real, None)
             for pid in children:
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
+                with contextlib.suppress(ChildProcessError):  # The caller may ignore SIGCHLD.
+                    if os.waitpid(pid, os.WNOHANG) == (0, 0):
+                        os.kill(pid, signal.SIGKILL)
+                        os.waitpid(pid, 0)
 
 
 def trust(venv: Path, names: Collection[str]) -> None:

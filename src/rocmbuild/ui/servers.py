@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
-from rocmbuild import files
+from rocmbuild import files, network
 from rocmbuild.checks import Check
 from rocmbuild.errors import ShellCommand
 from rocmbuild.events import Note
@@ -93,7 +93,7 @@ class ServeView(_LaunchView):
         self._answer["ready"] = True
         if self._url:
             say(f"{self._url} after {duration(seconds)}. Ctrl-C stops it.", "ready: ", STYLES["ok"])
-            say(ShellCommand(f"rocmbuild smoke --url {self._url}"), "test it: ")
+            say(_smoke(self._url), "test it: ")
         else:
             super().ready(seconds)
 
@@ -246,7 +246,7 @@ def show_installation(new: Installation) -> None:
     say(f"{unit.name}, which is now starting the server", "installed: ", STYLES["ok"])
     say(ShellCommand(f"journalctl --user --unit {unit.name} --follow"), "watch it:  ")
     if not launch.plan.is_headless:
-        say(ShellCommand(f"rocmbuild smoke --url {launch.plan.url}"), "test it:   ")
+        say(_smoke(launch.plan.url), "test it:   ")
     say(str(launch.log), "its log:   ")
 
 
@@ -276,3 +276,10 @@ def _cells(row: Row) -> tuple[str, ...]:
 
 def _number(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _smoke(url: str) -> ShellCommand:
+    """Return the command that tests a server. On the same machine, the key crosses no network."""
+    return ShellCommand(
+        f"rocmbuild smoke --url {url}" + " --key-over-http" * network.is_in_clear(url)
+    )
