@@ -14,6 +14,11 @@ def shipped(folder: Literal["build", "patches"]) -> Path:
     return Path(str(files("rocmbuild") / folder))
 
 
+def guard_folder() -> Path:
+    """Return the folder that has to come first on the PYTHONPATH of a server or a probe."""
+    return shipped("build") / "guard"
+
+
 @functools.cache
 def catalogue(name: str) -> Mapping[str, object]:
     """Return the contents of build/catalogue/`name`.toml. Callers must not edit them."""

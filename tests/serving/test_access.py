@@ -11,11 +11,11 @@ from types import SimpleNamespace
 import pytest
 
 from rocmbuild import files
-from rocmbuild.serving import guard
+from rocmbuild.shipped import guard_folder
 from tests.serving import standin_server
 from tests.serving.kit import alone, ask, checkpoint, dry, program, value  # noqa: F401
 
-_SPEC = importlib.util.spec_from_file_location("guard", guard.folder() / "rocmbuild_guard.py")
+_SPEC = importlib.util.spec_from_file_location("guard", guard_folder() / "rocmbuild_guard.py")
 middleware = importlib.util.module_from_spec(_SPEC)
 _SPEC.loader.exec_module(middleware)
 GUARD = "rocmbuild_guard.Guard"
@@ -151,7 +151,7 @@ def test_the_users_flags_and_variables_dont_remove_the_guard(monkeypatch):
     monkeypatch.setenv("VLLM_HOST_IP", "192.0.2.1")
     answer = dry("r", "--", "--middleware", "my.Own")
     assert "--middleware my.Own --middleware " + GUARD in " ".join(answer["argv"])
-    assert answer["env"]["PYTHONPATH"] == f"{guard.folder()}:/mine"
+    assert answer["env"]["PYTHONPATH"] == f"{guard_folder()}:/mine"
     assert answer["env"]["VLLM_HOST_IP"] == "127.0.0.1"
     two = dry("r", "--", "--nnodes=2", "-pp=2", "--master-addr=192.0.2.1")
     assert two["env"]["VLLM_HOST_IP"] == "192.0.2.1"
@@ -197,16 +197,16 @@ def test_a_container_gets_a_key_that_looks_like_a_path(monkeypatch):
 def test_a_containers_entry_point_adds_the_guard_to_the_images_own_path(tmp_path):
     argv = dry("a/b", "--container")["argv"]
     inside = Path(argv[argv.index("--entrypoint") + 1])
-    assert f"{guard.folder()}:{inside.parent}:ro" in argv and GUARD in argv
+    assert f"{guard_folder()}:{inside.parent}:ro" in argv and GUARD in argv
     program(tmp_path / "bin/vllm", "print(os.environ['PYTHONPATH'], sys.argv[1:])")
     env = {"PATH": str(tmp_path / "bin"), "PYTHONPATH": "/image"}
-    said = subprocess.check_output([guard.folder() / inside.name, "a b"], env=env, text=True)
-    assert said == f"{guard.folder()}:/image ['serve', 'a b']\n"
+    said = subprocess.check_output([guard_folder() / inside.name, "a b"], env=env, text=True)
+    assert said == f"{guard_folder()}:/image ['serve', 'a b']\n"
 
 
 def test_the_environments_own_sitecustomize_still_runs(tmp_path):
     files.write(tmp_path / "own/sitecustomize.py", "print('own')")
-    env = {"PYTHONPATH": f"{guard.folder()}:{tmp_path / 'own'}"}
+    env = {"PYTHONPATH": f"{guard_folder()}:{tmp_path / 'own'}"}
     assert subprocess.check_output([sys.executable, "-Bc", ""], env=env, text=True) == "own\n"
 
 

@@ -23,7 +23,8 @@ from rehearsal.standins import recipe_twins
 from rocmbuild import files
 from rocmbuild.models import recipes
 from rocmbuild.process import Task
-from rocmbuild.serving import guard, smoke
+from rocmbuild.serving import smoke
+from rocmbuild.shipped import guard_folder
 from rocmbuild.verify.prober import Prober
 from tests.models import standin_hub
 from tests.user import TIMEOUT
@@ -189,7 +190,7 @@ def test_a_request_cant_choose_the_revision_of_a_models_python(real, pins, tmp_p
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
     told = json.dumps({"model": "a/b", "code": None, "commits": pins})
-    env = {"PYTHONPATH": str(guard.folder()), "ROCMBUILD_GUARD_PINS": told}
+    env = {"PYTHONPATH": str(guard_folder()), "ROCMBUILD_GUARD_PINS": told}
     with standin_hub.hub(tmp_path / "hub", monkeypatch):
         for commit in ("a" * 40, "b" * 40):
             monkeypatch.setattr(standin_hub, "COMMIT", commit)

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 from rocmbuild.models import recipes
-from rocmbuild.serving import bench, command, guard, plan, preflight, smoke
+from rocmbuild.serving import bench, command, plan, preflight, smoke
 from rocmbuild.serving.client import ServedModel
 from rocmbuild.serving.memory import ServerGpus
+from rocmbuild.shipped import guard_folder
 
 VENV = Path(os.environ["REHEARSAL_VENV"])
 SITE = next(VENV.glob("lib/python*/site-packages"))
@@ -157,7 +158,7 @@ def is_read(variable: str, vllm) -> bool:
     rocm = (f for n in ("amdhip64", "MIOpen") for f in Path("/usr/lib").glob(f"*/lib{n}.so"))
     others = (*SITE.glob("tvm_ffi/*.py"), SITE / "huggingface_hub/constants.py")
     own = (
-        guard.folder() / name for name in ("rocmbuild_guard.py", "sitecustomize.py", "vllm-serve")
+        guard_folder() / name for name in ("rocmbuild_guard.py", "sitecustomize.py", "vllm-serve")
     )
     return holds([*torch, *rocm, *others, *own, SITE / "torch/lib/libtorch_cpu.so"], variable)
 

@@ -17,8 +17,9 @@ from rocmbuild.builds.record import now
 from rocmbuild.errors import CheckError, UsageError
 from rocmbuild.models import hub, revisions
 from rocmbuild.process import Task
-from rocmbuild.serving import command, guard
+from rocmbuild.serving import command
 from rocmbuild.serving.client import Client, NoAnswer, ServedModel
+from rocmbuild.shipped import guard_folder
 
 FORMAT = 1
 _START_SECONDS = 60
@@ -170,7 +171,7 @@ def measure(
         file = Path(folder, "result.json")
         words, hidden = credentials.set_aside(arguments(client.url, model, load, concurrency, file))
         if hidden:
-            env |= hidden | {"PYTHONPATH": str(guard.folder())}
+            env |= hidden | {"PYTHONPATH": str(guard_folder())}
         done = Task().run(
             [venv / "bin/vllm", *words], env=env, timeout=seconds, on_line=lines.append
         )

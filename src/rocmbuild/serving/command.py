@@ -21,6 +21,7 @@ from rocmbuild.models.recipes import Image
 from rocmbuild.serving import flags, guard, verdict
 from rocmbuild.serving.flags import Flag
 from rocmbuild.serving.plan import ServerPlan, Variable
+from rocmbuild.shipped import guard_folder
 from rocmbuild.verify import faults
 
 HUB = ("HF_*", "HUGGING_FACE_HUB_TOKEN")
@@ -229,7 +230,7 @@ def _mounts(model: str, reference: str) -> Iterator[Flag]:
             raise UsageError(f"{source} can't be mounted: it has a colon.", "Rename the folder.")
         return Flag(("--volume", f"{source}:{target}:{mode}"), why)
 
-    yield volume(guard.folder(), _GUARD, "rocmbuild's guard for the server", "ro")
+    yield volume(guard_folder(), _GUARD, "rocmbuild's guard for the server", "ro")
     kernels = f"rocmbuild-serve-{files.digest(reference)}"
     yield volume(kernels, "/root/.cache", "keeps this image's compiled and tuned kernels")
     yield Flag(("--env", "TRITON_CACHE_DIR=/root/.cache/triton"), "")

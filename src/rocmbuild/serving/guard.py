@@ -3,17 +3,17 @@
 import json
 import os
 from itertools import islice
-from pathlib import Path
 
 from msgspec.structs import replace
 
-from rocmbuild import credentials, shipped
+from rocmbuild import credentials
 from rocmbuild.checks import Check
 from rocmbuild.network import is_loopback
 from rocmbuild.serving import flags
 from rocmbuild.serving.client import KEY_VARIABLE
 from rocmbuild.serving.flags import Flag
 from rocmbuild.serving.plan import ServerPlan, Variable
+from rocmbuild.shipped import guard_folder
 from rocmbuild.verify.prober import ON_LOOPBACK
 
 _MIDDLEWARE = Flag(
@@ -25,16 +25,11 @@ _NEW_KEY = f"export {KEY_VARIABLE}=$(openssl rand -hex 24)"
 _LINKS = ("kv-transfer", "kv-events", "ec-transfer", "ec-events", "weight-transfer", "model-share")
 
 
-def folder() -> Path:
-    """Return the folder that has to come first on a server's PYTHONPATH."""
-    return shipped.shipped("build") / "guard"
-
-
 def guarded(plan: ServerPlan, *, in_container: bool = False) -> ServerPlan:
     """Return `plan` with the guard's flag and variables, which the user's own can't replace."""
     merged, env = plan.flags, dict(plan.env)
     if not in_container:
-        path = [str(folder()), *([env["PYTHONPATH"].value] if "PYTHONPATH" in env else [])]
+        path = [str(guard_folder()), *([env["PYTHONPATH"].value] if "PYTHONPATH" in env else [])]
         env["PYTHONPATH"] = Variable(os.pathsep.join(path), "has rocmbuild's guard for the server")
     if not _other_front_end(plan):  # vLLM runs the last middleware first.
         merged = flags.merge([*merged.values(), _MIDDLEWARE])

@@ -70,7 +70,7 @@ def pinned(plan: ServerPlan, revisions: Revisions) -> ServerPlan:
         at = commit(draft or model, settings.get("revision"))
     else:
         at = own if is_own_head else None
-    if at and (_DRAFT in plan.flags or _DRAFT in plan.configured) and not _dotted(plan):
+    if at and _DRAFT in seen and not _dotted(plan):
         found[_DRAFT] = json.dumps(settings | {"revision": at})
     elif at:
         found[f"{_DRAFT}.revision"] = at

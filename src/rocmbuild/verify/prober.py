@@ -83,7 +83,7 @@ class Prober(Struct, frozen=True):
         """Call the probe `name` with `arguments`. probes/run.py says how probes are named."""
         env = inherited(*GPU) | _QUIET | dict(self.env)
         # The guard keeps torch's rendezvous store on loopback.
-        path = (str(shipped.shipped("build") / "guard"), env.get("PYTHONPATH"))
+        path = (str(shipped.guard_folder()), env.get("PYTHONPATH"))
         result = self.task.run(
             [self.venv / "bin/python", _PROBES / "run.py", name, json.dumps(arguments)],
             env=env | {"PYTHONPATH": ":".join(filter(None, path))},
